@@ -1,0 +1,1 @@
+"""The client library, admission, and the NATS and OpenAI front doors."""

@@ -1,0 +1,45 @@
+"""Errors, split by the response that they need."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_request",
+    "unknown_model",
+    "not_found",
+    "id_conflict",
+    "too_large",
+    "overloaded",
+    "unavailable",
+    "deadline_exceeded",
+    "engine_error",
+    "too_many_crashes",
+    "not_resumable",
+]
+
+MAX_MESSAGE_CHARS = 500
+
+
+class RequestError(Exception):
+    """One request ends with this code and message. Nothing else is affected."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        # Messages quote field names and values that users chose, so they are cut and made encodable.
+        self.code = code
+        self.message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        super().__init__(f"{code}: {self.message}")
+
+
+class SetupError(Exception):
+    """The process cannot start as configured. The message says what to change."""
+
+
+class Unavailable(Exception):
+    """A call over NATS failed or went unanswered. A write may still have happened: retry, or read."""
+
+
+class NoResponders(Unavailable):
+    """The server knows of no subscriber for the subject."""
+
+
+class Conflict(Exception):
+    """A conditional write lost to another write. Read, then decide."""

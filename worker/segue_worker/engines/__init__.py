@@ -1,0 +1,62 @@
+"""Engines by name. Each is imported only when chosen, as its libraries are optional and slow to load."""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+from segue_schemas.errors import SetupError
+from segue_worker.engines.base import Engine
+from segue_worker.model import Model
+
+ENGINES = ("tensorrt-llm", "transformers", "sim")
+_MODULES = {"tensorrt-llm": ("tensorrt_llm",), "transformers": ("torch", "transformers"), "sim": ()}
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_concurrency: int = 32
+    role: str = "both"
+    transfer_timeout_s: float = 30.0
+    # transformers
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+    prefix_cache_tokens: int = 32768
+    # tensorrt-llm
+    tensor_parallel_size: int = 1
+    engine_options: Path | None = None
+    engine_telemetry: bool = False
+    # sim
+    sim_step_ms: float = 20.0
+    sim_prefill_ms_per_1k: float = 0.0
+    sim_faults: bool = False
+
+
+def choose_engine(name: str | None) -> str:
+    """The engine to run, checked to be installed."""
+    chosen = name or ("tensorrt-llm" if _installed("tensorrt-llm") else "transformers")
+    if not _installed(chosen):
+        raise SetupError(
+            f"the {chosen} engine is not installed: install Segue with its `{chosen}` extra, "
+            f"as in `pip install '.[{chosen}]'` in a checkout"
+        )
+    return chosen
+
+
+def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
+    """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
+    if name == "tensorrt-llm":
+        from segue_worker.engines.tensorrt.engine import TensorRtEngine
+
+        return TensorRtEngine(model, options)
+    if name == "transformers":
+        from segue_worker.engines.hf.engine import TransformersEngine
+
+        return TransformersEngine(model, options)
+    from segue_worker.engines.sim import SimEngine
+
+    return SimEngine(options)
+
+
+def _installed(name: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in _MODULES[name])

@@ -1,0 +1,130 @@
+"""The contract between a worker and its engine.
+
+An engine deals in token ids. The worker owns text, stop strings and the decision that a request has ended.
+Every method but `load` and `close` is called on the event loop and must not block it, and an engine changes a
+`Job` only on the event loop.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from segue_schemas.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The same on every attempt at a request: budgets count from the first output token, prefix included."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 is off."""
+    min_p: float = 0.0
+    seed: int | None = None
+    """Any signed or unsigned 64-bit integer."""
+    stop_token_ids: frozenset[int] = frozenset()
+    """Holds the model's end-of-text ids too, unless the request ignores them. None is drawn before `min_tokens`."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """Presence and frequency count output tokens only; repetition counts the prompt as well."""
+    repetition_penalty: float = 1.0
+    json_schema: str | None = None
+    """The output must be a document of this schema."""
+
+
+class TransferError(Exception):
+    """A KV cache cannot be had: it was cancelled, it expired, or its holder is gone."""
+
+
+class KvSource(Protocol):
+    """The KV cache that a prefill worker holds for a job."""
+
+    @property
+    def ticket(self) -> bytes:
+        """What the prefill engine put in `Job.ticket`."""
+
+    async def read(self, offset: int) -> bytes:
+        """The prefill engine's `read_kv`, within a bounded time. Raises `TransferError`."""
+
+    def close(self, *, used: bool) -> None:
+        """Lets the prefill worker free the cache. The engine calls it once the transfer is over, however it ended."""
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One attempt at a request on one engine."""
+
+    prompt: list[int]
+    sampling: Sampling
+    prefix: list[int] = field(default_factory=list)
+    """Output of earlier attempts, shorter than `max_tokens`. Generation goes on after it."""
+    priority: int = 0
+    canary: bool = False
+    """A health check: it goes ahead of everything, shares no cache with users and stays out of `EngineStats` counts."""
+    prefill_only: bool = False
+    """Make one token, keep the KV cache for another engine to fetch, and set `ticket`."""
+    kv: KvSource | None = None
+    """The cache for all of the context but the last token of `prefix`. If it cannot be had, recompute."""
+
+    tokens: list[int] = field(default_factory=list)
+    """New tokens, a stop token included. The engine appends; the worker may empty the list at any time."""
+    done: bool = False
+    """Set with the last token (budget, stop token, complete grammar, `prefill_only`) or with `error`."""
+    error: RequestError | None = None
+    ticket: bytes | None = None
+    """Names the cache of a finished `prefill_only` job; at most 64 KiB. None if there is no cache to offer."""
+
+
+@dataclass(slots=True)
+class EngineStats:
+    progress: int = 0
+    """Rises whenever the engine does any work for any job. If it stands still while jobs wait, that is a stall."""
+    kv_usage: float = 0.0
+    """The share of KV memory that jobs and uncollected tickets hold, 0 to 1. Reusable cache does not count."""
+    context_tokens: int = 0
+    """Prompt and prefix tokens of all jobs so far."""
+    cached_tokens: int = 0
+    """Those of them that came from the prefix cache."""
+    prefilled_tokens: int = 0
+    """Those of them that were computed here: neither cached nor transferred."""
+
+
+Report = Callable[[Iterable[Job]], None]
+"""Tells the worker which jobs have changed. Call it once a step where the engine has steps."""
+
+
+class Engine(Protocol):
+    """Three kinds of failure: `Job.error` ends one request, `abort` is no failure, and what `run` raises is fatal.
+
+    A job's context stays in the prefix cache after it ends or is aborted. A worker warms up for a request by
+    running a one-token job over its context, and expects the real job that follows to start at once.
+    """
+
+    def load(self) -> None:
+        """Loads the model. Blocks, on a thread of its own. Raises `SetupError` for what the user can fix."""
+
+    async def run(self, report: Report) -> None:
+        """Runs jobs until cancelled. It is started before the first `submit`."""
+
+    def submit(self, job: Job) -> None:
+        """Starts a job. The worker bounds their number. Raises `RequestError` to refuse it; all else is fatal."""
+
+    def abort(self, job: Job) -> None:
+        """Forgets a job in any state, without waiting. Never raises. The job does not change again."""
+
+    def resumes_exactly(self, sampling: Sampling) -> bool:
+        """Whether another attempt continues as this one would. If not, the worker avoids moving the request."""
+
+    async def read_kv(self, ticket: bytes, offset: int, limit: int) -> bytes:
+        """Up to `limit` bytes of a held cache from `offset`; empty at the end. Raises `TransferError`."""
+
+    def free_kv(self, ticket: bytes) -> None:
+        """Drops a held cache. An unknown ticket is no error."""
+
+    def stats(self) -> EngineStats: ...
+
+    def close(self) -> None:
+        """Frees everything. May block: it runs on a thread that the worker abandons after a while."""

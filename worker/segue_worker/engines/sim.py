@@ -1,0 +1,225 @@
+"""An engine without weights, for drills, benchmarks and capacity tests.
+
+Each token is a function of the whole context, so anyone can check a stream, even one sampled at random.
+"""
+
+import asyncio
+import math
+import random
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from segue_schemas.errors import RequestError
+from segue_worker.engines import EngineOptions
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+
+FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
+_TOKENS_BEFORE_FAULT = 3
+_BLOCK_TOKENS = 16
+_CACHE_BLOCKS = 1 << 17
+_KV_BYTES_PER_TOKEN = 64
+
+
+def fold(tokens: Iterable[int], state: int = 0) -> int:
+    for token in tokens:
+        state = (state * 1000003 + token + 1) % 2147483647
+    return state
+
+
+def next_token(state: int, choice: int) -> int:
+    return 256 + (state + 7919 * choice) % 30000
+
+
+def follows_formula(prompt: Iterable[int], output: Iterable[int], *, greedy: bool = False) -> bool:
+    """Whether this engine could have made `output` from `prompt`."""
+    state = fold(prompt)
+    for token in output:
+        if all(token != next_token(state, choice) for choice in range(1 if greedy else 4)):
+            return False
+        state = fold((token,), state)
+    return True
+
+
+@dataclass(slots=True)
+class _Sequence:
+    job: Job
+    state: int
+    made: int
+    limit: int
+    plain: bool
+    """Greedy, and only its budget can end it."""
+    ready_at: float = 0.0
+
+
+class SimEngine:
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._waiting: dict[Job, _Sequence] = {}
+        self._running: dict[Job, _Sequence] = {}
+        self._fetches: dict[Job, asyncio.Task[None]] = {}
+        self._held: dict[bytes, int] = {}
+        self._cache: OrderedDict[int, None] = OrderedDict()
+        self._stats = EngineStats()
+        self._work = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+        self._fault = 0
+
+    def load(self) -> None:
+        """There are no weights to load."""
+
+    def close(self) -> None:
+        self._cache.clear()
+
+    def resumes_exactly(self, sampling: Sampling) -> bool:
+        return True
+
+    def stats(self) -> EngineStats:
+        held = len(self._waiting) + len(self._running) + len(self._held)
+        self._stats.kv_usage = min(1.0, held / self._options.max_concurrency)
+        return self._stats
+
+    def submit(self, job: Job) -> None:
+        sampling = job.sampling
+        if sampling.json_schema is not None:
+            raise RequestError("invalid_request", "the sim engine does not support `response_format`")
+        made = len(job.prefix)
+        plain = sampling.temperature == 0 and not sampling.stop_token_ids and not self._fault_of(job)
+        limit = made + 1 if job.prefill_only else sampling.max_tokens
+        sequence = self._waiting[job] = _Sequence(job, fold(job.prefix, fold(job.prompt)), made, limit, plain)
+        if not job.canary:
+            self._stats.context_tokens += len(job.prompt) + made
+        if job.kv is None:
+            self._prefill(sequence)
+        else:
+            sequence.ready_at = math.inf
+            self._fetches[job] = self._tasks.create_task(self._fetch(sequence, job.kv), name="sim-fetch")
+        self._work.set()
+
+    def abort(self, job: Job) -> None:
+        self._waiting.pop(job, None)
+        self._running.pop(job, None)
+        if (fetch := self._fetches.pop(job, None)) and job.kv:
+            fetch.cancel()
+            job.kv.close(used=False)
+
+    async def read_kv(self, ticket: bytes, offset: int, limit: int) -> bytes:
+        if ticket not in self._held:
+            raise TransferError("the cache is gone")
+        return bytes(max(0, min(limit, self._held[ticket] - offset)))
+
+    def free_kv(self, ticket: bytes) -> None:
+        self._held.pop(ticket, None)
+
+    async def run(self, report: Report) -> None:
+        async with self._tasks:
+            await self._run_steps(report)
+            if self._fault == FAULT_STALL:
+                await asyncio.Event().wait()
+        raise RuntimeError("simulated fatal engine error")
+
+    async def _run_steps(self, report: Report) -> None:
+        clock = asyncio.get_running_loop().time
+        step_s = self._options.sim_step_ms / 1000
+        due = clock()
+        while not self._fault:
+            if not self._running and not self._waiting:
+                self._work.clear()
+                await self._work.wait()
+            now = clock()
+            due = due + step_s if now < due + step_s else now + step_s
+            await asyncio.sleep(due - now if step_s else 0 if self._running else self._until_ready(now))
+            self._stats.progress += 1
+            if self._waiting:
+                self._admit(clock())
+            if self._running:
+                self._step(report)
+
+    def _until_ready(self, now: float) -> float:
+        return min(0.002, min((sequence.ready_at for sequence in self._waiting.values()), default=now) - now)
+
+    def _admit(self, now: float) -> None:
+        for sequence in [sequence for sequence in self._waiting.values() if sequence.ready_at <= now]:
+            self._running[sequence.job] = self._waiting.pop(sequence.job)
+            for block in self._blocks(sequence.job):
+                self._cache[block] = None
+                self._cache.move_to_end(block)
+        while len(self._cache) > _CACHE_BLOCKS:
+            self._cache.popitem(last=False)
+
+    def _step(self, report: Report) -> None:
+        jobs = list(self._running)
+        ended = []
+        for job, sequence in self._running.items():
+            state = sequence.state
+            token = 256 + state % 30000 if sequence.plain else self._sample(sequence)
+            if token:
+                job.tokens.append(token)
+                sequence.state = (state * 1000003 + token + 1) % 2147483647
+                sequence.made += 1
+            if sequence.made >= sequence.limit:
+                ended.append(job)
+        for job in ended:
+            del self._running[job]
+            job.done = True
+            if job.prefill_only and job.error is None:
+                job.ticket = secrets.token_bytes(8)
+                self._held[job.ticket] = (len(job.prompt) + len(job.prefix)) * _KV_BYTES_PER_TOKEN
+        report(jobs)
+
+    def _sample(self, sequence: _Sequence) -> int:
+        """The next token, or 0 when a fault takes its place."""
+        job, sampling = sequence.job, sequence.job.sampling
+        if sequence.made >= _TOKENS_BEFORE_FAULT and (fault := self._fault_of(job)):
+            if fault == FAULT_REQUEST:
+                job.error = RequestError("engine_error", "simulated request error")
+                sequence.limit = 0
+            else:
+                self._fault = fault
+            return 0
+        if sampling.temperature == 0:
+            choice = 0
+        elif sampling.seed is None:
+            choice = random.getrandbits(2)
+        else:
+            choice = hash((sampling.seed, sequence.made)) >> 20 & 3
+        token = next_token(sequence.state, choice)
+        if token in sampling.stop_token_ids and sequence.made >= sampling.min_tokens:
+            sequence.limit = 0
+        return token
+
+    def _fault_of(self, job: Job) -> int:
+        first = job.prompt[0]
+        return first if self._options.sim_faults and FAULT_REQUEST <= first <= FAULT_STALL else 0
+
+    def _prefill(self, sequence: _Sequence) -> None:
+        job = sequence.job
+        cached = _BLOCK_TOKENS * sum(block in self._cache for block in self._blocks(job))
+        missing = len(job.prompt) + len(job.prefix) - cached
+        delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
+        sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
+        if not job.canary:
+            self._stats.cached_tokens += cached
+            self._stats.prefilled_tokens += missing
+
+    def _blocks(self, job: Job) -> Iterator[int]:
+        """A hash for each whole block of the context and all before it. A free prefill needs no cache."""
+        if job.canary or not self._options.sim_prefill_ms_per_1k:
+            return
+        context, block = job.prompt + job.prefix, 0
+        for end in range(_BLOCK_TOKENS, len(context) + 1, _BLOCK_TOKENS):
+            block = hash((block, *context[end - _BLOCK_TOKENS : end]))
+            yield block
+
+    async def _fetch(self, sequence: _Sequence, source: KvSource) -> None:
+        offset, used = 0, True
+        try:
+            while chunk := await source.read(offset):
+                offset += len(chunk)
+            sequence.ready_at = 0.0
+        except TransferError:
+            used = False
+            self._prefill(sequence)
+        del self._fetches[sequence.job]
+        source.close(used=used)
