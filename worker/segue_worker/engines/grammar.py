@@ -1,6 +1,6 @@
 """Output held to a JSON schema, for any engine that lets its logits be edited.
 
-A guide's state is a function of the schema and the tokens so far, so another worker rebuilds it from a prefix.
+A guide's state follows from the schema and the tokens so far, so another worker rebuilds it from a prefix.
 """
 
 import math
@@ -36,7 +36,7 @@ class Guide:
 
     @property
     def complete(self) -> bool:
-        """Nothing may follow. A document that could go on, such as a number, is complete after end of text."""
+        """Nothing may follow. A document that could go on, such as a number, needs an end of text first."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def mask(self, logits: "Tensor") -> None:
