@@ -1,0 +1,98 @@
+"""Models and engines for the engine tests.
+
+With SEGUE_TEST_REAL_TENSORRT=1 the installed TensorRT-LLM takes the place of its stand-in.
+"""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from segue_worker.engines import EngineOptions, create_engine
+from segue_worker.model import Model, load_model
+from tests.engines.harness import Driver, running
+
+STANDIN = Path(__file__).parents[1] / "standin"
+REAL_TENSORRT = os.environ.get("SEGUE_TEST_REAL_TENSORRT") == "1"
+
+Start = Callable[..., Awaitable[Driver]]
+
+
+@pytest.fixture(scope="session")
+def real_model() -> Model:
+    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(real_model: Model, tmp_path_factory: pytest.TempPathFactory) -> Model:
+    """A random llama with the real model's tokenizer. Large weights make each token depend on context."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=real_model.vocab_size,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        initializer_range=0.4,
+        eos_token_id=min(real_model.eos_token_ids),
+    )
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_model.path / name, folder)
+    return load_model(str(folder), weights=True)
+
+
+@pytest.fixture
+async def launch() -> AsyncIterator[Start]:
+    """`await launch(name, model, **options)` gives a running engine that lasts as long as the test."""
+    async with AsyncExitStack() as stack:
+
+        async def start(name: str, model: Model, **options: Any) -> Driver:
+            defaults = {"threads": 1, "dtype": "float32", "sim_step_ms": 1.0, "sim_prefill_ms_per_1k": 1.0}
+            engine = create_engine(name, model, EngineOptions(**defaults | options))
+            return await stack.enter_async_context(running(engine))
+
+        yield start
+
+
+@pytest.fixture(params=["sim", "transformers", "tensorrt-llm"])
+def engine_name(request: pytest.FixtureRequest) -> str:
+    return str(request.param)
+
+
+@pytest.fixture
+def start_engine(
+    engine_name: str,
+    launch: Start,
+    real_model: Model,
+    tiny_model: Model,
+    monkeypatch: pytest.MonkeyPatch,
+    tmp_path: Path,
+) -> Start:
+    """`await start_engine(**options)` gives one more engine of the kind under test."""
+    if engine_name == "tensorrt-llm" and REAL_TENSORRT:
+        if importlib.util.find_spec("tensorrt_llm") is None:
+            pytest.fail("SEGUE_TEST_REAL_TENSORRT is set, but tensorrt_llm is not installed")
+        # A prefill and a decode engine share the GPU.
+        settings = tmp_path / "engine.yaml"
+        settings.write_text("kv_cache_config:\n  free_gpu_memory_fraction: 0.2\n")
+        return lambda **options: launch(engine_name, real_model, engine_options=settings, **options)
+    if engine_name == "tensorrt-llm":
+        monkeypatch.syspath_prepend(STANDIN)
+    return lambda **options: launch(engine_name, tiny_model, **options)
+
+
+@pytest.fixture
+async def driver(start_engine: Start) -> Driver:
+    return await start_engine()

@@ -1,0 +1,233 @@
+"""What a worker may count on from every engine."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from tokenizers import Tokenizer
+
+from segue_schemas.errors import RequestError
+from segue_worker.engines.base import Job, Sampling, TransferError
+from segue_worker.model import Model
+from tests.engines.conftest import Start
+from tests.engines.harness import Driver, LocalKv, greedy, prompt_of
+
+PROMPT = prompt_of(70)
+ENDLESS = greedy(4000)
+SCHEMA = json.dumps(
+    {
+        "type": "object",
+        "properties": {"name": {"type": "string", "pattern": "^[a-z]{24}$"}},
+        "required": ["name"],
+        "additionalProperties": False,
+    }
+)
+
+
+def first_new_token(tokens: list[int], start: int) -> int:
+    """The first index from `start` whose token has not come before, so that a stop on it falls there."""
+    return next(index for index in range(start, len(tokens)) if tokens[index] not in tokens[:index])
+
+
+async def test_a_job_makes_exactly_its_budget(driver: Driver) -> None:
+    assert len(await driver.generate(PROMPT, Sampling(20))) == 20
+    assert driver.engine.stats().progress > 0
+    await driver.idle()
+
+
+async def test_the_budget_counts_the_prefix(driver: Driver) -> None:
+    assert len(await driver.generate(PROMPT, Sampling(20), prefix=prompt_of(8))) == 12
+    assert len(await driver.generate(PROMPT, Sampling(20), prefix=prompt_of(19))) == 1
+
+
+async def test_jobs_in_a_batch_do_not_affect_each_other(driver: Driver) -> None:
+    prompts = [prompt_of(1 + 30 * seed, seed) for seed in range(5)]
+    jobs = [driver.submit(prompt, greedy(8)) for prompt in prompts]
+    together = [await driver.collect(job) for job in jobs]
+    assert together == [await driver.generate(prompt, greedy(8)) for prompt in prompts]
+
+
+async def test_a_stop_token_ends_the_job_and_is_its_last_token(driver: Driver) -> None:
+    whole = await driver.generate(PROMPT, greedy(20))
+    stop = first_new_token(whole, 3)
+    sampling = greedy(20, stop_token_ids=frozenset({whole[stop]}))
+    assert await driver.generate(PROMPT, sampling) == whole[: stop + 1]
+
+
+async def test_no_stop_token_ends_a_job_before_min_tokens(driver: Driver) -> None:
+    whole = await driver.generate(PROMPT, greedy(20))
+    sampling = greedy(20, min_tokens=10, stop_token_ids=frozenset({whole[9]}))
+    assert len(await driver.generate(PROMPT, sampling)) > 10
+
+
+async def test_min_tokens_counts_the_prefix(driver: Driver) -> None:
+    whole = await driver.generate(PROMPT, greedy(30))
+    stop = first_new_token(whole, 10)
+    sampling = greedy(30, min_tokens=stop, stop_token_ids=frozenset({whole[stop]}))
+    assert await driver.generate(PROMPT, sampling, prefix=whole[:8]) == whole[8 : stop + 1]
+
+
+async def test_requests_without_a_seed_differ(driver: Driver) -> None:
+    jobs = [driver.submit(PROMPT, Sampling(24)) for _ in range(5)]
+    assert len({tuple(await driver.collect(job)) for job in jobs}) == 5
+
+
+@pytest.mark.parametrize("seed", [0, -(2**63), 2**64 - 1])
+async def test_a_seed_decides_the_tokens(driver: Driver, seed: int) -> None:
+    tokens = await driver.generate(PROMPT, Sampling(24, seed=seed))
+    assert await driver.generate(PROMPT, Sampling(24, seed=seed)) == tokens
+    assert await driver.generate(PROMPT, Sampling(24, seed=7)) != tokens
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        greedy(12),
+        Sampling(12, seed=5),
+        greedy(12, presence_penalty=-2, frequency_penalty=-2, repetition_penalty=1.1),
+    ],
+    ids=["greedy", "seed", "penalties"],
+)
+async def test_a_resumed_job_goes_on_as_the_engine_says(driver: Driver, sampling: Sampling) -> None:
+    whole = await driver.generate(PROMPT, sampling)
+    for cut in (1, 5, 11):
+        rest = await driver.generate(PROMPT, sampling, prefix=whole[:cut])
+        assert len(rest) == 12 - cut
+        if driver.engine.resumes_exactly(sampling):
+            assert rest == whole[cut:]
+
+
+async def test_a_schema_resumed_inside_a_string_gives_one_document(
+    driver: Driver, engine_name: str, real_model: Model
+) -> None:
+    sampling = greedy(200, json_schema=SCHEMA, stop_token_ids=real_model.eos_token_ids)
+    tokenizer = Tokenizer.from_file(str(real_model.path / "tokenizer.json"))
+    prefix = tokenizer.encode('{"name":"al').ids
+    try:
+        rest = await driver.generate(PROMPT, sampling, prefix=prefix)
+    except RequestError as error:
+        if engine_name == "sim":
+            assert error.code == "invalid_request"
+        else:
+            assert error.code == "not_resumable"
+            assert not driver.engine.resumes_exactly(sampling)
+    else:
+        assert len(json.loads(tokenizer.decode(prefix + rest))["name"]) == 24
+
+
+async def test_a_bad_schema_ends_only_its_own_job(driver: Driver) -> None:
+    other = driver.submit(PROMPT, greedy(30))
+    with pytest.raises(RequestError) as refusal:
+        await driver.generate(PROMPT, greedy(8, json_schema='{"type": "colour"}'))
+    assert refusal.value.code == "invalid_request"
+    assert len(await driver.collect(other)) == 30
+    await driver.idle()
+
+
+@pytest.mark.parametrize("after_tokens", [0, 3])
+async def test_an_aborted_job_never_changes_again(driver: Driver, after_tokens: int) -> None:
+    job = driver.submit(PROMPT, ENDLESS)
+    await driver.until(lambda: len(driver.output[job]) >= after_tokens)
+    driver.engine.abort(job)
+    seen = driver.output[job] + job.tokens
+    await driver.generate(PROMPT, greedy(10))
+    assert driver.output[job] + job.tokens == seen
+    assert (job.done, job.error) == (False, None)
+    await driver.idle()
+
+
+async def test_abort_accepts_a_job_in_any_state(driver: Driver) -> None:
+    finished = driver.submit(PROMPT, greedy(1))
+    await driver.collect(finished)
+    for job in (finished, finished, Job(PROMPT, ENDLESS)):
+        driver.engine.abort(job)
+    assert len(await driver.generate(PROMPT, greedy(2))) == 2
+
+
+async def test_a_running_job_counts_as_kv_usage(driver: Driver) -> None:
+    driver.submit(PROMPT, ENDLESS)
+    await driver.until(lambda: 0 < driver.engine.stats().kv_usage <= 1)
+
+
+async def test_a_warm_up_leaves_little_to_prefill(driver: Driver) -> None:
+    prompt, prefix = prompt_of(600), prompt_of(50, seed=1)
+    await driver.generate(prompt, greedy(51), prefix=prefix)
+    warm = replace(driver.engine.stats())
+    await driver.generate(prompt, greedy(60), prefix=[*prefix, 400, 401])
+    stats = driver.engine.stats()
+    assert (warm.context_tokens, warm.cached_tokens, warm.prefilled_tokens) == (650, 0, 650)
+    assert stats.context_tokens == stats.cached_tokens + stats.prefilled_tokens == 650 + 652
+    assert stats.prefilled_tokens - warm.prefilled_tokens <= 64
+
+
+async def test_an_aborted_job_leaves_its_context_in_the_cache(driver: Driver) -> None:
+    job = driver.submit(prompt_of(600), ENDLESS)
+    await driver.until(lambda: driver.output[job])
+    driver.engine.abort(job)
+    await driver.generate(prompt_of(600), greedy(1))
+    assert driver.engine.stats().cached_tokens >= 600 - 64
+
+
+async def test_a_canary_shares_no_cache_and_is_not_counted(driver: Driver) -> None:
+    assert len(await driver.generate(PROMPT, greedy(1), canary=True)) == 1
+    stats = driver.engine.stats()
+    assert stats.progress > 0
+    assert (stats.context_tokens, stats.prefilled_tokens) == (0, 0)
+    await driver.generate(PROMPT, greedy(1))
+    await driver.generate(PROMPT, greedy(1), canary=True)
+    assert driver.engine.stats().cached_tokens == 0
+
+
+async def prefilled(prefiller: Driver) -> tuple[list[int], LocalKv]:
+    job = prefiller.submit(PROMPT, greedy(12), prefill_only=True)
+    first = await prefiller.collect(job)
+    assert len(first) == 1
+    return first, LocalKv(prefiller.engine, job.ticket)
+
+
+async def test_a_decoder_with_the_cache_does_no_prefill(driver: Driver, start_engine: Start) -> None:
+    prefiller, decoder = await start_engine(role="prefill"), await start_engine(role="decode")
+    first, kv = await prefilled(prefiller)
+    assert prefiller.engine.stats().kv_usage > 0
+    rest = await decoder.generate(PROMPT, greedy(12), prefix=first, kv=kv)
+    assert first + rest == await driver.generate(PROMPT, greedy(12))
+    assert decoder.engine.stats().prefilled_tokens == 0
+    assert kv.closes == [True]
+    await prefiller.idle()
+    await decoder.idle()
+
+
+async def test_a_decoder_recomputes_a_cache_that_is_gone(driver: Driver, start_engine: Start) -> None:
+    prefiller, decoder = await start_engine(role="prefill"), await start_engine(role="decode")
+    first, kv = await prefilled(prefiller)
+    prefiller.engine.free_kv(kv.ticket)
+    rest = await decoder.generate(PROMPT, greedy(12), prefix=first, kv=kv)
+    assert first + rest == await driver.generate(PROMPT, greedy(12))
+    assert decoder.engine.stats().prefilled_tokens >= len(PROMPT)
+    assert kv.closes == [False]
+
+
+@pytest.mark.parametrize("reads", [0, 1], ids=["before", "during"])
+async def test_an_abort_around_a_transfer_frees_both_sides(start_engine: Start, reads: int) -> None:
+    prefiller, decoder = await start_engine(role="prefill"), await start_engine(role="decode")
+    first, kv = await prefilled(prefiller)
+    kv.flowing.clear()
+    job = decoder.submit(PROMPT, greedy(12), prefix=first, kv=kv)
+    await decoder.until(lambda: kv.reads >= reads)
+    decoder.engine.abort(job)
+    decoder.engine.abort(job)
+    await decoder.until(lambda: kv.closes)
+    await prefiller.idle()
+    await decoder.idle()
+    assert kv.closes == [False]
+    assert not decoder.output[job] and not job.done
+
+
+async def test_a_freed_cache_cannot_be_read(start_engine: Start) -> None:
+    prefiller = await start_engine(role="prefill")
+    _, kv = await prefilled(prefiller)
+    for ticket in (kv.ticket, kv.ticket, b"unknown"):
+        prefiller.engine.free_kv(ticket)
+        with pytest.raises(TransferError):
+            await prefiller.engine.read_kv(ticket, 0, 1024)
+    await prefiller.idle()
