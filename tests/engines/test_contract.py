@@ -76,7 +76,7 @@ async def test_requests_without_a_seed_differ(driver: Driver) -> None:
 async def test_a_seed_decides_the_tokens(driver: Driver, seed: int) -> None:
     tokens = await driver.generate(PROMPT, Sampling(24, seed=seed))
     assert await driver.generate(PROMPT, Sampling(24, seed=seed)) == tokens
-    assert await driver.generate(PROMPT, Sampling(24, seed=7)) != tokens
+    assert await driver.generate(PROMPT, Sampling(24, seed=1234)) != tokens
 
 
 @pytest.mark.parametrize(
