@@ -1,0 +1,203 @@
+"""Continuous batching: which tokens go into each forward pass, and what comes of them.
+
+Every step advances each decoding sequence by one token and adds a bounded amount of prefill, so a long prompt
+slows running streams but never stops them. All of it runs on the engine's thread and never touches a `Job`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from segue_schemas.errors import RequestError
+from segue_worker.engines.base import Sampling
+from segue_worker.engines.grammar import Guide
+from segue_worker.engines.hf.attention import KvBuffer, Network, Span
+from segue_worker.engines.hf.prefix_cache import PrefixCache
+from segue_worker.engines.hf.sampling import Sampler
+from segue_worker.engines.hf.wire import Export, describe
+from segue_worker.model import Model
+
+# Prefill tokens in a step, (while streams wait for it, otherwise). On a CPU each costs milliseconds.
+_CPU_PREFILL_TOKENS = (64, 256)
+_ACCELERATOR_PREFILL_TOKENS = (512, 2048)
+_NEARLY_WARM_TOKENS = 64
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Order:
+    """What the batch knows of a job."""
+
+    prompt: list[int]
+    prefix: list[int]
+    sampling: Sampling
+    priority: int = 0
+    canary: bool = False
+    prefill_only: bool = False
+    guide: Guide | None = None
+    transferred: Tensor | None = None
+    """Keys and values of all the context but its last token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    order: Order
+    token: int | None = None
+    done: bool = True
+    error: RequestError | None = None
+    export: Export | None = None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class _Sequence:
+    order: Order
+    tokens: list[int]
+    kv: KvBuffer
+    sampler: Sampler
+    prefilling: bool
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.kv.length
+
+    def rank(self) -> tuple[bool, bool, int]:
+        # A client is in mid-stream on a resumed job, and must not wait for the warm-ups of other jobs.
+        nearly_warm = bool(self.order.prefix) and self.pending <= _NEARLY_WARM_TOKENS
+        return not self.order.canary, not nearly_warm, -self.order.priority
+
+
+@dataclass(slots=True)
+class Counters:
+    """Only the batch writes these. Any thread may read them."""
+
+    steps: int = 0
+    held_tokens: int = 0
+    cached_tokens: int = 0
+    prefilled_tokens: int = 0
+
+
+class Batch:
+    def __init__(self, network: Network, model: Model, cache: PrefixCache, counters: Counters) -> None:
+        self._network = network
+        self._model = model
+        self._cache = cache
+        self._sequences: dict[Order, _Sequence] = {}
+        self._outcomes: list[Outcome] = []
+        on_cpu = network.layout.device.type == "cpu"
+        self._prefill_tokens = _CPU_PREFILL_TOKENS if on_cpu else _ACCELERATOR_PREFILL_TOKENS
+        self._counters = counters
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._outcomes)
+
+    def add(self, order: Order) -> None:
+        sampler = Sampler(order.sampling, order.prompt, order.prefix, self._model.vocab_size, order.guide)
+        if sampler.finished:
+            self._outcomes.append(Outcome(order))
+            return
+        tokens = order.prompt + order.prefix
+        # With no spare room, the buffer of a prefill-only job is exported without a copy.
+        room = 0 if order.prefill_only else max(0, order.sampling.max_tokens - len(order.prefix))
+        kv = KvBuffer(self._network.layout, len(tokens) + room)
+        transferred, order.transferred = order.transferred, None
+        sequence = self._sequences[order] = _Sequence(order, tokens, kv, sampler, transferred is None)
+        if transferred is None:
+            self._allocating(sequence, lambda: self._restore(sequence))
+        else:
+            self._allocating(sequence, lambda: kv.append(transferred))
+
+    def remove(self, order: Order) -> None:
+        if sequence := self._sequences.pop(order, None):
+            self._store(sequence)
+            self._count_held()
+
+    def step(self) -> list[Outcome]:
+        if plan := self._plan():
+            rows = iter(self._network.forward(list(plan.values())))
+            for sequence, span in plan.items():
+                if sequence.prefilling and not sequence.order.canary:
+                    self._counters.prefilled_tokens += len(span.tokens)
+                if span.wants_logits:
+                    self._outcomes.append(self._advance(sequence, next(rows)))
+        self._counters.steps += 1
+        self._count_held()
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _count_held(self) -> None:
+        self._counters.held_tokens = sum(sequence.kv.length for sequence in self._sequences.values())
+
+    def _plan(self) -> dict[_Sequence, Span]:
+        decoding = [sequence for sequence in self._sequences.values() if not sequence.prefilling]
+        waiting = [sequence for sequence in self._sequences.values() if sequence.prefilling]
+        plan = {sequence: span for sequence in decoding if (span := self._span(sequence, 1))}
+        budget = self._prefill_tokens[0 if decoding else 1]
+        for sequence in sorted(waiting, key=_Sequence.rank):
+            if budget and (span := self._span(sequence, budget)):
+                plan[sequence] = span
+                budget -= len(span.tokens)
+        return plan
+
+    def _span(self, sequence: _Sequence, limit: int) -> Span | None:
+        if not self._allocating(sequence, lambda: self._make_room(sequence)):
+            return None
+        kv = sequence.kv
+        return Span(kv, sequence.tokens[kv.length : kv.length + limit], sequence.pending <= limit)
+
+    def _make_room(self, sequence: _Sequence) -> None:
+        sequence.kv.reserve(len(sequence.tokens))
+        if sequence.prefilling:
+            # Jobs that went ahead of this one may have computed more of its context.
+            self._restore(sequence)
+
+    def _advance(self, sequence: _Sequence, logits: Tensor) -> Outcome:
+        order = sequence.order
+        try:
+            token = sequence.sampler.sample(logits)
+        except RequestError as error:
+            # Its keys and values may be what went wrong, so they are not cached.
+            del self._sequences[order]
+            return Outcome(order, error=error)
+        finished = sequence.sampler.finished or len(sequence.tokens) + 1 >= self._model.context_length
+        export = self._export(sequence) if order.prefill_only and not finished else None
+        sequence.tokens.append(token)
+        done = finished or order.prefill_only
+        if done or sequence.prefilling:
+            self._store(sequence)
+        if done:
+            del self._sequences[order]
+        sequence.prefilling = False
+        return Outcome(order, token, done, export=export)
+
+    def _export(self, sequence: _Sequence) -> Export:
+        header = describe(self._network.layout, self._model.revision, sequence.tokens)
+        return Export(header, sequence.kv.view(0, sequence.kv.length))
+
+    def _restore(self, sequence: _Sequence) -> None:
+        if not sequence.order.canary:
+            self._counters.cached_tokens += self._cache.restore(sequence.tokens, sequence.kv)
+
+    def _store(self, sequence: _Sequence) -> None:
+        try:
+            if not sequence.order.canary:
+                self._cache.store(sequence.tokens, sequence.kv)
+        except torch.OutOfMemoryError:
+            self._cache.clear()
+
+    def _allocating(self, sequence: _Sequence, action: Callable[[], None]) -> bool:
+        """Runs `action`. If the device is full, the cache gives way first, and then this one sequence."""
+        for _ in range(2):
+            try:
+                action()
+            except torch.OutOfMemoryError:
+                self._cache.clear()
+            else:
+                return True
+        del self._sequences[sequence.order]
+        error = RequestError(
+            "engine_error", f"no memory is left for a context of {len(sequence.tokens)} tokens"
+        )
+        self._outcomes.append(Outcome(sequence.order, error=error))
+        return False

@@ -1,0 +1,237 @@
+"""The event loop's side of the engine, and the thread that steps the batch.
+
+The two share no job. Commands go to the thread through a queue that it empties before every step, and
+outcomes come back once a step. An outcome for a job that was aborted meanwhile is dropped on arrival.
+"""
+
+import asyncio
+import logging
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from segue_schemas.errors import RequestError
+from segue_worker.engines import EngineOptions
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.hf.attention import KvLayout
+from segue_worker.engines.hf.batch import Batch, Counters, Order, Outcome
+from segue_worker.engines.hf.loading import load_network, memory_bytes
+from segue_worker.engines.hf.prefix_cache import PrefixCache
+from segue_worker.engines.hf.wire import Export, describe, receive
+from segue_worker.model import Model
+
+log = logging.getLogger(__name__)
+
+_MEMORY_SHARE = 1 / 8
+"""The most that the prefix cache may take of the device's memory, and uncollected caches of the host's."""
+
+
+class TransformersEngine:
+    _layout: KvLayout
+    _max_export_tokens: int
+
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self._model = model
+        self._options = options
+        self._grammars = Grammars(model)
+        # Slow schemas must not fill the loop's default executor.
+        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="grammar")
+        self._commands: queue.SimpleQueue[Callable[[Batch], None] | None] = queue.SimpleQueue()
+        self._batch: Batch | None = None
+        self._counters = Counters()
+        self._thread: threading.Thread | None = None
+        self._tasks = asyncio.TaskGroup()
+        self._orders: dict[Job, Order] = {}
+        self._jobs: dict[Order, Job] = {}
+        self._preparing: dict[Job, asyncio.Task[None]] = {}
+        self._sources: dict[Job, KvSource] = {}
+        self._exports: dict[bytes, Export] = {}
+        self._results: asyncio.Queue[list[Outcome] | BaseException] = asyncio.Queue()
+        self._context_tokens = 0
+        self._chunks_read = 0
+
+    def load(self) -> None:
+        network = load_network(self._model.path, self._options)
+        layout = self._layout = network.layout
+        cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
+        self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
+        self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._counters)
+        log.info(
+            "running on %s in %s, with a prefix cache of %d tokens", layout.device, layout.dtype, cache_tokens
+        )
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._compiler.shutdown(wait=False, cancel_futures=True)
+        if self._thread is not None:
+            self._thread.join()
+        self._exports.clear()
+        self._batch = None
+
+    def resumes_exactly(self, sampling: Sampling) -> bool:
+        return True
+
+    def stats(self) -> EngineStats:
+        counters = self._counters
+        # KV memory is allocated on demand, so its limit is a full context in every slot.
+        limit = self._options.max_concurrency * self._model.context_length
+        return EngineStats(
+            progress=counters.steps + self._chunks_read,
+            kv_usage=min(1.0, (counters.held_tokens + self._export_tokens()) / limit),
+            context_tokens=self._context_tokens,
+            cached_tokens=counters.cached_tokens,
+            prefilled_tokens=counters.prefilled_tokens,
+        )
+
+    def submit(self, job: Job) -> None:
+        if problem := _problem_with(job, self._model):
+            if job.kv is not None:
+                job.kv.close(used=False)
+            raise RequestError("invalid_request", problem)
+        order = Order(job.prompt[:], job.prefix[:], job.sampling, job.priority, job.canary, job.prefill_only)
+        self._orders[job], self._jobs[order] = order, job
+        if not job.canary:
+            self._context_tokens += len(job.prompt) + len(job.prefix)
+        if job.kv is not None:
+            self._sources[job] = job.kv
+        if job.kv is None and job.sampling.json_schema is None:
+            self._commands.put(partial(Batch.add, order=order))
+        else:
+            self._preparing[job] = self._tasks.create_task(self._prepare(job, order), name="engine-prepare")
+
+    def abort(self, job: Job) -> None:
+        if order := self._orders.pop(job, None):
+            del self._jobs[order]
+            self._commands.put(partial(Batch.remove, order=order))
+        if task := self._preparing.pop(job, None):
+            task.cancel()
+        self._close_source(job, used=False)
+
+    async def read_kv(self, ticket: bytes, offset: int, limit: int) -> bytes:
+        if ticket not in self._exports:
+            raise TransferError("the cache is gone")
+        return self._exports[ticket].read(offset, limit)
+
+    def free_kv(self, ticket: bytes) -> None:
+        self._exports.pop(ticket, None)
+
+    async def run(self, report: Report) -> None:
+        loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(
+            target=self._run_thread, args=(self._batch, loop), name="engine", daemon=True
+        )
+        self._thread.start()
+        try:
+            async with self._tasks:
+                while isinstance(result := await self._results.get(), list):
+                    if jobs := [job for outcome in result if (job := self._apply(outcome))]:
+                        report(jobs)
+                for task in self._preparing.values():
+                    task.cancel()
+            raise result
+        finally:
+            self._commands.put(None)
+            for job in list(self._sources):
+                self._close_source(job, used=False)
+
+    def _run_thread(self, batch: Batch, loop: asyncio.AbstractEventLoop) -> None:
+        def post(result: list[Outcome] | BaseException) -> None:
+            with suppress(RuntimeError):  # The loop may close during the last step.
+                loop.call_soon_threadsafe(self._results.put_nowait, result)
+
+        try:
+            with torch.inference_mode():
+                while self._take_commands(batch):
+                    if outcomes := batch.step():
+                        post(outcomes)
+        except BaseException as error:  # A panic in llguidance is no Exception.
+            post(error if isinstance(error, Exception) else RuntimeError(f"the engine failed: {error!r}"))
+
+    def _take_commands(self, batch: Batch) -> bool:
+        """Waits until there is a step to take. False means stop."""
+        while not (batch.busy and self._commands.empty()):
+            if (command := self._commands.get()) is None:
+                return False
+            command(batch)
+        return True
+
+    def _apply(self, outcome: Outcome) -> Job | None:
+        if (job := self._jobs.get(outcome.order)) is None:
+            return None
+        if outcome.token is not None:
+            job.tokens.append(outcome.token)
+        if outcome.export is not None:
+            job.ticket = self._hold(outcome.export)
+        if outcome.done:
+            job.done, job.error = True, outcome.error
+            del self._jobs[outcome.order], self._orders[job]
+        return job
+
+    def _hold(self, export: Export) -> bytes | None:
+        """A ticket, unless decoders are so far behind that the next must recompute."""
+        if self._exports and self._export_tokens() + export.tokens > self._max_export_tokens:
+            return None
+        ticket = secrets.token_bytes(16)
+        self._exports[ticket] = export
+        return ticket
+
+    async def _prepare(self, job: Job, order: Order) -> None:
+        """The slow work that comes before a job joins the batch."""
+        try:
+            if (schema := order.sampling.json_schema) is not None:
+                loop = asyncio.get_running_loop()
+                order.guide = await loop.run_in_executor(
+                    self._compiler, self._grammars.start, schema, order.prefix
+                )
+            if job.kv is not None:
+                order.transferred = await self._fetch(order, job.kv)
+        except RequestError as error:
+            self._results.put_nowait([Outcome(order, error=error)])
+            self._close_source(job, used=False)
+        else:
+            self._close_source(job, used=order.transferred is not None)
+            self._commands.put(partial(Batch.add, order=order))
+        self._preparing.pop(job, None)
+
+    async def _fetch(self, order: Order, source: KvSource) -> torch.Tensor | None:
+        async def read(offset: int) -> bytes:
+            chunk = await source.read(offset)
+            self._chunks_read += 1
+            return chunk
+
+        header = describe(self._layout, self._model.revision, (order.prompt + order.prefix)[:-1])
+        try:
+            async with asyncio.timeout(self._options.transfer_timeout_s):
+                return await receive(read, header, self._layout)
+        except Exception as error:
+            log.warning("a KV transfer failed, so its context is computed here: %r", error)
+            return None
+
+    def _close_source(self, job: Job, *, used: bool) -> None:
+        if (source := self._sources.pop(job, None)) is not None:
+            source.close(used=used)
+
+    def _export_tokens(self) -> int:
+        return sum(export.tokens for export in self._exports.values())
+
+    def _tokens_in_share(self, device: torch.device) -> int:
+        return int(memory_bytes(device) * _MEMORY_SHARE) // self._layout.token_bytes
+
+
+def _problem_with(job: Job, model: Model) -> str | None:
+    """What would make the forward pass fail, and every other job with it."""
+    context = job.prompt + job.prefix
+    if not context:
+        return "the prompt is empty"
+    if len(context) >= model.context_length:
+        return f"{len(context)} tokens leave no room in the model's context of {model.context_length}"
+    if min(context) < 0 or max(context) >= model.vocab_size:
+        return f"token ids must be from 0 to {model.vocab_size - 1}"
+    return None
