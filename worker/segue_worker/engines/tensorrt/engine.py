@@ -1,0 +1,266 @@
+"""TensorRT-LLM behind the engine contract. This half lives on the worker's event loop and owns the jobs."""
+
+import asyncio
+import logging
+import os
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from segue_schemas.errors import RequestError, SetupError
+from segue_worker.engines import EngineOptions
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.tensorrt import request
+from segue_worker.engines.tensorrt.runner import Runner, Stream, Update
+from segue_worker.engines.tensorrt.ticket import Handle, decode_ticket, encode_ticket
+from segue_worker.model import Model
+
+if TYPE_CHECKING:
+    from segue_worker.engines.tensorrt.library import Library
+
+log = logging.getLogger(__name__)
+
+_LEAST_KV_USAGE = 1e-6
+_THREAD_EXIT_S = 1.0
+
+
+@dataclass(slots=True)
+class _Attempt:
+    preparing: asyncio.Task[None] | None = None
+    stream: Stream | None = None
+    answered: bool = False
+    made: int = 0
+
+
+class TensorRtEngine:
+    _library: "Library"
+    _report: Report
+    _fatal: asyncio.Future[None]
+
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self._model = model
+        self._options = options
+        self._grammars = Grammars(model)
+        self._runner: Runner | None = None
+        self._tasks = asyncio.TaskGroup()
+        self._attempts: dict[Job, _Attempt] = {}
+        self._jobs: dict[Stream, Job] = {}
+        self._open_kv: dict[Job, KvSource] = {}
+        self._transfers: dict[Stream, Job] = {}
+        """Unlike `_jobs`, it keeps an aborted job until its transfer is over."""
+        self._ticket_deadlines: dict[bytes, float] = {}
+        self._stats = EngineStats()
+        self._sampled_kv_usage = 0.0
+
+    def load(self) -> None:
+        # Set before the import, which may start the MPI runtime whose children inherit the environment.
+        if not self._options.engine_telemetry:
+            os.environ["TRTLLM_NO_USAGE_STATS"] = "1"
+        try:
+            from segue_worker.engines.tensorrt.library import Library
+        except ImportError as error:
+            raise SetupError(f"TensorRT-LLM 1.2 or later cannot be imported: {error}") from error
+        self._library = Library(self._model, self._options)
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.stop()
+            self._runner.join(_THREAD_EXIT_S)
+        if hasattr(self, "_library"):
+            self._library.shutdown()
+
+    @property
+    def context_length(self) -> int:
+        """Once loaded, the model's or less."""
+        return self._library.abilities.context_length
+
+    def resumes_exactly(self, sampling: Sampling) -> bool:
+        return request.resumes_exactly(sampling)
+
+    def stats(self) -> EngineStats:
+        # Samples lag, and an idle engine sends none, so they are trusted only for how much is held.
+        held = self._jobs or self._ticket_deadlines
+        self._stats.kv_usage = max(self._sampled_kv_usage, _LEAST_KV_USAGE) if held else 0.0
+        return self._stats
+
+    async def run(self, report: Report) -> None:
+        self._report = report
+        self._fatal = asyncio.get_running_loop().create_future()
+        self._runner = Runner(self._library, self._on_updates, self._on_sample, self._on_fatal)
+        try:
+            async with self._tasks:
+                await self._fatal
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+        finally:
+            self._runner.stop()
+            for job in list(self._open_kv):
+                self._close_kv(job, used=False)
+
+    def submit(self, job: Job) -> None:
+        if job.kv:
+            self._open_kv[job] = job.kv
+        try:
+            request.check(job, self._model, self._library.abilities)
+        except RequestError:
+            self._close_kv(job, used=False)
+            raise
+        if self._fatal.done():
+            # The job waits to be handed off with the others. Failing it would lose it.
+            self._close_kv(job, used=False)
+            return
+        attempt = self._attempts[job] = _Attempt()
+        if not job.canary:
+            self._stats.context_tokens += len(job.prompt) + len(job.prefix)
+        if job.kv or job.sampling.json_schema is not None:
+            attempt.preparing = self._tasks.create_task(self._prepare(job), name="tensorrt-prepare")
+        else:
+            self._start(job, None)
+
+    def abort(self, job: Job) -> None:
+        if (attempt := self._forget(job)) is None:
+            return
+        if attempt.stream and self._runner:
+            self._runner.abort(attempt.stream)
+        elif attempt.preparing:
+            attempt.preparing.cancel()
+            self._close_kv(job, used=False)
+
+    async def read_kv(self, ticket: bytes, offset: int, limit: int) -> bytes:
+        """The engines move the cache themselves, so this only tells a decoder that it is still there."""
+        if self._ticket_deadlines.get(ticket, 0) <= time.monotonic():
+            raise TransferError("the cache is gone")
+        return b""
+
+    def free_kv(self, ticket: bytes) -> None:
+        """Withdraws the offer. The engine frees the blocks once fetched, or at its own transfer timeout."""
+        self._ticket_deadlines.pop(ticket, None)
+
+    async def _prepare(self, job: Job) -> None:
+        try:
+            if job.sampling.json_schema is not None:
+                # The engine compiles a schema inside its step, where a bad one can fail the whole batch.
+                await asyncio.to_thread(self._grammars.start, job.sampling.json_schema, [])
+        except RequestError as error:
+            self._close_kv(job, used=False)
+            self._end(job, error)
+            self._report([job])
+            return
+        self._start(job, await self._offered(job, job.kv) if job.kv else None)
+
+    async def _offered(self, job: Job, kv: KvSource) -> Handle | None:
+        abilities = self._library.abilities
+        handle = decode_ticket(kv.ticket, abilities.release, job.prompt, job.prefix)
+        if handle is None or not abilities.receives_kv:
+            log.warning("recomputing a KV cache that this engine cannot take")
+            return None
+        try:
+            # Asked for a cache that is gone, the engine would wait out its whole timeout.
+            await kv.read(0)
+        except TransferError as error:
+            log.info("recomputing a KV cache: %s", error)
+            return None
+        return handle
+
+    def _start(self, job: Job, handle: Handle | None) -> None:
+        stream = Stream(request.build(job, self._model, self._library.abilities, handle))
+        self._attempts[job].stream = stream
+        self._jobs[stream] = job
+        if handle is None:
+            self._close_kv(job, used=False)
+        else:
+            self._transfers[stream] = job
+        if self._runner:
+            self._runner.start(stream)
+
+    def _on_fatal(self, error: BaseException) -> None:
+        if not self._fatal.done():
+            self._fatal.set_exception(error)
+
+    def _on_sample(self, kv_usage: float | None, prefill_steps: int) -> None:
+        # A long prefill sends no response until it ends, yet it is no stall.
+        self._stats.progress += prefill_steps
+        if kv_usage is not None:
+            self._sampled_kv_usage = kv_usage
+
+    def _on_updates(self, updates: list[Update]) -> None:
+        if self._fatal.done():
+            return
+        self._stats.progress += len(updates)
+        try:
+            if changed := dict.fromkeys(job for update in updates if (job := self._apply(update))):
+                self._report(changed)
+        except Exception as error:
+            self._on_fatal(error)
+
+    def _apply(self, update: Update) -> Job | None:
+        """Returns the job if it has changed."""
+        job = self._jobs.get(update.stream)
+        if fetcher := self._transfers.pop(update.stream, None):
+            self._close_kv(fetcher, used=job is not None and update.failure is None)
+            if job and update.failure is not None:
+                log.warning("recomputing a KV cache: %s", update.failure)
+                del self._jobs[update.stream]
+                self._start(job, None)
+                return None
+        if job is None:
+            return None
+        if update.failure is not None:
+            self._end(job, RequestError("engine_error", f"TensorRT-LLM failed: {update.failure}"))
+            return job
+        attempt = self._attempts[job]
+        if not attempt.answered:
+            attempt.answered = True
+            self._count_prefill(job, update)
+        attempt.made += len(update.tokens)
+        job.tokens += update.tokens
+        if update.finish_reason:
+            self._finish(job, attempt, update)
+        return job if update.tokens or job.done else None
+
+    def _count_prefill(self, job: Job, update: Update) -> None:
+        # The engine counts a transferred cache as cached.
+        if not job.canary and update.stream.request.handle is None:
+            context = len(update.stream.request.context)
+            cached = min(update.cached_tokens, context)
+            self._stats.cached_tokens += cached
+            self._stats.prefilled_tokens += context - cached
+
+    def _finish(self, job: Job, attempt: _Attempt, update: Update) -> None:
+        sampling, reason = job.sampling, update.finish_reason
+        last = update.tokens[-1] if update.tokens else None
+        stopped = last in sampling.stop_token_ids
+        budget = 1 if job.prefill_only else sampling.max_tokens - len(job.prefix)
+        if reason == "stop" and not stopped and last in self._model.eos_token_ids:
+            # An end of text closes a grammar even where the request ignores them. It is no output.
+            job.tokens.pop()
+        if reason != "stop" and not stopped and attempt.made < budget:
+            # Most likely the engine lowered `max_seq_len` to fit its cache. This must not pass for an ending.
+            length = len(job.prompt) + len(job.prefix) + attempt.made
+            message = f"TensorRT-LLM ended the request early, at {length} tokens of context ({reason})"
+            self._end(job, RequestError("engine_error", message))
+            return
+        if update.handle and not stopped:
+            self._offer(job, update.handle, len(update.stream.request.context))
+        self._end(job, None)
+
+    def _offer(self, job: Job, handle: Handle, context_length: int) -> None:
+        abilities = self._library.abilities
+        job.ticket = encode_ticket(handle, abilities.release, context_length)
+        if job.ticket:
+            self._ticket_deadlines[job.ticket] = time.monotonic() + abilities.transfer_timeout_s
+
+    def _end(self, job: Job, error: RequestError | None) -> None:
+        self._forget(job)
+        job.done, job.error = True, error
+
+    def _forget(self, job: Job) -> _Attempt | None:
+        attempt = self._attempts.pop(job, None)
+        if attempt and attempt.stream:
+            del self._jobs[attempt.stream]
+        return attempt
+
+    def _close_kv(self, job: Job, *, used: bool) -> None:
+        if kv := self._open_kv.pop(job, None):
+            kv.close(used=used)

@@ -1,0 +1,103 @@
+"""The arguments that TensorRT-LLM starts with: Segue's own, overlaid with the user's YAML file."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segue_schemas.errors import SetupError
+from segue_worker.engines import EngineOptions
+
+_FIXED: dict[str, tuple[object, str]] = {
+    "model": (None, "name the model on the command line"),
+    "tokenizer": (None, "the worker and the engine must both use the model's own"),
+    "backend": ("pytorch", "only the pytorch backend is supported"),
+    "num_postprocess_workers": (0, "the worker makes the text itself"),
+}
+"""Keys that the file may hold with one value only, and why."""
+
+
+def engine_arguments(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
+    """The keywords for `LLM`, but for the model. `legacy` is TensorRT-LLM 1.2."""
+    arguments = _defaults(options, legacy=legacy)
+    if options.engine_options is None:
+        return arguments
+    typed = _read(options.engine_options)
+    _check(typed, options)
+    for key, value in typed.items():
+        # TensorRT-LLM's own merge replaces whole sections, so one scheduler setting would undo priority.
+        if not isinstance(section := arguments.get(key), dict):
+            arguments[key] = value
+        elif isinstance(value, dict):
+            section.update(value)
+        elif value is not None:
+            raise SetupError(f"{options.engine_options}: `{key}` takes indented `name: value` lines")
+    return {key: value for key, value in arguments.items() if key not in _FIXED}
+
+
+def _defaults(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "enable_chunked_prefill": True,
+        "enable_iter_perf_stats": True,
+        "guided_decoding_backend": "llguidance",
+        "kv_cache_config": {"enable_block_reuse": True},
+        "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
+    }
+    if not legacy:
+        arguments["scheduler_config"]["waiting_queue_policy"] = "priority"
+    if options.role != "both":
+        arguments["cache_transceiver_config"] = {
+            "backend": "DEFAULT",
+            "kv_transfer_timeout_ms": max(1, round(options.transfer_timeout_s * 1000)),
+        }
+    if legacy and options.role == "prefill":
+        arguments["disable_overlap_scheduler"] = True
+    return arguments
+
+
+def _check(typed: dict[str, Any], options: EngineOptions) -> None:
+    file = options.engine_options
+    for key, (allowed, reason) in _FIXED.items():
+        if typed.get(key) not in (None, allowed):
+            raise SetupError(f"{file}: remove `{key}`: {reason}")
+    size = typed.get("tensor_parallel_size", options.tensor_parallel_size)
+    if options.tensor_parallel_size not in (1, size):
+        raise SetupError(
+            f"{file} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
+            f"{options.tensor_parallel_size}: give it in one place"
+        )
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        # From bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
+        typed = yaml.load(file.expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise SetupError(f"cannot read the engine options in {file}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{file}{line} is not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise SetupError(f"{file} is not text that YAML allows: save it as UTF-8") from error
+    if typed is None:
+        return {}
+    if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
+        raise SetupError(f"{file} must hold `name: value` lines, such as `max_batch_size: 64`")
+    return typed
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"`{key.value}` is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
