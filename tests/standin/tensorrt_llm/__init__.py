@@ -1,0 +1,24 @@
+"""A strict stand-in for TensorRT-LLM's LLM API, with its signatures, its validators and its awkward habits.
+
+Without a grammar, tokens follow the formula of Segue's sim engine over the whole context.
+
+STANDIN_VERSION       the release to act as (default 1.3.0rc29)
+STANDIN_STEP_MS       the time of one step (default 1)
+STANDIN_TRANSFER_MS   the time of one KV transfer (default 0)
+STANDIN_SHUTDOWN_MS   how long `shutdown` blocks (default 20)
+
+After three tokens, a context that starts with 11 fails its request, and one with 12 kills the engine.
+"""
+
+from tensorrt_llm.llmapi import LLM
+from tensorrt_llm.sampling_params import SamplingParams
+from tensorrt_llm.version import release
+
+__all__ = ["LLM", "SamplingParams"]
+
+
+def __getattr__(name):
+    # Read at each use, so that one process can test several releases.
+    if name == "__version__":
+        return release()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

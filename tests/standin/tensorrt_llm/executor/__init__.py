@@ -1,0 +1,2 @@
+class EngineDeadError(RuntimeError):
+    pass

@@ -1,0 +1,4 @@
+from tensorrt_llm.disaggregated_params import DisaggregatedParams
+from tensorrt_llm.llmapi.llm import LLM
+
+__all__ = ["LLM", "DisaggregatedParams"]

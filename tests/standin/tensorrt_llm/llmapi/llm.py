@@ -1,0 +1,85 @@
+import os
+import pickle
+import time
+from typing import ClassVar
+
+from tensorrt_llm.executor import EngineDeadError
+from tensorrt_llm.executor.loop import Executor
+from tensorrt_llm.executor.model import FormulaModel
+from tensorrt_llm.executor.request import Request
+from tensorrt_llm.executor.result import RequestOutput
+from tensorrt_llm.executor.utils import RequestError
+from tensorrt_llm.llmapi.llm_args import parse_arguments
+from tensorrt_llm.sampling_params import SamplingParams
+from tensorrt_llm.version import is_1_2
+
+_UNSET = object()
+
+
+class LLM:
+    running: ClassVar[list["LLM"]] = []
+    """Not in the real class: it lets a test reach the engines of its own process."""
+
+    def __init__(self, model, **kwargs):
+        self.args = parse_arguments({"model": model, **kwargs})
+        self.reports_usage = not is_1_2() and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1"
+        self._model = FormulaModel(self.args)
+        self._executor = Executor(self.args, self._model)
+        LLM.running.append(self)
+
+    def generate_async(
+        self,
+        inputs,
+        sampling_params=None,
+        *,
+        streaming=False,
+        disaggregated_params=None,
+        cache_salt=None,
+        priority=_UNSET,
+    ):
+        if priority is _UNSET:
+            priority = 0.5
+        elif is_1_2():
+            raise TypeError("generate_async() got an unexpected keyword argument 'priority'")
+        if not 0 <= priority <= 1:
+            raise ValueError(f"priority must be in [0, 1], got {priority}")
+        if self._executor is None:
+            raise RuntimeError("LLM is shutting down")
+        if self._executor.fatal_error and not is_1_2():
+            raise EngineDeadError(self._executor.fatal_error)
+        if not isinstance(inputs[0], int):
+            raise TypeError("inputs must be token ids")
+        kind = disaggregated_params and disaggregated_params.request_type
+        chunked = self.args.enable_chunked_prefill or kind == "generation_only"
+        if len(inputs) > self.args.max_num_tokens and not chunked:
+            raise RequestError(f"the prompt should not exceed max_num_tokens ({self.args.max_num_tokens})")
+        params = self._prepare(sampling_params or SamplingParams(), kind)
+        result = RequestOutput(self._executor, params)
+        # What crosses to the child process is pickled.
+        sent = pickle.loads(pickle.dumps((inputs, params, disaggregated_params)))
+        self._executor.submit(Request(*sent, streaming, cache_salt, priority, result))
+        return result
+
+    def _prepare(self, params, kind):
+        if params.end_id is None:
+            if self.args.skip_tokenizer_init:
+                raise ValueError("tokenizer is required to reset end_id if it is None")
+            params.end_id, *others = self._model.eos_token_ids
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *others]
+        if kind == "context_only":
+            params.max_tokens = 1
+        return params
+
+    def get_stats(self, timeout=2):
+        rows = self._executor.take_stats()
+        time.sleep(timeout)
+        return rows
+
+    def _check_health(self):
+        return self._executor is not None and (is_1_2() or not self._executor.fatal_error)
+
+    def shutdown(self):
+        if self._executor is not None:
+            self._executor.shutdown()
+            self._executor = None
+            LLM.running.remove(self)
