@@ -162,6 +162,25 @@ async def test_prefill_goes_canary_first_then_warm_resumes_then_by_priority(
     assert driver.ended[1:] == [canary, warm, blocker, high, none, low]
 
 
+async def test_a_job_aborted_in_mid_step_does_not_get_its_token(
+    driver: Driver, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    stepping, aborted, forward = threading.Event(), threading.Event(), Network.forward
+
+    def forward_after_abort(*args: Any) -> torch.Tensor:
+        stepping.set()
+        aborted.wait()
+        return forward(*args)
+
+    monkeypatch.setattr(Network, "forward", forward_after_abort)
+    job = driver.submit(PROMPT, greedy(8))
+    await driver.until(stepping.is_set)
+    driver.engine.abort(job)
+    aborted.set()
+    await driver.generate(PROMPT, greedy(1))
+    assert not driver.output[job] and not job.tokens
+
+
 async def test_aborted_prompts_are_not_prefilled(driver: Driver) -> None:
     jobs = [driver.submit(prompt_of(LONG, seed), greedy(8)) for seed in range(10)]
     await driver.until(lambda: driver.engine.stats().prefilled_tokens)

@@ -44,7 +44,13 @@ def test_tokens_are_drawn_in_proportion(fields: dict[str, Any], weights: list[in
 
 @pytest.mark.parametrize(
     "fields",
-    [{"temperature": 1e-30}, {"temperature": 5e-324}, {"top_p": 0.0}, {"top_p": 5e-324}, {"min_p": 1.0}],
+    [
+        {"temperature": 1e-30},
+        {"temperature": 5e-324, "top_p": 0.9},
+        {"top_p": 0.0},
+        {"top_p": 5e-324},
+        {"min_p": 1.0},
+    ],
 )
 def test_extreme_values_leave_the_likeliest_token(fields: dict[str, Any]) -> None:
     assert set(sample(20, LOGITS, **fields)) == {1}
