@@ -41,5 +41,13 @@ class NoResponders(Unavailable):
     """The server knows of no subscriber for the subject."""
 
 
+class StoreFull(Unavailable):
+    """JetStream refused a write for lack of room."""
+
+
 class Conflict(Exception):
     """A conditional write lost to another write. Read, then decide."""
+
+
+class UnknownFormat(Exception):
+    """A stored record comes from a later release than this one."""

@@ -1,0 +1,49 @@
+"""What reply subjects receive: JSON frames, one a line."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from segue_schemas.errors import RequestError
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class ErrorInfo(Struct, frozen=True):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: RequestError) -> "ErrorInfo":
+        return cls(error.code, error.message)
+
+
+class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
+    id: str
+    offset: int
+    """The number of generated tokens before this frame."""
+    token_ids: list[int] = []
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    """Set on the last frame only, as are the fields below."""
+    usage: Usage | None = None
+    migrations: int | None = None
+    error: ErrorInfo | None = None
+
+
+def error_frame(request_id: str, error: RequestError) -> Frame:
+    return Frame(request_id, 0, finish_reason="error", error=ErrorInfo.of(error))
+
+
+_encoder = msgspec.json.Encoder()
+decode_frames = msgspec.json.Decoder(Frame).decode_lines
+
+
+def encode_frames(frames: list[Frame]) -> bytes:
+    return _encoder.encode_lines(frames)[:-1]

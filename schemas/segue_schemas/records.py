@@ -1,0 +1,192 @@
+"""Everything that is stored in NATS, apart from the queue's messages.
+
+Records outlive a release. Fields are encoded by name, a new field needs a default, and readers ignore fields
+that they do not know. `FORMAT` rises only for a change that an older reader would misread.
+"""
+
+from bisect import bisect_left
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from segue_schemas.errors import RequestError, UnknownFormat
+from segue_schemas.frames import ErrorInfo, FinishReason
+from segue_schemas.subjects import Role
+
+FORMAT = 1
+
+State = Literal["queued", "running", "released", "finished"]
+Cause = Literal["drain", "crash", "fatal", "revoked", "preempted", "prefilled"]
+"""Why a request left a worker."""
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    v: int
+
+
+class Listener(Struct, frozen=True, omit_defaults=True):
+    """A reply subject and what it wants."""
+
+    subject: str
+    stream: bool = False
+    owed_from: int | None = None
+    """The offset it asked for, until an owner has caught it up. After that, `Claim.sent` speaks for it."""
+    asked_at: int = 0
+    """The claim's revision when it attached, which tells a repeated attach from the first."""
+    leased: bool = False
+    """A router's caller that cannot come back: the request is cancelled if that router disappears."""
+
+
+class Output(Struct, omit_defaults=True):
+    """Generated tokens, the text that each one freed, and where frames began. It only ever grows."""
+
+    tokens: list[int] = []
+    pieces: list[str] = []
+    starts: list[int] = []
+
+    def add_frame(self, tokens: list[int], pieces: list[str]) -> None:
+        self.starts.append(len(self.tokens))
+        self.tokens += tokens
+        self.pieces += pieces
+
+    def part(self, start: int, stop: int) -> "Output":
+        """A copy of these tokens. `starts` still counts from the beginning of the whole."""
+        starts = self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, stop)]
+        return Output(self.tokens[start:stop], self.pieces[start:stop], starts)
+
+    def copy(self) -> "Output":
+        return self.part(0, len(self.tokens))
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    reason: FinishReason
+    tokens: int = 0
+    """How many of the last tokens travel in the last frame."""
+    text: str = ""
+    """Text that was held back until the end."""
+    error: ErrorInfo | None = None
+
+    @classmethod
+    def of(cls, error: RequestError, text: str = "") -> "Ending":
+        return cls("error", text=text, error=ErrorInfo.of(error))
+
+
+class Transfer(Struct, frozen=True):
+    """Where the next owner can fetch the KV cache."""
+
+    worker: str
+    ticket: bytes
+
+
+class Claim(Record, frozen=True, kw_only=True):
+    """The one authority on a request. Every write is a compare-and-set."""
+
+    id: str
+    state: State
+    digest: str = ""
+    """Empty while only a cancel for this id has arrived."""
+    message: int = 0
+    """The queue message that stands for the request. It only moves to later hand-offs."""
+    listeners: tuple[Listener, ...] = ()
+    queued_at: float = 0.0
+    deadline: float | None = None
+    cancelled: bool = False
+
+    owner: str = ""
+    epoch: int = 0
+    """Rises with each new owner."""
+    position: int = 0
+    """A record in the owner's journal. Output that the claim lacks comes after it."""
+    model_revision: str = ""
+    crashes: int = 0
+    migrations: int = 0
+    cause: Cause | None = None
+    transfer: Transfer | None = None
+
+    prompt_tokens: int = 0
+    output: Output = msgspec.field(default_factory=Output)
+    sent: int = 0
+    """Tokens known to have been published."""
+    spoke_at: float = 0.0
+    """When the last of them was, for measuring the pause of a move."""
+    ending: Ending | None = None
+    announced: bool = False
+    """The ending has been published, so a leftover queue message need not repeat it."""
+
+    pages: tuple[str, ...] = ()
+    """Keys that hold the front of a long output; see `Claims`."""
+    paged_at: float = 0.0
+
+
+class Page(Record, frozen=True):
+    output: Output
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """One frame in a journal."""
+
+    id: str
+    epoch: int
+    offset: int
+    tokens: list[int]
+    pieces: list[str]
+
+
+class Hold(Struct, frozen=True):
+    """A queue message that a worker has. If the worker dies, its watcher has the message redelivered."""
+
+    slot: int
+    id: str
+    message: int
+    ack: str
+
+
+class Revoke(Struct, frozen=True):
+    id: str
+    epoch: int
+
+
+class JournalRecord(Record, frozen=True):
+    number: int = 0
+    """Counts the owner's appends from 1, so that it can recognise one whose answer was lost. 0 in a revoke."""
+    at: float = 0.0
+    entries: list[Entry] = []
+    holds: list[Hold] = []
+    drops: list[int] = []
+    """Slots whose holds are over."""
+    revokes: list[Revoke] = []
+
+
+class ModelInfo(Record, frozen=True):
+    name: str
+    created: int = 0
+    vocab_size: int = 0
+    """0, like `context_length`, until a worker has loaded the model."""
+    context_length: int = 0
+
+
+class WorkerInfo(Record, frozen=True):
+    id: str
+    model: str
+    model_revision: str
+    engine: str
+    role: Role
+    max_concurrency: int
+    host: str = ""
+    pid: int = 0
+    port: int = 0
+
+
+_R = TypeVar("_R", bound=Record)
+pack = msgspec.msgpack.Encoder().encode
+
+
+def unpack(data: bytes, kind: type[_R]) -> _R:
+    try:
+        record = msgspec.msgpack.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise UnknownFormat(f"cannot read a stored {kind.__name__}: {error}") from None
+    if record.v > FORMAT:
+        raise UnknownFormat(f"a stored {kind.__name__} has format {record.v}; this release reads {FORMAT}")
+    return record

@@ -1,0 +1,83 @@
+"""Every subject and stream name. `<namespace>.v1.` is for publishers; `<namespace>.internal.` is the fleet's own."""
+
+import re
+from typing import Literal
+
+from segue_schemas.errors import RequestError, SetupError
+
+Lane = Literal["resume", "high", "normal", "low"]
+LANES: tuple[Lane, ...] = ("resume", "high", "normal", "low")
+"""In the order that workers serve them."""
+
+Role = Literal["both", "prefill", "decode"]
+ROLE_LANES: dict[Role, tuple[Lane, ...]] = {"both": LANES, "prefill": LANES[1:], "decode": LANES[:1]}
+
+DEFAULT_NAMESPACE = "segue"
+_MAX_REPLY_CHARS = 512
+_NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_PRINTABLE = re.compile(r"[!-~]+")
+_ANY_FLEET = re.compile(r"[^.]+\.(v1\.(generate$|attach$|cancel$|queue\.)|internal\.(claim|journal|fleet|worker)\.)")
+
+
+def subject_token(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def lane_for(priority: int) -> Lane:
+    return "high" if priority > 0 else "low" if priority < 0 else "normal"
+
+
+class Subjects:
+    def __init__(self, namespace: str = DEFAULT_NAMESPACE) -> None:
+        if not _NAMESPACE.fullmatch(namespace):
+            raise SetupError(f"the namespace {namespace!r} must be 1 to 64 letters, digits, `_` or `-`")
+        self.namespace = namespace
+        self._public = f"{namespace}.v1."
+        self._internal = f"{namespace}.internal."
+        self.generate = f"{self._public}generate"
+        self.attach = f"{self._public}attach"
+        self.cancel = f"{self._public}cancel"
+        self.routers = f"{self._internal}routers"
+        self.membership = f"{self._internal}membership"
+        self._router_inbox = re.compile(re.escape(self.router("")) + "[0-9a-f]{1,32}")
+
+    def stream(self, store: str) -> str:
+        return f"{self.namespace}_{store}"
+
+    def queue(self, model: str, lane: Lane) -> str:
+        return f"{self._public}queue.{model}.{lane}"
+
+    def claim(self, key: str) -> str:
+        return f"{self._internal}claim.{key}"
+
+    def journal(self, worker: str) -> str:
+        return f"{self._internal}journal.{worker}"
+
+    def fleet(self, key: str) -> str:
+        return f"{self._internal}fleet.{key}"
+
+    def worker(self, worker: str) -> str:
+        return f"{self._internal}worker.{worker}"
+
+    def router(self, router: str) -> str:
+        return f"{self._internal}router.{router}"
+
+    def is_router(self, subject: str) -> bool:
+        return self._router_inbox.fullmatch(subject) is not None
+
+    def check_reply(self, subject: str) -> None:
+        """Workers publish to reply subjects with the fleet's permissions, so these are held to strict rules."""
+        if fault := self._reply_fault(subject):
+            raise RequestError("invalid_request", f"`reply_to` {fault}")
+
+    def _reply_fault(self, subject: str) -> str | None:
+        tokens = subject.split(".")
+        if len(subject) > _MAX_REPLY_CHARS or not _PRINTABLE.fullmatch(subject) or "" in tokens:
+            return f"must be a NATS subject of at most {_MAX_REPLY_CHARS} printable ASCII characters"
+        if "*" in tokens or ">" in tokens:
+            return "must not hold a wildcard"
+        if subject.startswith(("$", "_GR_.")):
+            return "must not be a system subject"
+        if subject.startswith((self._public, self._internal)) or _ANY_FLEET.match(subject):
+            return "must not be one of a fleet's own subjects"
+        return None
