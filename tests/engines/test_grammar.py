@@ -43,9 +43,7 @@ def allowed(guide: Guide, size: int = 49152) -> list[int]:
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_path_gives_a_document_and_can_be_rejoined(
-    grammars: Grammars, tokenizer: Tokenizer, seed: int
-) -> None:
+def test_any_path_gives_a_document_and_can_be_rejoined(grammars: Grammars, tokenizer: Tokenizer, seed: int) -> None:
     guide, tokens, choose = grammars.start(PERSON, []), [], random.Random(seed).choice
     while not guide.complete:
         choices = allowed(guide)
@@ -56,9 +54,7 @@ def test_any_path_gives_a_document_and_can_be_rejoined(
     assert grammars.start(PERSON, tokens).complete
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"x-guidance": {"whitespace_pattern": " *", "item_separator": ", *"}}]
-)
+@pytest.mark.parametrize("options", [{}, {"x-guidance": {"whitespace_pattern": " *", "item_separator": ", *"}}])
 def test_whitespace_is_bounded(grammars: Grammars, tokenizer: Tokenizer, options: dict[str, object]) -> None:
     schema = json.dumps({"type": "array", **options})
     [space] = tokenizer.encode(" ").ids
@@ -67,9 +63,7 @@ def test_whitespace_is_bounded(grammars: Grammars, tokenizer: Tokenizer, options
     assert space not in allowed(grammars.start(schema, [*padded, space]))
 
 
-def test_each_end_of_text_id_ends_a_document_that_could_go_on(
-    real_model: Model, tokenizer: Tokenizer
-) -> None:
+def test_each_end_of_text_id_ends_a_document_that_could_go_on(real_model: Model, tokenizer: Tokenizer) -> None:
     grammars = Grammars(replace(real_model, eos_token_ids=frozenset({0, 2})))
     assert not {0, 2} & set(allowed(grammars.start('{"type": "integer"}', [])))
     for end in (0, 2):

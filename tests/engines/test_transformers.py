@@ -49,9 +49,7 @@ async def test_the_real_model_agrees_with_generate_wherever_it_runs(
     prompt = tokenizer.encode("<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n").ids
     first, second = await launch("transformers", real_model), await launch("transformers", real_model)
     stock = AutoModelForCausalLM.from_pretrained(real_model.path, dtype=torch.float32)
-    expected = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[
-        0, len(prompt) :
-    ].tolist()
+    expected = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[0, len(prompt) :].tolist()
 
     whole = first.submit(prompt, greedy(12))
     resumed = first.submit(prompt, greedy(12), prefix=expected[:5])
@@ -82,9 +80,7 @@ async def test_a_resume_at_any_token_gives_the_same_tokens(start_engine: Start, 
         assert job.prefix + await second.collect(job) == whole
 
 
-async def test_a_complete_document_ends_the_job_despite_min_tokens(
-    driver: Driver, tokenizer: Tokenizer
-) -> None:
+async def test_a_complete_document_ends_the_job_despite_min_tokens(driver: Driver, tokenizer: Tokenizer) -> None:
     sampling = greedy(200, min_tokens=200, json_schema=SCHEMA)
     tokens = await driver.generate(PROMPT, sampling)
     assert len(tokens) < 200
@@ -92,9 +88,7 @@ async def test_a_complete_document_ends_the_job_despite_min_tokens(
     assert await driver.generate(PROMPT, sampling, prefix=tokens) == []
 
 
-async def test_chunked_and_cached_prefills_give_the_same_tokens(
-    start_engine: Start, tiny_model: Model
-) -> None:
+async def test_chunked_and_cached_prefills_give_the_same_tokens(start_engine: Start, tiny_model: Model) -> None:
     driver, prompt = await start_engine(), prompt_of(2100)
     stock = AutoModelForCausalLM.from_pretrained(tiny_model.path)
     expected = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)[0, 2100:].tolist()

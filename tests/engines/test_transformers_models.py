@@ -73,9 +73,7 @@ def edited(source: Path, folder: Path, **fields: Any) -> Path:
     ("architecture", "fields"), [(name, fields) for name in ARCHITECTURES for fields in CHECKED[name]]
 )
 @torch.inference_mode()
-def test_packed_logits_equal_the_stock_ones(
-    tmp_path: Path, architecture: str, fields: dict[str, Any]
-) -> None:
+def test_packed_logits_equal_the_stock_ones(tmp_path: Path, architecture: str, fields: dict[str, Any]) -> None:
     stock = save_random(tmp_path, architecture, fields)
     network = load_network(tmp_path, OPTIONS)
     sequences = torch.randint(3, 128, (3, 40))

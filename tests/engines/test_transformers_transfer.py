@@ -34,24 +34,18 @@ async def assert_decodes(decoder: Driver, reference: Driver, kv: LocalKv, *, use
 
 
 @pytest.mark.parametrize(("chunk_bytes", "dtype"), [(7, "float32"), (1 << 20, "float32"), (4096, "bfloat16")])
-async def test_a_cache_arrives_in_chunks_of_any_size(
-    start_engine: Start, chunk_bytes: int, dtype: str
-) -> None:
+async def test_a_cache_arrives_in_chunks_of_any_size(start_engine: Start, chunk_bytes: int, dtype: str) -> None:
     holder, decoder = await start_engine(dtype=dtype), await start_engine(dtype=dtype)
     reference = await start_engine(dtype=dtype)
     await assert_decodes(decoder, reference, await offer(holder, chunk_bytes=chunk_bytes), used=True)
 
 
 @pytest.mark.parametrize("prompt", [prompt_of(40, 1), PROMPT[:-1]], ids=["other tokens", "shorter"])
-async def test_a_cache_of_another_context_is_not_used(
-    driver: Driver, start_engine: Start, prompt: list[int]
-) -> None:
+async def test_a_cache_of_another_context_is_not_used(driver: Driver, start_engine: Start, prompt: list[int]) -> None:
     await assert_decodes(await start_engine(), driver, await offer(driver, prompt), used=False)
 
 
-async def test_a_cache_of_another_revision_is_not_used(
-    driver: Driver, launch: Start, tiny_model: Model
-) -> None:
+async def test_a_cache_of_another_revision_is_not_used(driver: Driver, launch: Start, tiny_model: Model) -> None:
     decoder = await launch("transformers", replace(tiny_model, revision="other"))
     await assert_decodes(decoder, driver, await offer(driver), used=False)
 

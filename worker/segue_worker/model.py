@@ -55,9 +55,7 @@ def load_model(source: str, *, weights: bool) -> Model:
     context_length = config.get("max_position_embeddings") or config.get("n_positions")
     if not context_length or "vocab_size" not in config:
         raise SetupError(f"config.json of {source} must give vocab_size and max_position_embeddings")
-    eos = _ids(config.get("eos_token_id")) | _ids(
-        read_json(path / "generation_config.json").get("eos_token_id")
-    )
+    eos = _ids(config.get("eos_token_id")) | _ids(read_json(path / "generation_config.json").get("eos_token_id"))
     return Model(path, config["vocab_size"], context_length, eos, _revision(path, weights=weights))
 
 

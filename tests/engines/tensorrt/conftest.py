@@ -22,9 +22,7 @@ def weightless_model(tmp_path_factory: pytest.TempPathFactory) -> Model:
 
 
 @pytest.fixture
-def start(
-    launch: Start, weightless_model: Model, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
-) -> StartRig:
+def start(launch: Start, weightless_model: Model, monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> StartRig:
     """`await start(yaml, **options)` gives the adapter on the stand-in, with `yaml` as its options file."""
     if REAL_TENSORRT:
         pytest.skip("these tests look inside the stand-in")

@@ -44,9 +44,7 @@ def kinds(rig: Rig) -> list[str | None]:
 
 
 async def transferring(decoder: Rig) -> Any:
-    await decoder.driver.until(
-        lambda: decoder.executor.active and decoder.executor.active[0].transfer_started
-    )
+    await decoder.driver.until(lambda: decoder.executor.active and decoder.executor.active[0].transfer_started)
     return decoder.executor.active[0]
 
 
@@ -102,12 +100,8 @@ asyncio.run(main())
     assert (kinds(decoder), imported_torch) == (["generation_only"], "False")
 
 
-@pytest.mark.parametrize(
-    ("role", "yaml"), [("both", None), ("prefill", "cache_transceiver_config: {backend: null}")]
-)
-async def test_without_a_transceiver_nothing_is_disaggregated(
-    start: StartRig, role: str, yaml: str | None
-) -> None:
+@pytest.mark.parametrize(("role", "yaml"), [("both", None), ("prefill", "cache_transceiver_config: {backend: null}")])
+async def test_without_a_transceiver_nothing_is_disaggregated(start: StartRig, role: str, yaml: str | None) -> None:
     hand_off = await prefill(await start(role="prefill"))
     rig = await start(yaml, role=role)
     job = rig.driver.submit(PROMPT, SAMPLING, prefill_only=True)
@@ -181,9 +175,7 @@ async def test_a_stream_that_does_not_repeat_the_first_token_is_recomputed(
 ) -> None:
     hand_off, decoder = await prefill(await start(role="prefill")), await start(role="decode")
     emit = decoder.executor._emit
-    monkeypatch.setattr(
-        decoder.executor, "_emit", lambda request, token: emit(request, token + bool(request.kind))
-    )
+    monkeypatch.setattr(decoder.executor, "_emit", lambda request, token: emit(request, token + bool(request.kind)))
     await hand_off.finish(decoder)
     assert hand_off.kv.closes == [False]
 

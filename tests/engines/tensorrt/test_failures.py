@@ -36,9 +36,7 @@ async def test_a_dead_engine_is_fatal_and_fails_no_job(rig: Rig) -> None:
     assert not any(job.done for job in jobs)
 
 
-async def test_a_request_error_from_a_dead_engine_is_fatal(
-    start: StartRig, monkeypatch: pytest.MonkeyPatch
-) -> None:
+async def test_a_request_error_from_a_dead_engine_is_fatal(start: StartRig, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(runner, "POLL_S", 3600)
     rig = await start()
     monkeypatch.setattr(rig.llm, "_check_health", lambda: False)

@@ -147,9 +147,7 @@ async def test_a_job_beyond_the_engines_context_is_refused_with_both_lengths(sta
     assert "81 tokens" in error.message and "80 of the model's 100000" in error.message
 
 
-async def test_1_2_refuses_by_name_what_it_would_ignore(
-    start: StartRig, monkeypatch: pytest.MonkeyPatch
-) -> None:
+async def test_1_2_refuses_by_name_what_it_would_ignore(start: StartRig, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("STANDIN_VERSION", "1.2.1")
     rig = await start()
     ignored = ["presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "seed", "min_tokens"]

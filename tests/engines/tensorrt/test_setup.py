@@ -21,9 +21,7 @@ async def test_telemetry_is_off_unless_asked_for(start: StartRig, asked: bool) -
 
 
 @pytest.mark.parametrize("release", ["1.1.0", "1.3.0rc25", "unknown"])
-async def test_other_releases_are_refused(
-    start: StartRig, monkeypatch: pytest.MonkeyPatch, release: str
-) -> None:
+async def test_other_releases_are_refused(start: StartRig, monkeypatch: pytest.MonkeyPatch, release: str) -> None:
     monkeypatch.setenv("STANDIN_VERSION", release)
     with pytest.raises(SetupError, match=f"{release} is not supported: install"):
         await start()

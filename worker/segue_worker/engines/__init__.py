@@ -55,7 +55,7 @@ def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
         return TransformersEngine(model, options)
     from segue_worker.engines.sim import SimEngine
 
-    return SimEngine(options)
+    return SimEngine(model, options)
 
 
 def _installed(name: str) -> bool:

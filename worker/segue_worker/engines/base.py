@@ -26,7 +26,7 @@ class Sampling:
     seed: int | None = None
     """Any signed or unsigned 64-bit integer."""
     stop_token_ids: frozenset[int] = frozenset()
-    """Holds the model's end-of-text ids too, unless the request ignores them. None is drawn before `min_tokens`."""
+    """Holds the model's end-of-text ids too, unless the request ignores them. None ends it before `min_tokens`."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     """Presence and frequency count output tokens only; repetition counts the prompt as well."""
@@ -102,6 +102,10 @@ class Engine(Protocol):
     A job's context stays in the prefix cache after it ends or is aborted. A worker warms up for a request by
     running a one-token job over its context, and expects the real job that follows to start at once.
     """
+
+    @property
+    def context_length(self) -> int:
+        """The longest context that the loaded engine takes, which its options may set below the model's."""
 
     def load(self) -> None:
         """Loads the model. Blocks, on a thread of its own. Raises `SetupError` for what the user can fix."""

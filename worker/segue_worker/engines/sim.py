@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.model import Model
 
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
 _TOKENS_BEFORE_FAULT = 3
@@ -54,7 +55,8 @@ class _Sequence:
 
 
 class SimEngine:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.context_length = model.context_length
         self._options = options
         self._waiting: dict[Job, _Sequence] = {}
         self._running: dict[Job, _Sequence] = {}

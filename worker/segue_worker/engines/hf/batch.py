@@ -196,8 +196,6 @@ class Batch:
             else:
                 return True
         del self._sequences[sequence.order]
-        error = RequestError(
-            "engine_error", f"no memory is left for a context of {len(sequence.tokens)} tokens"
-        )
+        error = RequestError("engine_error", f"no memory is left for a context of {len(sequence.tokens)} tokens")
         self._outcomes.append(Outcome(sequence.order, error=error))
         return False

@@ -38,6 +38,7 @@ class TransformersEngine:
     _max_export_tokens: int
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.context_length = model.context_length
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
@@ -63,9 +64,7 @@ class TransformersEngine:
         cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
         self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
         self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._counters)
-        log.info(
-            "running on %s in %s, with a prefix cache of %d tokens", layout.device, layout.dtype, cache_tokens
-        )
+        log.info("running on %s in %s, with a prefix cache of %d tokens", layout.device, layout.dtype, cache_tokens)
 
     def close(self) -> None:
         self._commands.put(None)
@@ -124,9 +123,7 @@ class TransformersEngine:
 
     async def run(self, report: Report) -> None:
         loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(
-            target=self._run_thread, args=(self._batch, loop), name="engine", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run_thread, args=(self._batch, loop), name="engine", daemon=True)
         self._thread.start()
         try:
             async with self._tasks:
@@ -187,9 +184,7 @@ class TransformersEngine:
         try:
             if (schema := order.sampling.json_schema) is not None:
                 loop = asyncio.get_running_loop()
-                order.guide = await loop.run_in_executor(
-                    self._compiler, self._grammars.start, schema, order.prefix
-                )
+                order.guide = await loop.run_in_executor(self._compiler, self._grammars.start, schema, order.prefix)
             if job.kv is not None:
                 order.transferred = await self._fetch(order, job.kv)
         except RequestError as error:

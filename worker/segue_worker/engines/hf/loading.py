@@ -93,9 +93,7 @@ def _checked_config(path: Path) -> Any:
 
 def _check_architecture(model_type: object) -> None:
     if model_type not in ARCHITECTURES:
-        raise SetupError(
-            f"the transformers engine does not run {model_type} models, only {', '.join(ARCHITECTURES)}"
-        )
+        raise SetupError(f"the transformers engine does not run {model_type} models, only {', '.join(ARCHITECTURES)}")
 
 
 def _rope_types(config: Any) -> list[str]:

@@ -57,9 +57,7 @@ class Sampler:
             seen = logits[self._seen]
             logits[self._seen] = torch.where(seen > 0, seen / penalty, seen * penalty)
         if self._counts is not None:
-            logits -= (
-                sampling.frequency_penalty * self._counts + sampling.presence_penalty * self._counts.sign()
-            )
+            logits -= sampling.frequency_penalty * self._counts + sampling.presence_penalty * self._counts.sign()
 
     def _hold_back_stops(self, logits: Tensor) -> None:
         """Unless nothing else is left, as a grammar outranks `min_tokens`."""

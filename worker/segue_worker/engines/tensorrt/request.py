@@ -63,9 +63,7 @@ def check(job: Job, model: Model, abilities: Abilities) -> None:
     """Raises `RequestError` for a job that the engine would ignore in part, cut short or crash on."""
     sampling, context = job.sampling, job.prompt + job.prefix
     if not context or min(context) < 0 or max(context) >= model.vocab_size:
-        raise RequestError(
-            "invalid_request", f"the prompt must be token ids from 0 to {model.vocab_size - 1}"
-        )
+        raise RequestError("invalid_request", f"the prompt must be token ids from 0 to {model.vocab_size - 1}")
     if (length := len(job.prompt) + sampling.max_tokens) > abilities.context_length:
         raise RequestError(
             "invalid_request",
@@ -100,15 +98,11 @@ def _check_grammar(job: Job, abilities: Abilities) -> None:
         raise RequestError("invalid_request", "`response_format` is turned off in this engine's options")
     if job.sampling.min_tokens:
         # A finished document admits only the end of text. With that banned, the engine has nothing to draw.
-        raise RequestError(
-            "invalid_request", "TensorRT-LLM cannot combine `min_tokens` and `response_format`"
-        )
+        raise RequestError("invalid_request", "TensorRT-LLM cannot combine `min_tokens` and `response_format`")
     if job.prefix:
         # The engine's matcher would open a second document. A logits processor cannot stand in for it, as
         # under the overlap scheduler it does not see the latest token.
-        raise RequestError(
-            "not_resumable", "TensorRT-LLM cannot continue a `response_format` begun elsewhere"
-        )
+        raise RequestError("not_resumable", "TensorRT-LLM cannot continue a `response_format` begun elsewhere")
 
 
 def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = None) -> Request:

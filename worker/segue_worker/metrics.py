@@ -1,0 +1,88 @@
+"""A worker's metrics. Names and buckets follow vLLM's where it measures the same thing."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from segue_schemas.bus import Bus
+from segue_schemas.probes import ProcessMetrics, Sampled
+from segue_schemas.records import Cause
+from segue_worker.engines.base import Engine
+from segue_worker.slots import Slots
+
+# fmt: off
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+                160, 640, 2560)
+_INTER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_APPEND = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+# fmt: on
+
+
+class BatchHistogram(Collector):
+    """A histogram that takes many equal observations at once, which the library's cannot."""
+
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float]) -> None:
+        self._name, self._meaning, self._bounds = name, meaning, (*bounds, float("inf"))
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        seconds = max(seconds, 0.0)  # Some durations span two machines' clocks.
+        self._counts[bisect_left(self._bounds, seconds)] += times
+        self._sum += seconds * times
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+
+
+class WorkerMetrics(ProcessMetrics):
+    def __init__(self, bus: Bus, model: str, role: str) -> None:
+        super().__init__(bus, model=model, role=role)
+        counter, histogram = self.counter, self._histogram
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that started here.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated here and kept.")
+        self.recomputed_tokens = counter("recomputed_tokens", "Context tokens of requests resumed without their KV.")
+        self.handoffs = counter("handoffs", "Requests resumed here, by why they moved.", cause=get_args(Cause))
+        self.preemptions = counter("num_preemptions", "Requests displaced from here by more urgent ones.")
+        self.stale_appends = counter("stale_appends", "Journal appends refused because of a revoke.")
+        self.rescues = counter("rescues", "Dead or hung workers whose requests this one took away.")
+        self.kv_transfers = counter(
+            "kv_transfers",
+            "KV caches fetched, not fetched, or never collected.",
+            result=("ok", "failed", "expired"),
+        )
+        self.canaries = counter("canaries", "Health checks of the engine.", result=("ok", "failed"))
+        self.first_token = histogram("time_to_first_token", "From the queue to the first token.", _FIRST_TOKEN)
+        self.inter_token = histogram("inter_token_latency", "Between two frames of a request.", _INTER_TOKEN)
+        self.queue_time = histogram("request_queue_time", "From the queue to the first owner.", _REQUEST)
+        self.total_time = histogram("e2e_request_latency", "From the queue to the ending.", _REQUEST)
+        self.pause = histogram("handoff_pause", "Between the last token before a move and the next.", _INTER_TOKEN)
+        self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
+        self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
+
+    def watch(self, slots: Slots, engine: Engine) -> None:
+        def sample() -> Iterator[Metric]:
+            stats, running = engine.stats(), sum(1 for _ in slots.runs())
+            gauge, total = GaugeMetricFamily, CounterMetricFamily
+            yield gauge("segue_num_requests_running", "Requests that this worker owns.", running)
+            yield gauge("segue_num_requests_waiting", "Requests taken but not yet owned.", len(slots) - running)
+            yield gauge("segue_slots", "How many requests this worker runs at once.", slots.capacity)
+            yield gauge("segue_kv_cache_usage_perc", "The share of KV memory in use, 0 to 1.", stats.kv_usage)
+            yield total("segue_prefix_cache_queries", "Context tokens given to the engine.", stats.context_tokens)
+            yield total("segue_prefix_cache_hits", "Context tokens found in its prefix cache.", stats.cached_tokens)
+            yield total("segue_prefill_tokens", "Context tokens that it computed.", stats.prefilled_tokens)
+
+        self.registry.register(Sampled(sample))
+
+    def _histogram(self, name: str, meaning: str, bounds: Sequence[float]) -> BatchHistogram:
+        histogram = BatchHistogram(f"segue_{name}_seconds", meaning, bounds)
+        self.registry.register(histogram)
+        return histogram

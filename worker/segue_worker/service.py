@@ -1,0 +1,161 @@
+"""The worker as a process: its port, its signals, loading the model, and its exit status."""
+
+import asyncio
+import concurrent.futures
+import gc
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from aiohttp import web
+
+from segue_schemas.broker import Broker
+from segue_schemas.probes import add_probes, listen
+from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
+from segue_schemas.subjects import Role, subject_token
+from segue_schemas.tasks import persist
+from segue_worker.engines import EngineOptions, choose_engine, create_engine
+from segue_worker.engines.base import Engine
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.model import Model, load_model
+from segue_worker.prompts import Prompts
+from segue_worker.settings import Settings
+from segue_worker.vitals import guard_event_loop
+from segue_worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_CLOSE_ENGINE_S = 2.0
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    model: str
+    served_model_name: str
+    engine: str | None
+    role: Role
+    host: str
+    port: int
+    settings: Settings
+    engine_options: EngineOptions
+
+
+class WorkerService:
+    def __init__(self, config: WorkerConfig, broker: Broker) -> None:
+        self._config = config
+        self._broker = broker
+        self._engine_name = choose_engine(config.engine)
+        self._metrics = WorkerMetrics(broker.bus, config.served_model_name, config.role)
+        self._engine: Engine | None = None
+        self._worker: Worker | None = None
+
+    async def run(self) -> int:
+        """Gives the exit status. The caller should exit at once: an engine may have left threads behind."""
+        app = web.Application()
+        add_probes(app, self._metrics, self._obstacle)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        port = await listen(runner, self._config.host, self._config.port)
+        log.info("health and metrics on http://%s:%d", self._config.host, port)
+        loading = asyncio.create_task(self._load(port), name="loading")
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled, loading)
+        try:
+            await asyncio.wait([loading])
+            return 0 if loading.cancelled() else await self._serve(loading.result())
+        finally:
+            await asyncio.gather(self._broker.bus.close(), self._close_engine(), runner.cleanup())
+
+    async def _serve(self, worker: Worker) -> int:
+        # Tokenizer, model and libraries live for ever, so the collector need not keep visiting them.
+        gc.freeze()
+        async with asyncio.TaskGroup() as tasks:
+            guard = tasks.create_task(guard_event_loop(self._config.settings.stall_timeout_s), name="watchdog")
+            await worker.run()
+            guard.cancel()
+        log.info("worker %s has stopped", worker.context.info.id)
+        return int(worker.failed)
+
+    async def _load(self, port: int) -> Worker:
+        config, broker = self._config, self._broker
+        await broker.open()
+        listing = ModelInfo(FORMAT, config.served_model_name, int(time.time()))
+        await persist(lambda: broker.ensure_model(listing))  # Requests can queue while the model loads.
+        log.info("loading %s on the %s engine", config.model, self._engine_name)
+        model, prompts, engine = await _on_daemon_thread(self._load_model)
+        host = socket.gethostname()
+        info = WorkerInfo(
+            FORMAT,
+            id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}",
+            model=listing.name,
+            model_revision=model.revision,
+            engine=self._engine_name,
+            role=config.role,
+            max_concurrency=config.engine_options.max_concurrency,
+            host=host,
+            pid=os.getpid(),
+            port=port,
+        )
+        listing = ModelInfo(FORMAT, listing.name, listing.created, model.vocab_size, model.context_length)
+        self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
+        return self._worker
+
+    def _load_model(self) -> tuple[Model, Prompts, Engine]:
+        simulated = self._engine_name == "sim"
+        model = load_model(self._config.model, weights=not simulated)
+        if simulated:
+            model = replace(model, eos_token_ids=frozenset())
+        engine = create_engine(self._engine_name, model, self._config.engine_options)
+        engine.load()
+        self._engine = engine
+        model = replace(model, context_length=engine.context_length)
+        return model, Prompts(model), engine
+
+    def _signalled(self, loading: asyncio.Task[Worker]) -> None:
+        if self._worker is None:
+            loading.cancel()
+        elif self._worker.context.draining:
+            log.info("second signal: releasing every request now")
+            self._worker.hurry()
+        else:
+            self._worker.drain()
+
+    def _obstacle(self) -> str | None:
+        worker = self._worker
+        if worker and worker.context.draining:
+            return "draining"
+        if not self._broker.bus.connected:
+            return "not connected to NATS"
+        return None if worker and worker.ready else "loading"
+
+    async def _close_engine(self) -> None:
+        if self._engine is None:
+            return
+        try:
+            await asyncio.wait_for(_on_daemon_thread(self._engine.close), _CLOSE_ENGINE_S)
+        except TimeoutError:
+            log.warning("the engine did not shut down within %g s", _CLOSE_ENGINE_S)
+        except Exception:
+            log.exception("the engine failed to shut down")
+
+
+async def _on_daemon_thread(call: Callable[[], _T]) -> _T:
+    """Unlike an executor's thread, this one can be abandoned."""
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name=call.__name__, daemon=True).start()
+    return await asyncio.wrap_future(future)

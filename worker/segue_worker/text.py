@@ -1,0 +1,126 @@
+"""From token ids to text, and the decision that an answer has ended.
+
+All state here follows from the output so far, so a new owner rebuilds it by feeding the prefix in again. The
+prompt plays no part and therefore cannot leak into the answer.
+"""
+
+import codecs
+import json
+import re
+
+from tokenizers import Tokenizer
+
+from segue_schemas.frames import FinishReason
+from segue_worker.engines.base import Sampling
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write printable bytes as themselves and the rest as characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+class Vocabulary(dict[int, str | None]):
+    """Each token's text, worked out on first use. None for a token that holds only part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        decoder = json.dumps(json.loads(tokenizer.to_str())["decoder"])
+        self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in decoder else {}
+        self._byte_fallback = '"ByteFallback"' in decoder
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+
+    def __missing__(self, token: int) -> str | None:
+        try:
+            text: str | None = self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            text = None
+        self[token] = text
+        return text
+
+    def bytes_of(self, token: int) -> bytes:
+        name = self._tokenizer.id_to_token(token)
+        if name is None or (token in self._added and self._added[token].special):
+            return b""
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if self._alphabet and all(character in self._alphabet for character in name):
+            return bytes(self._alphabet[character] for character in name)
+        # Other decoders strip a space at the start of a text, so the token is decoded behind another.
+        before = self._tokenizer.decode(self._anchor)
+        return str(self._tokenizer.decode([*self._anchor, token])).removeprefix(before).encode()
+
+
+class Transcript:
+    """One answer's text. It holds back half a character, and whatever may be the start of a stop string."""
+
+    __slots__ = ("_count", "_held", "_partial", "_sampling", "_stops", "_utf8", "_vocabulary", "reason")
+
+    def __init__(self, vocabulary: Vocabulary, sampling: Sampling, stops: list[str]) -> None:
+        self._vocabulary = vocabulary
+        self._sampling = sampling
+        self._stops = stops
+        self._utf8 = _Utf8Decoder("replace")
+        self._partial = False
+        self._held = ""
+        self._count = 0
+        self.reason: FinishReason | None = None
+
+    def feed(self, tokens: list[int]) -> list[str]:
+        """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
+        sampling = self._sampling
+        count = self._count + len(tokens)
+        if count < sampling.max_tokens and not (self._stops or self._partial or self.reason):
+            texts = list(map(self._vocabulary.__getitem__, tokens))
+            if None not in texts and sampling.stop_token_ids.isdisjoint(tokens):
+                self._count = count
+                return texts  # type: ignore[return-value]
+        pieces = []
+        for token in tokens:
+            if self.reason:
+                break
+            pieces.append(self._step(token))
+        return pieces
+
+    def flush(self) -> str:
+        """What is still held back when the answer ends."""
+        return self._held + self._utf8.decode(b"", final=True)
+
+    def _step(self, token: int) -> str:
+        may_stop = self._count >= self._sampling.min_tokens
+        self._count += 1
+        if may_stop and token in self._sampling.stop_token_ids:
+            self.reason = "stop"
+            return ""
+        if self._count >= self._sampling.max_tokens:
+            self.reason = "length"
+        text = self._vocabulary[token]
+        if text is None or self._partial:
+            text = self._utf8.decode(self._vocabulary.bytes_of(token))
+            self._partial = bool(self._utf8.getstate()[0])
+        return self._screen(text, may_stop) if self._stops else text
+
+    def _screen(self, new: str, may_stop: bool) -> str:
+        text, old = self._held + new, len(self._held)
+        if may_stop:
+            found = [at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+            if found:
+                self.reason, self._held = "stop", ""
+                self._utf8.reset()
+                return text[: min(found)]
+        keep = min(_first_overlap(text, stop) for stop in self._stops)
+        self._held = text[keep:]
+        return text[:keep]
+
+
+def _first_overlap(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that more text could turn into `stop`."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

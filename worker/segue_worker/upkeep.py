@@ -1,0 +1,86 @@
+"""The chores that keep long requests safe: progress acks, checkpoints, trimming, and cancelling orphans."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from segue_schemas.errors import Unavailable
+from segue_schemas.records import Ending
+from segue_worker.context import Context
+from segue_worker.slots import Slot
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_ROUTERS = 256
+
+
+class Upkeep:
+    def __init__(self, context: Context, ack_wait_s: float) -> None:
+        self._context = context
+        self._broker = context.broker
+        self._keep_alive_s = ack_wait_s / 4
+        self._tick_s = min(context.settings.tick_s, self._keep_alive_s / 2)
+        self._checkpoint_s = min(context.settings.checkpoint_s, self._broker.claims.retention_s / 4)
+
+    async def tend_slots(self) -> None:
+        """Waits on nothing but the clock, as messages are redelivered if progress acks stop."""
+        writer = self._context.writer
+        while True:
+            await asyncio.sleep(self._tick_s)
+            now = self._broker.now()
+            for slot in self._context.slots:
+                self._tend(slot, now)
+            if now - writer.written_at >= 4 * self._checkpoint_s:
+                writer.touch()  # An idle worker's last record must not age out.
+
+    def _tend(self, slot: Slot, now: float) -> None:
+        context = self._context
+        if slot.ack and not slot.revoked and now - slot.kept_at >= self._keep_alive_s:
+            slot.kept_at = now
+            self._broker.queue.keep_alive(slot.ack)
+        behind = context.writer.count - slot.pinned_count
+        if behind >= context.settings.checkpoint_records or now - slot.pinned_at >= self._checkpoint_s:
+            if slot.run:
+                slot.run.checkpoint()
+            elif not slot.epoch:
+                context.writer.pin(slot)
+        if slot.run and context.draining:
+            slot.run.hand_off()
+
+    async def trim_journal(self) -> None:
+        context, trimmed = self._context, 0
+        while True:
+            await asyncio.sleep(context.settings.tick_s)
+            keep_from = min((slot.position for slot in context.slots if slot.id), default=context.writer.position)
+            if keep_from > trimmed:
+                with suppress(Unavailable):
+                    await self._broker.journals.trim(context.info.id, keep_from)
+                    trimmed = keep_from
+
+    async def cancel_orphans(self) -> None:
+        """Cancels requests whose only reader was a router that has gone."""
+        context, settings = self._context, self._context.settings
+        silent_s: dict[str, float] = {}
+        period_s = settings.orphan_timeout_s / 5
+        while True:
+            await asyncio.sleep(period_s / 2)
+            routers = list(dict.fromkeys(lease for run in context.slots.runs() if (lease := run.audience.lease)))
+            pings = (self._answers(router, period_s / 2) for router in routers)
+            _, *answers = await asyncio.gather(asyncio.sleep(period_s / 2), *pings)
+            for router, answered in zip(routers, answers, strict=True):
+                before = silent_s.pop(router, 0.0)
+                if not answered and context.calm:
+                    silent_s[router] = before + period_s
+            silent_s = dict(list(silent_s.items())[-_REMEMBERED_ROUTERS:])
+            gone = {router for router in routers if silent_s.get(router, 0.0) >= settings.orphan_timeout_s}
+            for run in context.slots.runs() if gone else ():
+                if run.audience.lease in gone:
+                    log.info("cancelling request %s: its router is gone", run.work.id)
+                    run.stop(Ending("cancelled"))
+
+    async def _answers(self, router: str, timeout_s: float) -> bool:
+        try:
+            await self._broker.bus.request(router, b"", timeout_s)
+        except Unavailable:
+            return False
+        return True

@@ -1,0 +1,199 @@
+"""The token path: one journal append for the whole batch, and frames only after it is acknowledged.
+
+Each append is conditional on the one before, so anyone can stop this worker from publishing by appending a revoke.
+The chain goes on only when every record in between has been read and obeyed. One append is in flight at a time,
+and what the engine makes meanwhile joins the next.
+"""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from segue_schemas.broker import Broker
+from segue_schemas.errors import Conflict
+from segue_schemas.frames import Frame
+from segue_schemas.records import FORMAT, Entry, Hold, JournalRecord, Revoke
+from segue_schemas.replay import Replayer
+from segue_schemas.tasks import persist
+from segue_worker.batch import Batch
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.slots import Slot, Slots
+from segue_worker.stream import Stream
+
+log = logging.getLogger(__name__)
+
+_ENTRY_BYTES = 64
+_TOKEN_BYTES = 8
+_HOLD_BYTES = 640
+
+Staged = list[tuple[Stream, Entry, str]]
+
+
+class JournalWriter:
+    def __init__(self, worker: str, broker: Broker, batch: Batch, slots: Slots, metrics: WorkerMetrics) -> None:
+        self._worker = worker
+        self._broker = broker
+        self._batch = batch
+        self._slots = slots
+        self._metrics = metrics
+        self._replayer = Replayer(broker.bus, broker.subjects)
+        self._holds: dict[int, Hold] = {}
+        self._drops: list[int] = []
+        self._record = JournalRecord(FORMAT)
+        self._must_write = True
+        self.position = 0
+        """The last record that is known to be in the journal."""
+        self.count = 0
+        self.written_at = 0.0
+        self.anchored = asyncio.Event()
+        """Set while there is a record for claims to name."""
+        self.floor = 0
+        """Positions below this were lost with the journal."""
+
+    def pin(self, slot: Slot) -> None:
+        """Moves a slot's position to the journal's end."""
+        slot.position = self.hold(slot)
+
+    def hold(self, slot: Slot) -> int:
+        """Notes the slot's message in the next record, and gives a position from which a reader finds that note."""
+        slot.pinned_count, slot.pinned_at = self.count, self._broker.now()
+        self._holds[slot.number] = Hold(slot.number, slot.id, slot.message, slot.ack)
+        self._batch.news.set()
+        return self.position
+
+    def drop(self, slot: Slot) -> None:
+        self._holds.pop(slot.number, None)
+        self._drops.append(slot.number)
+
+    def touch(self) -> None:
+        """Asks for a record even if there are no tokens."""
+        self._must_write = True
+        self._batch.news.set()
+
+    async def run(self) -> None:
+        batch = self._batch
+        while True:
+            batch.news.clear()
+            staged = self._collect()
+            if staged or self._holds or self._must_write:
+                await self._commit(staged)
+                self._publish(staged)
+            if not batch.changed and not self._holds:
+                await batch.news.wait()
+
+    def _collect(self) -> Staged:
+        changed, streams = self._batch.changed, self._batch.streams
+        staged: Staged = []
+        room = self._broker.bus.max_payload // 2
+        jobs = list(changed)
+        changed.clear()
+        for index, job in enumerate(jobs):
+            stream = streams.get(job)
+            if stream is None or not stream.live:
+                continue
+            if entry := stream.cut():
+                text = "".join(entry.pieces)
+                staged.append((stream, entry, text))
+                room -= _ENTRY_BYTES + len(entry.id) + _TOKEN_BYTES * len(entry.tokens) + 4 * len(text)
+                if job.tokens:
+                    changed[job] = None
+                if room <= 0:
+                    self._batch.changed = dict.fromkeys(jobs[index + 1 :]) | changed
+                    break
+        return staged
+
+    async def _commit(self, staged: Staged) -> None:
+        limit = max(1, self._broker.bus.max_payload // 8 // _HOLD_BYTES)
+        holds = [self._holds.pop(number) for number in list(self._holds)[:limit]]
+        drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
+        self._must_write = False
+        self.count += 1
+        started = self._broker.now()
+        self._record = JournalRecord(FORMAT, self.count, started, [each[1] for each in staged], holds, drops)
+        await persist(self._append)
+        self.written_at = self._broker.now()
+        self._metrics.append_time.observe(self.written_at - started)
+
+    async def _append(self) -> None:
+        """One attempt. A retry repeats the same record, so it does not matter which of the two is stored."""
+        try:
+            self._advance(await self._broker.journals.append(self._worker, self._record, self.position))
+        except Conflict:
+            if not await self._catch_up():
+                raise
+
+    async def _catch_up(self) -> bool:
+        """Reads what broke the chain. True if the record in hand turns out to be stored."""
+        journals = self._broker.journals
+        end = await journals.end(self._worker)
+        if end == self.position:
+            return False
+        records = await journals.read(self._worker, self.position or 1, end) if end > self.position else {}
+        if self.position and self.position not in records:
+            self._start_over(end)
+            return False
+        revokes = {revoke for seq, each in records.items() if seq > self.position for revoke in each.revokes}
+        if revokes:
+            self._metrics.stale_appends.inc()
+            self._obey(revokes)
+        if end:
+            self._advance(end)
+        return any(each.number == self._record.number for each in records.values())
+
+    def _obey(self, revokes: set[Revoke]) -> None:
+        log.warning("%d requests were revoked", len(revokes))
+        for slot in list(self._slots.owned.values()):
+            if Revoke(slot.id, slot.epoch) in revokes:
+                _revoke(slot)
+        entries = [entry for entry in self._record.entries if Revoke(entry.id, entry.epoch) not in revokes]
+        self._record = replace(self._record, entries=entries)
+
+    def _start_over(self, end: int) -> None:
+        """The last record is gone, and with it any revoke that followed: so every request counts as revoked."""
+        log.warning("this worker's journal is gone; giving up its %d requests", len(self._slots.owned))
+        for slot in list(self._slots.owned.values()):
+            _revoke(slot)
+        self._record = replace(self._record, entries=[])
+        self.anchored.clear()
+        self.position = 0
+        if end:
+            self._advance(end)
+
+    def _advance(self, position: int) -> None:
+        self.position = position
+        if not self.anchored.is_set():
+            self.floor = position
+            self.anchored.set()
+
+    def _publish(self, staged: Staged) -> None:
+        now, tokens = self.written_at, 0
+        messages: defaultdict[str, list[Frame]] = defaultdict(list)
+        last_spoke, watched = [], []
+        for stream, entry, text in staged:
+            if not stream.live:
+                continue
+            frame = Frame(entry.id, entry.offset, entry.tokens, text)
+            for subject in stream.routes:
+                messages[subject].append(frame)
+            tokens += len(entry.tokens)
+            stream.sent = entry.offset + len(entry.tokens)
+            last_spoke.append(stream.spoke_at)
+            stream.spoke_at = now
+            if stream.on_sent:
+                watched.append(stream.on_sent)
+        for subject, frames in messages.items():
+            self._replayer.send(subject, frames)
+        for callback in watched:
+            callback()
+        self._metrics.generation_tokens.inc(tokens)
+        for spoke_at, frames_sent in Counter(last_spoke).items():
+            if spoke_at:
+                self._metrics.inter_token.observe(now - spoke_at, frames_sent)
+
+
+def _revoke(slot: Slot) -> None:
+    slot.revoked = True
+    if slot.run:
+        slot.run.revoke()
