@@ -1,0 +1,193 @@
+"""One streamed HTTP response.
+
+Frames are written to the socket from the NATS callback, with no task switch for a token. A client that stops
+reading has its frames dropped, and they are fetched again by offset when it reads on.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import partial
+
+from aiohttp import web
+
+from segue_router.following import Follower
+from segue_router.openai.wire import Format, encode, error_body, error_response
+from segue_schemas.errors import RequestError
+from segue_schemas.frames import ErrorInfo, Frame
+from segue_schemas.tasks import wait_for_event
+
+_MAX_UNSENT_BYTES = 128 << 10
+_MAX_UNREAD_S = 300.0
+_POLL_S = 0.05
+_KEEP_ALIVE = b": keep-alive\n"
+"""With a blank line after it, the Python SDK would raise once it has seen an event id."""
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_MARK = re.compile(r"([0-9]{1,9})(e?)")
+
+
+class Cursor:
+    """How far the client has got, as an SSE id: tokens for each choice, `e` once it has ended, `u` after usage."""
+
+    def __init__(self, choices: int, last_event_id: str | None) -> None:
+        text = last_event_id or ".".join("0" * choices)
+        self.past_usage = text.endswith(".u")
+        marks = [_MARK.fullmatch(mark) for mark in text.removesuffix(".u").split(".")]
+        if len(marks) != choices or None in marks:
+            raise RequestError("invalid_request", "`Last-Event-ID` is not an id from this call's stream")
+        self.counts = [int(mark[1]) for mark in marks if mark]
+        self.ended = [bool(mark[2]) for mark in marks if mark]
+
+    def line(self) -> bytes:
+        marks = (f"{count}{'e' * ended}" for count, ended in zip(self.counts, self.ended, strict=True))
+        return f"id: {'.'.join(marks)}{'.u' * self.past_usage}\n".encode()
+
+
+class EventStream:
+    def __init__(self, request: web.Request, shapes: Format, cursor: Cursor, *, keyed: bool, usage: bool) -> None:
+        self.followers: list[Follower] = []
+        self._request = request
+        self._shapes = shapes
+        self._cursor = cursor
+        self._keyed = keyed
+        self._usage = usage
+        self._templates = [shapes.around_text(index) for index in range(len(cursor.counts))]
+        self._endings: dict[int, Frame] = {}
+        self._error: ErrorInfo | None = None
+        self._changed = asyncio.Event()
+        self._transport: asyncio.Transport | None = None
+        self._chunked = request.version >= (1, 1)
+        self._early: list[bytes] = []
+        self._unsent = 0
+        self._wrote = False
+        self._blocked = False
+
+    def receiver(self, index: int) -> Callable[[Frame], None]:
+        return partial(self._deliver, index)
+
+    def fail(self, error: ErrorInfo) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    async def respond(self, headers: dict[str, str], keep_alive_s: float) -> web.StreamResponse:
+        # The status waits for the first frame, so that a worker's refusal can still be a 400.
+        await wait_for_event(self._changed, keep_alive_s)
+        if self._error and not self._early:
+            return error_response(self._error)
+        response = web.StreamResponse(headers=_HEADERS | headers)
+        await response.prepare(self._request)
+        self._transport = self._request.transport
+        self._write(b"".join(self._early) or _KEEP_ALIVE)
+        self._early.clear()
+        while self._error is None and len(self._endings) < len(self.followers):
+            self._changed.clear()
+            self._wrote = False
+            if self._blocked:
+                await self._wait_for_reader()
+            elif not await wait_for_event(self._changed, keep_alive_s / 2) and not self._wrote:
+                self._write(_KEEP_ALIVE)
+        self._transport = None
+        await response.write_eof(self._tail())
+        return response
+
+    def _deliver(self, index: int, frame: Frame) -> None:
+        cursor = self._cursor
+        if frame.finish_reason is None:
+            if not frame.text:
+                return
+            if cursor.counts[index]:
+                before, after = self._templates[index]
+                event = before + encode(frame.text) + after
+            else:
+                event = self._shapes.event(index, frame.text, None, first=True)
+        elif frame.error:
+            self.fail(frame.error)
+            return
+        else:
+            self._endings[index] = frame
+            self._changed.set()
+            if cursor.ended[index]:
+                return
+            cursor.ended[index] = True
+            event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
+        cursor.counts[index] = frame.offset + len(frame.token_ids)
+        self._write(cursor.line() + event if self._keyed else event)
+
+    def _write(self, data: bytes) -> None:
+        transport = self._transport
+        if transport is None:
+            self._early.append(data)
+            self._changed.set()
+            unsent = self._unsent = self._unsent + len(data)
+        elif transport.is_closing():
+            return
+        else:
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            unsent = transport.get_write_buffer_size()
+        self._wrote = True
+        if unsent > _MAX_UNSENT_BYTES:
+            self._pause(True)
+            self._changed.set()
+
+    def _pause(self, paused: bool) -> None:
+        self._blocked = paused
+        for follower in self.followers:
+            follower.paused = paused
+
+    async def _wait_for_reader(self) -> None:
+        transport = self._transport
+        for _ in range(int(_MAX_UNREAD_S / _POLL_S)):
+            if transport is None or self._error or transport.get_write_buffer_size() < _MAX_UNSENT_BYTES // 4:
+                break
+            await asyncio.sleep(_POLL_S)
+        else:
+            if transport:
+                transport.abort()
+            raise ConnectionResetError("the client stopped reading")
+        self._pause(False)
+        for follower in self.followers:
+            if not follower.done:
+                follower.healer.heal(follower)
+
+    def _tail(self) -> bytes:
+        if self._error:  # A stream that merely ended would look like success.
+            return b"event: error\ndata: %b\n\n" % error_body(self._error)
+        usage = b""
+        if self._usage and not self._cursor.past_usage:
+            self._cursor.past_usage = True
+            usage = self._shapes.usage_event([frame for _, frame in sorted(self._endings.items())])
+            usage = self._cursor.line() + usage if self._keyed else usage
+        return usage + b"data: [DONE]\n\n"
+
+
+class WholeAnswer:
+    """The same interface, for a call that is not streamed."""
+
+    def __init__(self, shapes: Format) -> None:
+        self.followers: list[Follower] = []
+        self._shapes = shapes
+        self._frames: dict[int, list[Frame]] = {}
+        self._error: ErrorInfo | None = None
+        self._over = asyncio.Event()
+
+    def receiver(self, index: int) -> Callable[[Frame], None]:
+        return partial(self._deliver, self._frames.setdefault(index, []))
+
+    def fail(self, error: ErrorInfo) -> None:
+        self._error = self._error or error
+        self._over.set()
+
+    async def respond(self, headers: dict[str, str], keep_alive_s: float) -> web.StreamResponse:
+        await self._over.wait()
+        if self._error:
+            return error_response(self._error)
+        texts = ["".join(frame.text for frame in frames) for frames in self._frames.values()]
+        body = self._shapes.whole(texts, [frames[-1] for frames in self._frames.values()])
+        return web.Response(body=body, content_type="application/json", headers=headers)
+
+    def _deliver(self, frames: list[Frame], frame: Frame) -> None:
+        frames.append(frame)
+        if frame.error:
+            self.fail(frame.error)
+        elif all(follower.done for follower in self.followers):
+            self._over.set()

@@ -1,0 +1,157 @@
+"""The router as a process. It holds nothing that another router could not take over."""
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import web
+from nats.aio.msg import Msg
+
+from segue_router.admission import Admission
+from segue_router.backlog import Backlog
+from segue_router.catalog import Catalog
+from segue_router.metrics import RouterMetrics
+from segue_router.openai.api import OpenAiApi
+from segue_router.relay import Relay
+from segue_router.sweeper import Sweeper
+from segue_schemas.broker import Broker
+from segue_schemas.desk import Desk
+from segue_schemas.frames import ErrorInfo
+from segue_schemas.ledger import Ledger
+from segue_schemas.probes import Sampled, add_probes, listen
+from segue_schemas.records import FORMAT, ModelInfo
+from segue_schemas.tasks import Tasks, persist
+
+log = logging.getLogger(__name__)
+
+_LAST_WRITES_S = 2.0
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: tuple[str, ...] = ()
+    declared_models: tuple[str, ...] = ()
+    max_queue: int = 10_000
+    max_body_bytes: int = 8 << 20
+    keep_alive_s: float = 10.0
+    drain_timeout_s: float = 300.0
+
+
+class RouterService:
+    def __init__(self, config: RouterConfig, broker: Broker) -> None:
+        """Needs a running event loop."""
+        self._config = config
+        self._broker = broker
+        self._metrics = RouterMetrics(broker.bus)
+        self._chores = Tasks(self._fail)
+        self._errands = Tasks(lambda name, error: log.warning("%s failed: %r", name, error))
+        ledger, backlog = Ledger(broker, self._metrics), Backlog(broker, config.max_queue)
+        self._catalog = Catalog(broker)
+        self._sweeper = Sweeper(broker, ledger, self._catalog, backlog, self._errands)
+        self._admission = Admission(broker, ledger, self._catalog, backlog, self._sweeper)
+        self._relay = Relay(broker, ledger, self._admission, self._errands)
+        self._desk = Desk(broker, ledger, stand_in=False)
+        self._api = OpenAiApi(
+            self._admission,
+            self._catalog,
+            self._relay,
+            self._metrics,
+            self._obstacle,
+            config.api_keys,
+            config.keep_alive_s,
+        )
+        self._metrics.registry.register(Sampled(backlog.sample))
+        self._metrics.open_requests.set_function(lambda: self._api.open_requests)
+        self._stopping = asyncio.Event()
+        self._ready = self._hurried = False
+        self._failure: BaseException | None = None
+
+    async def run(self) -> int:
+        config = self._config
+        app = web.Application(client_max_size=config.max_body_bytes)
+        add_probes(app, self._metrics, self._obstacle)
+        self._api.add_routes(app)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        port = await listen(runner, config.host, config.port)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+        try:
+            self._chores.spawn(self._start(port), "starting")
+            await self._stopping.wait()
+            await self._drain(runner)
+        finally:
+            await runner.cleanup()
+            await self._chores.close()
+            await self._errands.wait(_LAST_WRITES_S)
+            await self._errands.close()
+            await self._relay.healer.close()
+            await self._broker.bus.close()
+        if self._failure:
+            raise self._failure
+        return 0
+
+    async def _start(self, port: int) -> None:
+        broker = self._broker
+        await broker.open()
+        await self._declare_models()
+        broker.bus.on_reconnect.append(self._reconnected)
+        await persist(self._catalog.refresh)
+        await self._relay.open()
+        await self._desk.open()
+        await self._desk.serve(broker.subjects.generate, self._admission.generate)
+        await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
+        await broker.bus.flush()
+        self._chores.spawn(self._catalog.run(), "listing models")
+        self._chores.spawn(self._sweeper.run(), "sweeping the queue")
+        gc.freeze()
+        self._ready = True
+        log.info("router is ready on http://%s:%d", self._config.host, port)
+
+    async def _declare_models(self) -> None:
+        for name in self._config.declared_models:
+            await persist(partial(self._broker.ensure_model, ModelInfo(FORMAT, name, int(time.time()))))
+
+    def _reconnected(self) -> None:
+        async def repair() -> None:
+            await persist(self._broker.ensure_stores, within_s=60.0)
+            await self._declare_models()
+
+        self._errands.spawn(repair(), "creating missing streams")
+
+    def _present(self, message: Msg) -> None:
+        if message.reply:
+            self._broker.bus.publish(message.reply, b"")
+
+    async def _drain(self, runner: web.AppRunner) -> None:
+        log.info("draining %d open requests", self._api.open_requests)
+        if runner.server:
+            runner.server.pre_shutdown()  # Closes idle connections now, and the others after their response.
+        if self._ready:
+            await self._broker.bus.unsubscribe(self._broker.subjects.routers)
+        await self._desk.close(_LAST_WRITES_S)
+        deadline = time.monotonic() + self._config.drain_timeout_s
+        while self._api.open_requests and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        for call in self._api.calls:
+            call.fail(ErrorInfo("unavailable", "the router is shutting down"))
+
+    def _signalled(self) -> None:
+        self._hurried = self._stopping.is_set()
+        self._stopping.set()
+
+    def _fail(self, what: str, error: BaseException) -> None:
+        self._failure = error
+        self._stopping.set()
+
+    def _obstacle(self) -> str | None:
+        if self._stopping.is_set():
+            return "draining"
+        if not self._broker.bus.connected:
+            return "not connected to NATS"
+        return None if self._ready else "starting"
