@@ -1,0 +1,8 @@
+"""Segue: a fleet of LLM workers behind NATS that never loses a stream."""
+
+from segue_router.client import Answer, Client, Options
+from segue_schemas.bus import NatsOptions
+from segue_schemas.errors import RequestError, SetupError
+from segue_schemas.frames import Frame, Usage
+
+__all__ = ["Answer", "Client", "Frame", "NatsOptions", "Options", "RequestError", "SetupError", "Usage"]

@@ -97,13 +97,9 @@ class Executor:
         for request in list(self.active):
             self._advance(request)
         if self._args.enable_iter_perf_stats:
-            used = sum(
-                self.kv.blocks_for(len(request.prompt) + len(request.output)) for request in self.active
-            )
+            used = sum(self.kv.blocks_for(len(request.prompt) + len(request.output)) for request in self.active)
             blocks = {"maxNumBlocks": self.kv.max_blocks, "usedNumBlocks": min(used, self.kv.max_blocks)}
-            self._stats.append(
-                {"kvCacheStats": blocks, "inflightBatchingStats": {"numCtxTokens": self._prefilled}}
-            )
+            self._stats.append({"kvCacheStats": blocks, "inflightBatchingStats": {"numCtxTokens": self._prefilled}})
 
     def _admit(self, request):
         transceiver = self._args.cache_transceiver_config

@@ -1,0 +1,168 @@
+"""Flags that several commands share, and the rule that every flag is also an environment variable."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import uvloop
+
+from segue_schemas.broker import Broker, StoreOptions
+from segue_schemas.bus import DEFAULT_URL, Bus, NatsOptions
+from segue_schemas.errors import RequestError, SetupError, Unavailable
+from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
+from segue_worker.engines import ENGINES, EngineOptions
+from segue_worker.settings import Settings
+
+Flags = dict[str, Any]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_T = TypeVar("_T")
+
+
+class _Finite(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = float(super().convert(value, param, ctx))
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number", param, ctx)
+        return number
+
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+PORT = click.IntRange(0, 65535)
+COUNT = click.IntRange(min=1)
+POSITIVE = _Finite(min=0, min_open=True)
+NOT_NEGATIVE = _Finite(min=0)
+
+
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        # For a Service named `segue`, Kubernetes sets SEGUE_PORT=tcp://10.0.0.1:8000 in every pod.
+        value = super().resolve_envvar_value(ctx)
+        link = value and value.startswith("tcp://") and str(self.envvar).endswith("_PORT")
+        return None if link else value
+
+
+def flag(name: str, *aliases: str, **settings: Any) -> Decorator:
+    variable = "SEGUE_" + name.removeprefix("--").replace("-", "_").upper()
+    shown = settings.get("default") is not None and not settings.get("is_flag")
+    return click.option(name, *aliases, cls=_Option, envvar=variable, show_default=shown, **settings)
+
+
+def group(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+namespace_flag = flag("--namespace", default=DEFAULT_NAMESPACE, help="Prefix of subjects and streams.")
+host_flag = flag("--host", default="127.0.0.1", help="Address to listen on.")
+
+nats_flags = group(
+    flag("--nats", "urls", default=DEFAULT_URL, metavar="URL[,URL…]", help="NATS servers."),
+    namespace_flag,
+    flag("--nats-user", "user", help="NATS user name."),
+    flag("--nats-password", "password", help="NATS password. Prefer SEGUE_NATS_PASSWORD."),
+    flag("--nats-token", "token", help="NATS token. Prefer SEGUE_NATS_TOKEN."),
+    flag("--nats-creds", "creds", type=FILE, help="NATS credentials file."),
+    flag("--nats-tls-ca", "tls_ca", type=FILE, help="Certificates to trust for NATS."),
+    flag("--nats-tls-cert", "tls_cert", type=FILE, help="Client certificate for NATS."),
+    flag("--nats-tls-key", "tls_key", type=FILE, help="Its private key."),
+)
+
+store_flags = group(
+    flag(
+        "--replicas",
+        type=click.IntRange(1, 5),
+        help="Replicas of new streams.  [default: 3 on a cluster, else 1]",
+    ),
+    flag(
+        "--retention",
+        "retention_s",
+        type=_Finite(min=2),
+        default=StoreOptions.retention_s,
+        help="Seconds that new streams keep results and saved prefixes.",
+    ),
+    flag(
+        "--ack-wait",
+        "ack_wait_s",
+        type=_Finite(min=0.1),
+        default=StoreOptions.ack_wait_s,
+        help="Seconds until a new model's queue redelivers a message whose worker is silent.",
+    ),
+)
+
+log_flags = group(
+    flag("--log-level", type=click.Choice(["debug", "info", "warning", "error"], False), default="info"),
+    flag("--log-format", type=click.Choice(["text", "json"]), default="text"),
+)
+
+
+def _seconds(name: str, meaning: str, kind: click.ParamType[float] = POSITIVE) -> Decorator:
+    field = name.removeprefix("--").replace("-", "_") + "_s"
+    return flag(name, field, type=kind, default=getattr(Settings, field), metavar="SECONDS", help=meaning)
+
+
+def _engine(name: str, meaning: str, **settings: Any) -> Decorator:
+    default = getattr(EngineOptions, name.removeprefix("--").replace("-", "_"))
+    return flag(name, default=default, help=meaning, **settings)
+
+
+worker_flags = group(
+    flag("--served-model-name", help="The name that requests use.  [default: --model]"),
+    flag(
+        "--engine",
+        type=click.Choice(ENGINES),
+        help="[default: tensorrt-llm where installed, else transformers]",
+    ),
+    _engine("--max-concurrency", "Requests that one worker runs at once.", type=COUNT),
+    _seconds("--drain-timeout", "How long a drain may take. A second signal ends it at once.", NOT_NEGATIVE),
+    _seconds("--stall-timeout", "An engine or event loop that makes no progress for so long is fatal."),
+    _seconds("--hang-timeout", "Another worker that is silent for so long loses its requests."),
+    _seconds("--orphan-timeout", "Calls without a key are cancelled when their router is silent for so long."),
+    _seconds("--canary-interval", "The engine is tested when no tokens have flowed for so long."),
+    _seconds("--transfer-timeout", "How long a KV cache waits for a decode worker, and may take to fetch."),
+    _engine("--device", "transformers: auto, cpu, cuda, cuda:N or mps."),
+    _engine("--dtype", "transformers: auto is float32 on a CPU, else the model's own."),
+    _engine("--threads", "transformers: CPU threads.", type=COUNT),
+    _engine("--prefix-cache-tokens", "transformers: size of the prefix cache.", type=click.IntRange(min=0)),
+    _engine("--tensor-parallel-size", "tensorrt-llm: GPUs for one model.", type=COUNT),
+    _engine("--engine-options", "tensorrt-llm: its own YAML options file.", type=FILE),
+    _engine("--engine-telemetry", "tensorrt-llm: let it report usage to NVIDIA.", is_flag=True),
+    _engine("--sim-step-ms", "sim: time for one token of every request.", type=NOT_NEGATIVE),
+    _engine("--sim-prefill-ms-per-1k", "sim: time for 1,000 uncached context tokens.", type=NOT_NEGATIVE),
+    _engine("--sim-faults", "sim: prompts that start with token 11, 12 or 13 fail, crash or stall.", is_flag=True),
+)
+
+
+def build(kind: type[_T], flags: Flags) -> _T:
+    """A dataclass from the flags that are named as its fields."""
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: flags[name] for name in names if name in flags})
+
+
+def broker_from(flags: Flags, name: str) -> Broker:
+    return Broker(Bus(build(NatsOptions, flags), name), Subjects(flags["namespace"]), build(StoreOptions, flags))
+
+
+def split_commas(_: click.Context, __: click.Parameter, values: Sequence[str]) -> tuple[str, ...]:
+    parts = tuple(part.strip() for value in values for part in value.split(",") if part.strip())
+    if values and not parts:
+        raise click.BadParameter("must not be empty")
+    return parts
+
+
+def run(main: Coroutine[Any, Any, _T]) -> _T:
+    """Runs a command's coroutine. What the user can fix becomes one line, not a traceback."""
+    try:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            return runner.run(main)
+    except (SetupError, RequestError, Unavailable) as error:
+        raise click.ClickException(str(error)) from None

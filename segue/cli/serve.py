@@ -1,0 +1,111 @@
+"""`segue worker` and `segue router`."""
+
+import logging
+import os
+import resource
+from contextlib import suppress
+from typing import Any, get_args
+
+import click
+
+from segue.cli import options
+from segue.cli.logs import configure_logs
+from segue.cli.options import COUNT, NOT_NEGATIVE, PORT, POSITIVE, broker_from, build, flag, run, split_commas
+from segue_router.service import RouterConfig, RouterService
+from segue_schemas.errors import SetupError
+from segue_schemas.subjects import Role
+from segue_worker.engines import EngineOptions
+from segue_worker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+api_key_flag = flag(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    callback=split_commas,
+    help="Require this key over HTTP. May be repeated.",
+)
+
+
+@click.command()
+@flag("--model", required=True, help="A Hugging Face name or a folder.")
+@flag("--role", type=click.Choice(get_args(Role)), default="both", help="Which part of each request to run.")
+@options.worker_flags
+@options.host_flag
+@flag("--port", type=PORT, default=0, help="For /healthz, /readyz and /metrics. 0 is any free port.")
+@options.nats_flags
+@options.store_flags
+@options.log_flags
+def worker(**flags: Any) -> None:
+    """Run one worker.
+
+    SIGTERM or SIGINT drains it: its requests move to other workers. It exits 0 after a drain and 1 after a fatal error.
+    """
+    from segue_worker.service import WorkerConfig, WorkerService
+
+    configure_logs(flags["log_level"], flags["log_format"], "worker")
+    name = flags["served_model_name"] or flags["model"]
+    settings = {"settings": build(Settings, flags), "engine_options": build(EngineOptions, flags)}
+    config = build(WorkerConfig, {**flags, **settings, "served_model_name": name})
+
+    async def serve() -> None:
+        status = 1
+        try:
+            status = await WorkerService(config, broker_from(flags, "segue worker")).run()
+        except SetupError as error:
+            log.critical("%s", error)
+        except Exception:
+            log.critical("the worker failed", exc_info=True)
+        logging.shutdown()
+        os._exit(status)  # An engine's threads and exit handlers can wait for ever.
+
+    run(serve())
+
+
+@click.command()
+@options.host_flag
+@flag("--port", type=PORT, default=RouterConfig.port, help="For the OpenAI API, /healthz, /readyz and /metrics.")
+@api_key_flag
+@flag(
+    "--declare-model",
+    "declared_models",
+    multiple=True,
+    callback=split_commas,
+    help="List this model and queue for it before any worker has served it. May be repeated.",
+)
+@flag("--max-queue", type=COUNT, default=RouterConfig.max_queue, help="Requests that may wait for one model.")
+@flag("--max-body-bytes", type=COUNT, default=RouterConfig.max_body_bytes, help="Largest HTTP body.")
+@flag(
+    "--keep-alive",
+    "keep_alive_s",
+    type=POSITIVE,
+    default=RouterConfig.keep_alive_s,
+    help="Longest silence in a streamed response, in seconds.",
+)
+@flag(
+    "--drain-timeout",
+    "drain_timeout_s",
+    type=NOT_NEGATIVE,
+    default=RouterConfig.drain_timeout_s,
+    help="Seconds that open streams get to finish after SIGTERM.",
+)
+@options.nats_flags
+@options.store_flags
+@options.log_flags
+def router(**flags: Any) -> None:
+    """Run one router: the OpenAI API and the NATS front door. Run any number."""
+    configure_logs(flags["log_level"], flags["log_format"], "router")
+    allow_many_sockets()
+
+    async def serve() -> int:
+        return await RouterService(build(RouterConfig, flags), broker_from(flags, "segue router")).run()
+
+    raise SystemExit(run(serve()))
+
+
+def allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

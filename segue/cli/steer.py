@@ -1,0 +1,153 @@
+"""Commands that use a running fleet, look at it and steer it."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import click
+import msgspec
+
+from segue import Client
+from segue.cli import options
+from segue.cli.options import COUNT, NOT_NEGATIVE, Flags, broker_from, build, flag, run
+from segue.status import read_status, render
+from segue_schemas.broker import Broker
+from segue_schemas.bus import NatsOptions
+from segue_schemas.calls import Drain
+from segue_schemas.errors import SetupError, Unavailable
+from segue_schemas.jetstream import Missing
+
+
+@click.command()
+@click.argument("text")
+@flag("--model", help="Needed if the fleet serves several.")
+@flag("--system", help="A system message.")
+@flag("--raw", is_flag=True, help="Continue TEXT as it is, without the chat template.")
+@flag("--max-tokens", type=COUNT, default=512)
+@flag("--temperature", type=NOT_NEGATIVE, default=0.0, help="0 is greedy.")
+@flag("--seed", type=int)
+@flag("--priority", type=int, help="Higher is more urgent.")
+@flag("--id", help="With an id the request outlives this command, and the same command joins it again.")
+@options.nats_flags
+def generate(text: str, **flags: Any) -> None:
+    """Stream an answer to TEXT. With `-`, read the text from standard input."""
+    text = sys.stdin.read() if text == "-" else text
+    system = [{"role": "system", "content": flags["system"]}] if flags["system"] else []
+    messages = None if flags["raw"] else [*system, {"role": "user", "content": text}]
+    fields = {name: flags[name] for name in ("id", "model", "max_tokens", "temperature", "seed", "priority")}
+    if not text:
+        raise click.UsageError("TEXT is empty")
+
+    async def stream() -> None:
+        async with _client(flags) as client:
+            async with aclosing(client.stream(None if messages else text, messages=messages, **fields)) as frames:
+                async for frame in frames:
+                    print(frame.text, end="\n" if frame.finish_reason else "", flush=True)
+            if frame.usage and sys.stderr.isatty():
+                summary = f"{frame.usage.completion_tokens} tokens, {frame.finish_reason}, moves: {frame.migrations}"
+                click.secho(f"[{summary}]", dim=True, err=True)
+
+    run(stream())
+
+
+@click.command()
+@flag("--json", "as_json", is_flag=True, help="Print JSON.")
+@flag("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
+@options.nats_flags
+def status(as_json: bool, watch: bool, **flags: Any) -> None:
+    """Show the fleet's models, queues and workers."""
+
+    async def show() -> None:
+        async with _fleet(flags) as broker:
+            while True:
+                try:
+                    state = await read_status(broker)
+                    text = msgspec.json.encode(state).decode() if as_json else render(state)
+                except Unavailable as error:
+                    if not watch:
+                        raise
+                    text = f"waiting for the fleet: {error}"
+                if watch and not as_json:
+                    click.clear()
+                click.echo(text)
+                if not watch:
+                    return
+                await asyncio.sleep(1)
+
+    run(show())
+
+
+@click.command()
+@click.argument("worker")
+@options.nats_flags
+def drain(worker: str, **flags: Any) -> None:
+    """Tell WORKER to hand off its requests and exit.
+
+    WORKER is an id from `segue status`, or a start of one that no other shares.
+    """
+
+    async def tell() -> None:
+        async with _fleet(flags) as broker:
+            known = await broker.registry.worker_ids()
+            matches = [each for each in known if each.startswith(worker)]
+            if len(matches) != 1:
+                problem = "several workers match" if matches else "no worker matches"
+                raise SetupError(f"{problem} {worker!r}; the fleet has: {', '.join(known) or 'none'}")
+            try:
+                await broker.workers.ask(matches[0], Drain(), 3.0)
+            except Unavailable as error:
+                raise SetupError(f"worker {matches[0]} does not answer: {error}") from None
+            click.echo(f"worker {matches[0]} is draining")
+
+    run(tell())
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@options.nats_flags
+def cancel(request_id: str, **flags: Any) -> None:
+    """Cancel the request ID, whether it waits, runs or is yet to arrive."""
+
+    async def send() -> None:
+        async with _client(flags) as client:
+            await client.cancel(request_id)
+        click.echo(f"cancelled {request_id}")
+
+    run(send())
+
+
+@click.command()
+@click.argument("model")
+@options.nats_flags
+def retire(model: str, **flags: Any) -> None:
+    """Stop listing MODEL, once it has no workers and no requests."""
+
+    async def remove() -> None:
+        async with _fleet(flags) as broker:
+            found = next((each for each in (await read_status(broker)).models if each.name == model), None)
+            if found is None:
+                raise SetupError(f"the fleet has no model {model!r}")
+            if found.workers or found.demand:
+                raise SetupError(f"{model!r} still has {found.workers} workers and {found.demand} requests")
+            await broker.registry.remove_model(model)
+        click.echo(f"retired {model}")
+
+    run(remove())
+
+
+def _client(flags: Flags) -> Client:
+    return Client(build(NatsOptions, flags), namespace=flags["namespace"])
+
+
+@asynccontextmanager
+async def _fleet(flags: Flags) -> AsyncIterator[Broker]:
+    broker = broker_from(flags, "segue command")
+    await broker.bus.connect(patient=False)
+    try:
+        yield broker
+    except Missing:
+        raise SetupError(f"no worker or router has started in the namespace {flags['namespace']!r}") from None
+    finally:
+        await broker.bus.close()

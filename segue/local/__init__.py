@@ -1,0 +1,1 @@
+"""Fleets on one machine, for `segue up`, `segue drill`, tests and benchmarks."""

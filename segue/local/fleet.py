@@ -1,0 +1,92 @@
+"""nats-server, routers and workers as child processes on loopback."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from segue.local.nats_binary import find_nats_server
+from segue.local.process import Process, free_port
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class LocalFleet:
+    """Leaving its `with` block kills every process and removes every file."""
+
+    def __init__(self, env: Mapping[str, str] | None = None, *, quiet: bool = True) -> None:
+        """`env` holds settings for routers and workers. A `quiet` fleet logs to files."""
+        self._folder = tempfile.TemporaryDirectory(prefix="segue-")
+        self._quiet = quiet
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("SEGUE_")}
+        self.env = {**inherited, **(env or {})}
+        self.folder = Path(self._folder.name)
+        self.urls: list[str] = []
+        self.servers: list[Process] = []
+        self.processes: list[Process] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in reversed(self.processes):
+            process.kill()
+        self._folder.cleanup()
+
+    @property
+    def url(self) -> str:
+        return ",".join(self.urls)
+
+    async def start_nats(self, nodes: int = 1, *, port: int = 0, config: str = "", jetstream: str = "") -> None:
+        """`config` and `jetstream` are lines for the server's configuration file and its `jetstream` block."""
+        program = find_nats_server(cluster=nodes > 1)
+        routes = [f"127.0.0.1:{free_port()}" for _ in range(nodes)]
+        for route in routes:
+            name, client_port, monitor_port = (
+                f"nats-{len(self.servers) + 1}",
+                port or free_port(),
+                free_port(),
+            )
+            peers = ", ".join(f'"nats://{peer}"' for peer in routes)
+            cluster = f'cluster {{ name: segue, listen: "{route}", routes: [{peers}] }}' if nodes > 1 else ""
+            file = self.folder / f"{name}.conf"
+            file.write_text(
+                f'server_name: {name}\nlisten: "127.0.0.1:{client_port}"\nhttp: "127.0.0.1:{monitor_port}"\n'
+                f'jetstream {{\nstore_dir: "{self.folder / name}"\n{jetstream}\n}}\n{cluster}\n{config}\n'
+            )
+            self.servers.append(
+                Process(name, [str(program), "-c", str(file)], monitor_port, self.folder / f"{name}.log")
+            )
+            self.processes.append(self.servers[-1])
+            self.urls.append(f"nats://127.0.0.1:{client_port}")
+        await asyncio.gather(*(server.ready("/healthz") for server in self.servers))
+
+    def launch(self, command: str, *arguments: object, port: int = 0) -> Process:
+        """Starts `segue worker` or `segue router`, without waiting for it."""
+        name, port = f"{command}-{len(self.processes) + 1}", port or free_port()
+        line = [
+            sys.executable,
+            "-m",
+            "segue",
+            command,
+            "--nats",
+            self.url,
+            "--port",
+            str(port),
+            *map(str, arguments),
+        ]
+        self.processes.append(Process(name, line, port, self.folder / f"{name}.log" if self._quiet else None, self.env))
+        return self.processes[-1]
+
+    async def router(self, *arguments: object) -> Process:
+        return await self._started(self.launch("router", *arguments))
+
+    async def worker(self, *arguments: object) -> Process:
+        return await self._started(self.launch("worker", *arguments))
+
+    async def _started(self, process: Process) -> Process:
+        await process.ready()
+        return process

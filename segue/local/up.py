@@ -1,0 +1,85 @@
+"""`segue up`: keeps a local fleet running until Ctrl-C."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from segue.local.fleet import LocalFleet
+from segue.local.process import Process, is_free
+from segue_schemas.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_LOAD_S = 3600.0
+_RESTART_EVERY_S = 1.0
+_STOP_S = 6.0
+
+
+@dataclass(frozen=True)
+class UpConfig:
+    workers: int
+    host: str
+    port: int
+    nats_port: int
+
+
+def check_ports(config: UpConfig) -> None:
+    for host, port, name in (
+        (config.host, config.port, "--port"),
+        ("127.0.0.1", config.nats_port, "--nats-port"),
+    ):
+        if not is_free(host, port):
+            raise SetupError(f"cannot listen on {host}:{port}: is a fleet running already? Choose another {name}")
+
+
+async def run_fleet(config: UpConfig, env: dict[str, str]) -> None:
+    # More threads than cores make every worker several times slower.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = {"SEGUE_THREADS": str(max(1, cores // config.workers))}
+    with LocalFleet(threads | env, quiet=False) as fleet:
+        serving = asyncio.create_task(_serve(fleet, config), name="the fleet")
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        await asyncio.wait([serving])
+        await _stop([process for process in fleet.processes if process not in fleet.servers])
+        if not serving.cancelled():
+            serving.result()
+
+
+async def _serve(fleet: LocalFleet, config: UpConfig) -> None:
+    await fleet.start_nats(port=config.nats_port, config="max_payload: 8MB")
+    router = fleet.launch("router", "--host", config.host, port=config.port)
+    router.host = config.host
+    workers = [fleet.launch("worker") for _ in range(config.workers)]
+    starting = [asyncio.create_task(each.ready(timeout_s=_LOAD_S)) for each in (router, *workers)]
+    try:
+        await asyncio.gather(*starting)
+    finally:
+        for task in starting:
+            task.cancel()
+    log.info("the fleet is ready: OpenAI API on http://%s:%d/v1, NATS on %s", config.host, router.port, fleet.url)
+    log.info('in another terminal, try: segue generate "Why is the sky blue?"   Ctrl-C stops the fleet')
+    started = dict.fromkeys(fleet.processes, 0.0)
+    while True:
+        for process, at in started.items():
+            if process.exit_status is not None and time.monotonic() - at >= _RESTART_EVERY_S:
+                log.info("%s exited with status %d; starting it again", process.name, process.exit_status)
+                process.start()
+                started[process] = time.monotonic()
+        await asyncio.sleep(0.1)
+
+
+async def _stop(processes: list[Process]) -> None:
+    """No worker is left to take over, so a second signal follows the first. It must differ, or the two could merge."""
+    log.info("stopping the fleet")
+    for number in (signal.SIGTERM, signal.SIGINT):
+        for process in processes:
+            process.signal(number)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_STOP_S):
+            for process in processes:
+                await process.exited()

@@ -1,0 +1,52 @@
+"""A real nats-server for each test, and real processes on the sim engine unless a test says otherwise."""
+
+import pytest
+from tokenizers import Tokenizer
+
+from segue import Client
+from segue.local.fleet import DEFAULT_MODEL, LocalFleet
+from segue_worker.model import download
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Publisher  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    return download(DEFAULT_MODEL, weights=True)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model_folder):
+    return Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+
+
+@pytest.fixture
+def bare_fleet(model_folder):
+    """A fleet whose NATS the test starts. Its model is named `smol`. Logs are shown if the test fails."""
+    env = {"SEGUE_MODEL": str(model_folder), "SEGUE_SERVED_MODEL_NAME": "smol", "SEGUE_ENGINE": "sim"}
+    with LocalFleet(env | {"SEGUE_SIM_STEP_MS": "5", "SEGUE_THREADS": "1"}) as fleet:
+        yield fleet
+        for process in fleet.processes:
+            print(f"--- {process.name}\n{process.log.read_text(errors='replace')[-4000:]}")
+
+
+@pytest.fixture
+async def fleet(bare_fleet):
+    await bare_fleet.start_nats()
+    return bare_fleet
+
+
+@pytest.fixture
+async def publisher(fleet):
+    publisher = Publisher()
+    await publisher.connect(fleet.url)
+    yield publisher
+    await publisher.nc.close()
+
+
+@pytest.fixture
+async def client(fleet):
+    async with Client(fleet.url) as client:
+        yield client
