@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from segue_schemas.bus import Bus
-from segue_schemas.errors import Unavailable
-from segue_schemas.frames import Frame
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.frames import Frame, error_frame
 from segue_schemas.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -21,19 +21,7 @@ _BETWEEN_ATTACHES_S = 0.2
 class Follower:
     """One reader of one request."""
 
-    __slots__ = (
-        "attach",
-        "count",
-        "deliver",
-        "done",
-        "healer",
-        "healing",
-        "id",
-        "patience",
-        "paused",
-        "quiet",
-        "seen",
-    )
+    __slots__ = ("attach", "count", "deliver", "done", "healer", "healing", "id", "patience", "paused", "quiet", "seen")
 
     def __init__(
         self,
@@ -67,6 +55,9 @@ class Follower:
         elif frame.error:
             self.done = True
             self.deliver(Frame(frame.id, self.count, finish_reason="error", usage=frame.usage, error=frame.error))
+        elif frame.finish_reason and (total := frame.offset + len(frame.token_ids)) < self.count:
+            beyond = RequestError("invalid_request", f"cannot go on from token {self.count}: the answer has {total}")
+            self.receive(error_frame(frame.id, beyond))
 
 
 class Healer:
@@ -107,11 +98,7 @@ class Healer:
             await asyncio.sleep(_TICK_S)
             for follower in self.followers:
                 if follower.count != follower.seen:
-                    follower.seen, follower.quiet, follower.patience = (
-                        follower.count,
-                        0,
-                        _FIRST_PATIENCE_TICKS,
-                    )
+                    follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
                     continue
                 follower.quiet += 1
                 if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
