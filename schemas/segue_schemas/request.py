@@ -130,8 +130,7 @@ def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_
     for name, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
         if ids and (highest := max(ids)) >= vocab_size:
             raise RequestError(
-                "invalid_request",
-                f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}",
+                "invalid_request", f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}"
             )
     wanted = request.max_tokens or request.min_tokens or 1
     if len(prompt) + wanted > context_length:
@@ -145,13 +144,7 @@ def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_
 def digest(request: Request, model: str) -> str:
     """Equal for two messages that ask for the same thing, however they came and wherever the answer goes."""
     essence = replace(
-        request,
-        id=None,
-        model=model,
-        stream=None,
-        reply_to=None,
-        routing=None,
-        priority=request.urgency or None,
+        request, id=None, model=model, stream=None, reply_to=None, routing=None, priority=request.urgency or None
     )
     return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:32]
 
@@ -178,13 +171,14 @@ def _limit_fault(request: Request) -> str | None:
 
 def _format_fault(request: Request) -> str | None:
     wanted = request.response_format
-    if wanted is None or wanted.type == "text":
+    if wanted is None:
         return None
-    if wanted.type == "json_schema" and (wanted.json_schema is None or wanted.json_schema.schema is None):
+    schema = wanted.json_schema.schema if wanted.json_schema else None
+    if wanted.type == "json_schema" and schema is None:
         return "`response_format` of type `json_schema` needs `json_schema.schema`"
-    if request.ignore_eos:
+    if request.ignore_eos and wanted.type != "text":
         return "`response_format` cannot be combined with `ignore_eos`"
-    level: list[Any] = [request.output_schema]
+    level: list[Any] = [schema] if schema else []  # One that the type leaves unused is still encoded and stored.
     for _ in range(MAX_SCHEMA_DEPTH):
         nested = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for children in nested for child in children if isinstance(child, dict | list)]
