@@ -1,0 +1,53 @@
+{{- /* Mistakes that span several values, and so escape values.schema.json. */ -}}
+{{- $nats := .Values.nats -}}
+{{- if $nats.url -}}
+  {{- if and (ne $nats.auth.type "password") (not $nats.auth.existingSecret) -}}
+    {{- fail (printf "nats.auth.type is %s, so nats.auth.existingSecret must name a Secret" $nats.auth.type) -}}
+  {{- end -}}
+  {{- if contains "@" $nats.url -}}
+    {{- fail "nats.url would show its credentials in every pod's spec: put them in nats.auth.existingSecret" -}}
+  {{- end -}}
+{{- else -}}
+  {{- if or (ne $nats.auth.type "password") $nats.tls.caSecret $nats.tls.clientSecret -}}
+    {{- fail "the built-in NATS takes a password and no TLS: set nats.url to use your own" -}}
+  {{- end -}}
+  {{- if gt (int .Values.streams.replicas) (int $nats.builtin.replicas) -}}
+    {{- fail "streams.replicas is more than nats.builtin.replicas" -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $pools := include "segue.pools" . | fromYaml -}}
+{{- $queues := dict -}}
+{{- range $name, $pool := $pools -}}
+  {{- $model := $pool.servedModelName -}}
+  {{- $queue := regexReplaceAll "[^A-Za-z0-9_-]" $model "_" -}}
+  {{- if ne (get $queues $queue | default $model) $model -}}
+    {{- fail (printf "pool %s: the models %s and %s would share one queue: change a servedModelName" $name $model (get $queues $queue)) -}}
+  {{- end -}}
+  {{- $_ := set $queues $queue $model -}}
+
+  {{- if and (eq $pool.engine "tensorrt-llm") (not $pool.gpus) -}}
+    {{- fail (printf "pool %s: the tensorrt-llm engine needs gpus of 1 or more" $name) -}}
+  {{- end -}}
+  {{- if and $pool.engineOptions (ne $pool.engine "tensorrt-llm") -}}
+    {{- fail (printf "pool %s: engineOptions are for tensorrt-llm; give other engines their flags in extraArgs" $name) -}}
+  {{- end -}}
+
+  {{- if $pool.autoscaling.enabled -}}
+    {{- if not $.Values.monitoring.prometheusUrl -}}
+      {{- fail (printf "pool %s: autoscaling needs monitoring.prometheusUrl" $name) -}}
+    {{- end -}}
+    {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) -}}
+      {{- fail (printf "pool %s: autoscaling.minReplicas is more than maxReplicas" $name) -}}
+    {{- end -}}
+  {{- end -}}
+
+  {{- /* On a shared NATS, another release may have the other half. */ -}}
+  {{- $complete := or (eq $pool.role "both") $nats.url -}}
+  {{- range $pools -}}
+    {{- $complete = or $complete (and (eq .servedModelName $model) (ne .role $pool.role)) -}}
+  {{- end -}}
+  {{- if not $complete -}}
+    {{- fail (printf "pool %s: %s has only %s workers: add a pool with the other role" $name $model $pool.role) -}}
+  {{- end -}}
+{{- end -}}

@@ -1,0 +1,94 @@
+{{- define "segue.nats.name" -}}
+{{- include "segue.name" (dict "root" . "component" "nats") -}}
+{{- end -}}
+
+{{- define "segue.nats.secret" -}}
+{{- .Values.nats.auth.existingSecret | default (ternary "" (include "segue.nats.name" .) (not (empty .Values.nats.url))) -}}
+{{- end -}}
+
+{{/* A URL for each built-in server, separated by commas. Takes the `root`, a `port` and optionally a `login`. */}}
+{{- define "segue.nats.urls" -}}
+{{- $name := include "segue.nats.name" .root -}}
+{{- range $index := until (int .root.Values.nats.builtin.replicas) -}}
+{{- if $index }},{{ end -}}
+nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $name }}-headless.{{ $.root.Release.Namespace }}.svc:{{ $.port }}
+{{- end -}}
+{{- end -}}
+
+{{/* As variables and not flags, so that `kubectl exec … -- segue status` finds the fleet too. */}}
+{{- define "segue.nats.clientEnv" -}}
+{{- $nats := .Values.nats -}}
+- name: SEGUE_NATS
+  value: {{ $nats.url | default (include "segue.nats.urls" (dict "root" . "port" 4222)) | quote }}
+- name: SEGUE_NAMESPACE
+  value: {{ quote .Values.fleetNamespace }}
+{{- with include "segue.nats.secret" . }}
+{{- if eq $nats.auth.type "password" }}
+{{ include "segue.secretEnv" (list "SEGUE_NATS_USER" . "user") }}
+{{ include "segue.secretEnv" (list "SEGUE_NATS_PASSWORD" . "password") }}
+{{- else if eq $nats.auth.type "token" }}
+{{ include "segue.secretEnv" (list "SEGUE_NATS_TOKEN" . "token") }}
+{{- else }}
+- {name: SEGUE_NATS_CREDS, value: /etc/segue/nats-creds/nats.creds}
+{{- end }}
+{{- end }}
+{{- if $nats.tls.caSecret }}
+- {name: SEGUE_NATS_TLS_CA, value: /etc/segue/nats-ca/ca.crt}
+{{- end }}
+{{- if $nats.tls.clientSecret }}
+- {name: SEGUE_NATS_TLS_CERT, value: /etc/segue/nats-client/tls.crt}
+- {name: SEGUE_NATS_TLS_KEY, value: /etc/segue/nats-client/tls.key}
+{{- end }}
+{{- end -}}
+
+{{/* The Secrets that clients mount under /etc/segue, by folder. */}}
+{{- define "segue.nats.clientSecrets" -}}
+{{- if eq .Values.nats.auth.type "creds" }}
+nats-creds: {{ quote .Values.nats.auth.existingSecret }}
+{{- end }}
+{{- with .Values.nats.tls.caSecret }}
+nats-ca: {{ quote . }}
+{{- end }}
+{{- with .Values.nats.tls.clientSecret }}
+nats-client: {{ quote . }}
+{{- end }}
+{{- end -}}
+
+{{- define "segue.nats.config" -}}
+{{- $nats := .Values.nats.builtin -}}
+server_name: $POD_NAME
+host: {{ quote .Values.listenAddress }}
+port: 4222
+http_port: 8222
+pid_file: "/tmp/nats.pid"
+max_payload: {{ $nats.maxPayload }}
+lame_duck_grace_period: 10s
+lame_duck_duration: 30s
+
+authorization {
+  user: $QUOTED_USER
+  password: $QUOTED_PASSWORD
+}
+
+jetstream {
+  store_dir: "/data"
+  max_file_store: {{ div (mul (trimSuffix "Gi" $nats.storage) 1073741824 9) 10 }}
+  sync_interval: {{ quote $nats.syncInterval }}
+}
+{{- if gt (int $nats.replicas) 1 }}
+
+cluster {
+  name: {{ include "segue.nats.name" . | quote }}
+  host: {{ quote .Values.listenAddress }}
+  port: 6222
+  # A pod's address dies with it. Clients know the servers by name.
+  no_advertise: true
+  authorization {
+    user: route
+    password: $QUOTED_ROUTE_PASSWORD
+  }
+  routes: $ROUTES
+}
+{{- end }}
+{{ $nats.extraConfig }}
+{{- end -}}

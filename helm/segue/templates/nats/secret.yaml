@@ -1,0 +1,13 @@
+{{- if not (or .Values.nats.url .Values.nats.auth.existingSecret) }}
+{{- /* An upgrade keeps the passwords: running pods hold them. */}}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "segue.nats.name" .)).data | default dict -}}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "segue.metadata" (dict "root" . "component" "nats") | nindent 2 }}
+data:
+  user: {{ b64enc "segue" }}
+  {{- range list "password" "route-password" }}
+  {{ . }}: {{ get $kept . | default (randAlphaNum 32 | b64enc) | quote }}
+  {{- end }}
+{{- end }}

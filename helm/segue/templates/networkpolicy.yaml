@@ -1,0 +1,44 @@
+{{/* Takes the `root`, a `component`, its `own` peers among the fleet's components, and `others`, both by port. */}}
+{{- define "segue.networkPolicy" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "segue.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "segue.selectorLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- range $port, $components := .own }}
+    - from:
+        {{- range $components }}
+        - podSelector:
+            matchLabels:
+              {{- include "segue.selectorLabels" (dict "root" $.root "component" .) | nindent 14 }}
+        {{- end }}
+      {{- if ne $port "any" }}
+      ports: [{port: {{ $port }}}]
+      {{- end }}
+    {{- end }}
+    {{- range $port, $peers := .others }}
+    {{- /* To Kubernetes, a rule with no peers admits everyone. */}}
+    {{- if $peers }}
+    - from: {{ toJson $peers }}
+      ports: [{port: {{ $port }}}]
+    {{- end }}
+    {{- end }}
+{{- end }}
+
+{{- $policy := .Values.networkPolicy }}
+{{- if $policy.enabled }}
+{{- $callers := concat ($policy.httpClients | default list) ($policy.scrapers | default list) }}
+{{- include "segue.networkPolicy" (dict "root" . "component" "router" "own" (dict "8000" (list "test")) "others" (dict "8000" $callers)) }}
+{{- /* Engines send each other KV caches on ports of their own choosing. */}}
+{{- include "segue.networkPolicy" (dict "root" . "component" "worker" "own" (dict "any" (list "worker")) "others" (dict "8000" $policy.scrapers)) }}
+{{- if not .Values.nats.url }}
+{{- $own := dict "4222" (list "router" "worker") "6222" (list "nats") }}
+{{- include "segue.networkPolicy" (dict "root" . "component" "nats" "own" $own "others" (dict "4222" $policy.natsClients)) }}
+{{- end }}
+{{- end }}

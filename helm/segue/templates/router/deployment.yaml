@@ -1,0 +1,66 @@
+{{- $router := .Values.router }}
+{{- $part := dict "root" . "component" "router" "settings" $router -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "segue.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ $router.replicas }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "segue.selectorLabels" $part | nindent 6 }}
+  template:
+    metadata:
+      {{- include "segue.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "segue.podSpec" $part | nindent 6 }}
+      {{- include "segue.spread" $part | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $router.preStopDelay (ceil $router.drainTimeout) 10 }}
+      containers:
+        - name: router
+          image: {{ include "segue.routerImage" . | quote }}
+          {{- include "segue.container" $part | nindent 10 }}
+          args:
+            - router
+            {{- /* A pool at zero has no worker to list its model and create its queue. */}}
+            - {{ print "--declare-model=" (include "segue.models" .) | quote }}
+            - --max-queue={{ toJson $router.maxQueue }}
+            {{- include "segue.args" $part | nindent 12 }}
+          env:
+            {{- with $router.apiKeys.existingSecret }}
+            {{- include "segue.secretEnv" (list "API_KEYS" . $router.apiKeys.key) | nindent 12 }}
+            {{- /* An empty variable counts as unset and would open the API. With the comma it is an error. */}}
+            - {name: SEGUE_API_KEY, value: "$(API_KEYS),"}
+            {{- end }}
+            {{- include "segue.env" $part | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          {{- with $router.preStopDelay }}
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ quote . }}]
+          {{- end }}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml ($router.resources | default dict) | nindent 12 }}
+          volumeMounts:
+            {{- include "segue.volumeMounts" $part | nindent 12 }}
+      volumes:
+        {{- include "segue.volumes" $part | nindent 8 }}
+---
+{{ include "segue.disruptionBudget" $part }}

@@ -1,0 +1,31 @@
+{{- $router := .Values.router }}
+{{- $part := dict "root" . "component" "test" "settings" (pick $router "nodeSelector" "tolerations") -}}
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "segue.metadata" $part | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  {{- include "segue.podSpec" $part | nindent 2 }}
+  restartPolicy: Never
+  containers:
+    - name: test
+      image: {{ include "segue.routerImage" . | quote }}
+      {{- include "segue.container" $part | nindent 6 }}
+      command:
+        - python
+        - -c
+        - |
+          {{- .Files.Get "files/ask_each_model.py" | trim | nindent 10 }}
+      env:
+        - name: BASE_URL
+          value: http://{{ include "segue.fullname" . }}-router.{{ .Release.Namespace }}.svc:{{ $router.service.port }}/v1
+        - name: MODELS
+          value: {{ include "segue.models" . | quote }}
+        {{- with $router.apiKeys.existingSecret }}
+        {{- include "segue.secretEnv" (list "API_KEYS" . $router.apiKeys.key) | nindent 8 }}
+        {{- end }}
+      resources:
+        requests: {cpu: 10m, memory: 32Mi}

@@ -1,0 +1,53 @@
+{{/* Every pool's complete settings, by name. */}}
+{{- define "segue.pools" -}}
+{{- $pools := dict -}}
+{{- range $name, $own := .Values.pools | default (dict "default" dict) -}}
+{{- $pool := include "segue.overlay" (list $.Values.worker $own) | fromYaml -}}
+{{- $_ := set $pool "servedModelName" ($pool.servedModelName | default $pool.model) -}}
+{{- $_ := set $pools $name $pool -}}
+{{- end -}}
+{{- toYaml $pools -}}
+{{- end -}}
+
+{{/* The served names, separated by commas. */}}
+{{- define "segue.models" -}}
+{{- $names := list -}}
+{{- range include "segue.pools" . | fromYaml -}}
+{{- $names = append $names .servedModelName -}}
+{{- end -}}
+{{- uniq $names | join "," -}}
+{{- end -}}
+
+{{- define "segue.workerImage" -}}
+{{- if .settings.image -}}
+{{- .settings.image -}}
+{{- else if eq .settings.engine "sim" -}}
+{{- include "segue.routerImage" .root -}}
+{{- else -}}
+{{- include "segue.image" (dict "root" .root "name" (print "segue-worker-" .settings.engine)) -}}
+{{- end -}}
+{{- end -}}
+
+{{/*
+The requests that an autoscaled pool should hold. Every router reports the whole fleet's demand, hence `max`.
+What the live workers of fixed pools can hold is taken off, so that this pool gets only the overflow.
+*/}}
+{{- define "segue.demandQuery" -}}
+{{- $pool := .settings -}}
+{{- $matchers := printf "%s,model=%q" (include "segue.matchers" .root) $pool.servedModelName -}}
+{{- $query := printf "max(segue_demand_requests{%s})" $matchers -}}
+{{- if ne $pool.role "both" -}}
+{{- $query = printf "max(sum without (lane) (segue_lane_demand_requests{%s,pool=%q}))" $matchers $pool.role -}}
+{{- end -}}
+{{- $fixed := list -}}
+{{- range $name, $other := include "segue.pools" .root | fromYaml -}}
+{{- if and (eq $other.servedModelName $pool.servedModelName) (eq $other.role $pool.role) (not $other.autoscaling.enabled) -}}
+{{- $fixed = append $fixed $name -}}
+{{- end -}}
+{{- end -}}
+{{- if $fixed -}}
+{{- $slots := printf "sum(segue_slots{%s,worker_pool=~%q})" $matchers (join "|" $fixed) -}}
+{{- $query = printf "clamp_min(%s - (%s or vector(0)), 0)" $query $slots -}}
+{{- end -}}
+{{- $query -}}
+{{- end -}}

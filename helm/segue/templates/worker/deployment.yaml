@@ -1,0 +1,125 @@
+{{- range $name, $pool := include "segue.pools" . | fromYaml }}
+{{- $part := dict "root" $ "component" "worker" "pool" $name "settings" $pool }}
+{{- $options := $pool.engineOptions }}
+{{- $resources := $pool.resources | default dict }}
+{{- if $options }}
+{{- $_ := set $part "annotations" (dict "checksum/engine-options" (toYaml $options | sha256sum)) }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "segue.metadata" $part | nindent 2 }}
+data:
+  options.yaml: |
+    {{- toYaml $options | nindent 4 }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "segue.metadata" $part | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ ternary 1 0 $pool.surge }}
+      maxUnavailable: {{ ternary 0 1 $pool.surge }}
+  {{- /* The extra time is for a new node and the image. */}}
+  progressDeadlineSeconds: {{ add $pool.startupTimeout 900 }}
+  selector:
+    matchLabels:
+      {{- include "segue.selectorLabels" $part | nindent 6 }}
+  template:
+    metadata:
+      {{- include "segue.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "segue.podSpec" $part | nindent 6 }}
+      {{- include "segue.spread" $part | nindent 6 }}
+      {{- /* After its drain, a worker gives the engine 2 s to close. */}}
+      terminationGracePeriodSeconds: {{ add (ceil $pool.drainTimeout) 3 }}
+      containers:
+        - name: worker
+          image: {{ include "segue.workerImage" $part | quote }}
+          {{- include "segue.container" $part | nindent 10 }}
+          args:
+            - worker
+            - {{ print "--model=" $pool.model | quote }}
+            - {{ print "--served-model-name=" $pool.servedModelName | quote }}
+            - --engine={{ $pool.engine }}
+            - --role={{ $pool.role }}
+            - --max-concurrency={{ toJson $pool.maxConcurrency }}
+            - --stall-timeout={{ toJson $pool.stallTimeout }}
+            {{- if $options }}
+            - --engine-options=/etc/segue/engine/options.yaml
+            {{- end }}
+            {{- $divided := pick ($options | default dict) "tensor_parallel_size" "pipeline_parallel_size" "context_parallel_size" }}
+            {{- if and (eq $pool.engine "tensorrt-llm") $pool.gpus (not $divided) }}
+            - --tensor-parallel-size={{ $pool.gpus }}
+            {{- end }}
+            {{- include "segue.args" $part | nindent 12 }}
+          env:
+            {{- $own := $pool.env | default dict }}
+            {{- /* Engines compile kernels into the home folder, and the root file system is read-only. */}}
+            {{- range $variable, $folder := dict "HOME" "/tmp" "HF_HOME" "/models" }}
+            {{- if not (hasKey $own $variable) }}
+            - {name: {{ $variable }}, value: {{ $folder }}}
+            {{- end }}
+            {{- end }}
+            {{- if and (eq $pool.engine "transformers") ($resources.requests).cpu (not (hasKey $own "SEGUE_THREADS")) }}
+            {{- /* Otherwise torch starts a thread for every core of the node. */}}
+            - name: SEGUE_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+            {{- end }}
+            {{- with $pool.huggingFaceToken.existingSecret }}
+            {{- include "segue.secretEnv" (list "HF_TOKEN" . $pool.huggingFaceToken.key) | nindent 12 }}
+            {{- end }}
+            {{- include "segue.env" $part | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          {{- /* On /readyz, so that liveness is not judged while loading keeps the interpreter busy. */}}
+          startupProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ divf $pool.startupTimeout 2 | ceil | int }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          {{- /* Slower than the worker's own watchdog, which logs where it was stuck. */}}
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: {{ add (divf $pool.stallTimeout 10 | ceil) 2 }}
+          resources:
+            {{- $gpus := ternary (dict "limits" (dict $pool.gpuResource $pool.gpus)) dict (gt (int $pool.gpus) 0) }}
+            {{- include "segue.overlay" (list $resources $gpus) | nindent 12 }}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
+            {{- if $options }}
+            - {name: engine, mountPath: /etc/segue/engine, readOnly: true}
+            {{- end }}
+            {{- include "segue.volumeMounts" $part | nindent 12 }}
+      volumes:
+        - name: models
+          {{- with $pool.modelCache.existingClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}
+        {{- if $options }}
+        - name: engine
+          configMap: {name: {{ include "segue.name" $part }}}
+        {{- end }}
+        {{- include "segue.volumes" $part | nindent 8 }}
+---
+{{ include "segue.disruptionBudget" $part }}
+{{- end }}

@@ -1,0 +1,252 @@
+# Times are in seconds. docs/deploying.md is the guide, and examples/ has three complete fleets.
+
+# Replaces the prefix of every object's name, which comes from the release's name.
+fullnameOverride: ""
+
+# Build the images from docker/ and push them. Each is <registry>/<name>:<tag>.
+image:
+  # Leave it empty for images that are loaded straight onto the nodes, as with `kind load`.
+  registry: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# The prefix of subjects and streams. Fleets that share a NATS need different ones.
+fleetNamespace: segue
+# "::" in a cluster with only IPv6.
+listenAddress: 0.0.0.0
+logLevel: info
+# text or json.
+logFormat: json
+
+# These apply when a stream is created. A stream that exists keeps its settings.
+streams:
+  # How long output stays on the broker after a request's last write.
+  retention: 3600
+  # 0 means three on a NATS cluster, else one.
+  replicas: 0
+
+router:
+  replicas: 2
+  # A whole image reference, in place of <registry>/segue-router:<tag>.
+  image: ""
+  # A Secret with keys for the HTTP API, separated by commas or lines. Without one, anyone may call it.
+  apiKeys:
+    existingSecret: ""
+    key: api-keys
+  # Requests that may wait for one model.
+  maxQueue: 10000
+  # A draining router refuses new requests, so it first waits this long to leave the load balancers.
+  preStopDelay: 5
+  # How long open streams then get to finish. The grace period follows from these two.
+  drainTimeout: 300
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+  # How many pods evictions may take at once. 0 blocks node drains.
+  maxUnavailable: 1
+  # The settings from here to the end of `router` mean what they do under `worker`.
+  extraArgs: []
+  env: {}
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  serviceAccountName: ""
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+
+# Worker pools by name. Each takes any setting of `worker`: maps are merged with it, and lists replace it.
+# With no pools there is one, named `default`.
+pools: {}
+#  chat:
+#    model: Qwen/Qwen3-8B
+#    engine: tensorrt-llm
+#    gpus: 1
+
+worker:
+  # A Hugging Face name, or a folder from `volumeMounts`.
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # The name that requests use. `model` if empty.
+  servedModelName: ""
+  # tensorrt-llm, transformers or sim.
+  engine: transformers
+  # both, prefill or decode.
+  role: both
+  # A whole image reference, in place of <registry>/segue-worker-<engine>:<tag>. `sim` runs on the router's image.
+  image: ""
+  # Not used with `autoscaling`.
+  replicas: 2
+  # Requests that one worker runs at once.
+  maxConcurrency: 32
+  # GPUs for each worker. It is also TensorRT-LLM's tensor parallel size, unless `engineOptions` divides them.
+  gpus: 0
+  gpuResource: nvidia.com/gpu
+  # TensorRT-LLM's own options, as in docs/tensorrt-llm.md.
+  engineOptions: {}
+
+  # The grace period is 3 s more. That must fit the node's notice, which is 15 s on a GKE spot node.
+  drainTimeout: 12
+  # An engine that makes no progress for so long ends its worker.
+  stallTimeout: 60
+  # How long downloading and loading the model may take before the pod is restarted.
+  startupTimeout: 1800
+  # A rollout starts a successor before it drains a worker. Set this to false if the cluster has no spare GPU.
+  surge: true
+  # How many pods evictions may take at once. 0 blocks node drains.
+  maxUnavailable: 1
+
+  # Needs KEDA, and a Prometheus that scrapes the fleet: see `monitoring`.
+  autoscaling:
+    enabled: false
+    minReplicas: 0
+    maxReplicas: 4
+    # Queued plus running requests for each worker, as a share of `maxConcurrency`.
+    targetUtilization: 0.8
+    # How long demand must stay lower before workers are removed.
+    scaleDownDelay: 300
+    # Replaces the query in docs/monitoring.md.
+    query: ""
+
+  # Where downloaded models go. Without a claim, each pod downloads its own copy.
+  modelCache:
+    # A PersistentVolumeClaim. Pods on several nodes need it to be ReadWriteMany.
+    existingClaim: ""
+  # A Secret with a token for gated models.
+  huggingFaceToken:
+    existingSecret: ""
+    key: token
+  # The size of /dev/shm, through which GPUs of one worker talk. What it holds counts as the pod's memory.
+  sharedMemory: 1Gi
+  # The transformers engine uses as many threads as the CPUs requested here.
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+
+  # More flags, such as ["--hang-timeout=5"].
+  extraArgs: []
+  # Variables as NAME: value.
+  env: {}
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  serviceAccountName: ""
+  priorityClassName: ""
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  # If empty, pods prefer different nodes and zones. A constraint with no labelSelector gets the pods' own.
+  topologySpreadConstraints: []
+  # Merged into the two below, for this pool alone.
+  podSecurityContext: {}
+  securityContext: {}
+
+# For every pod and container. They meet the `restricted` Pod Security Standard.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+nats:
+  # Your own NATS, with JetStream: URLs separated by commas. If empty, the chart runs one.
+  url: ""
+  auth:
+    # What the Secret holds: password (keys `user` and `password`), token (key `token`) or creds (key `nats.creds`).
+    type: password
+    # The built-in NATS needs the keys `user`, `password` and `route-password`, and generates them if this is empty.
+    existingSecret: ""
+  # For your own NATS.
+  tls:
+    # A Secret with `ca.crt`.
+    caSecret: ""
+    # A Secret with `tls.crt` and `tls.key`, if the servers ask for a client certificate.
+    clientSecret: ""
+  builtin:
+    # A cluster needs 2.10.26 or later.
+    image: nats:2.10.27-alpine
+    # 1, 3 or 5. Choose before installing: streams keep the replicas that they were created with.
+    replicas: 3
+    # The volume of each server, in Gi. JetStream may fill nine tenths of it.
+    storage: 10Gi
+    storageClassName: ""
+    # It bounds a request, prompt included.
+    maxPayload: 8MB
+    # How often writes are flushed to disk, or `always`.
+    syncInterval: 2m
+    # More lines for nats.conf.
+    extraConfig: ""
+    resources:
+      requests: {cpu: 500m, memory: 1Gi}
+    podLabels: {}
+    podAnnotations: {}
+    priorityClassName: ""
+    # Keep NATS off spot nodes.
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    topologySpreadConstraints: []
+
+# It publishes /v1 only, and so neither metrics nor probes.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  # A Secret with the host's certificate.
+  tlsSecret: ""
+  # Streams need a proxy that does not buffer, and whole answers one that waits. These are for ingress-nginx.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 8m
+
+# Limits who may connect to the fleet's pods. Each list holds NetworkPolicy peers, and an empty one admits nobody.
+networkPolicy:
+  enabled: false
+  # To the routers. Add your ingress controller.
+  httpClients:
+    - podSelector: {}
+  # To the built-in NATS.
+  natsClients: []
+  # To the port of routers and workers: your Prometheus.
+  scrapers: []
+
+monitoring:
+  # Where KEDA reads demand.
+  prometheusUrl: ""
+  # The name of a KEDA TriggerAuthentication for it, and its modes, such as `bearer`.
+  prometheusAuth:
+    name: ""
+    modes: bearer
+  # These two need the Prometheus operator. `labels` must match its selectors.
+  podMonitor:
+    enabled: false
+    interval: 15
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+    # Where your team reads docs/monitoring.md. Each alert links to its entry there.
+    runbookUrl: docs/monitoring.md
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
