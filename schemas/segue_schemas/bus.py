@@ -20,13 +20,7 @@ from urllib.parse import urlsplit
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from tenacity import (
-    AsyncRetrying,
-    retry_if_exception_type,
-    stop_after_attempt,
-    stop_never,
-    wait_random_exponential,
-)
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_random_exponential
 
 from segue_schemas.errors import NoResponders, SetupError, Unavailable
 from segue_schemas.tasks import Tasks, wait_for_event
@@ -155,13 +149,7 @@ class Bus:
         return await self._exchange(token, subject, data, token, timeout_s, headers)
 
     async def _exchange(
-        self,
-        token: str,
-        subject: str,
-        data: bytes,
-        reply: str,
-        timeout_s: float,
-        headers: dict[str, str] | None,
+        self, token: str, subject: str, data: bytes, reply: str, timeout_s: float, headers: dict[str, str] | None
     ) -> Msg:
         if not self.connected:
             raise Unavailable("not connected to NATS")

@@ -34,10 +34,7 @@ class Claims:
 
     async def ensure(self, replicas: int, retention_s: float) -> None:
         info = await self._stream.ensure(
-            replicas,
-            subjects=[self._subjects.claim(">")],
-            max_msgs_per_subject=1,
-            max_age=int(retention_s * NS),
+            replicas, subjects=[self._subjects.claim(">")], max_msgs_per_subject=1, max_age=int(retention_s * NS)
         )
         self.retention_s = info.config["max_age"] / NS or float("inf")
 

@@ -18,15 +18,7 @@ from segue_schemas.frames import error_frame
 from segue_schemas.journals import Records
 from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke
 from segue_schemas.replay import Replayer, frames_between
-from segue_schemas.transitions import (
-    claim_for,
-    finished,
-    not_resumable,
-    released,
-    verdict,
-    with_journal,
-    with_listener,
-)
+from segue_schemas.transitions import claim_for, finished, not_resumable, released, verdict, with_journal, with_listener
 from segue_schemas.work import Delivery, Work, salvage
 
 log = logging.getLogger(__name__)
@@ -162,11 +154,7 @@ class Ledger:
     async def _release(self, stored: Versioned, records: Records, start: int, cause: Cause) -> None:
         owner, epoch = stored.claim.owner, stored.claim.epoch
         latest: Versioned | None = stored
-        while latest and (latest.claim.state, latest.claim.owner, latest.claim.epoch) == (
-            "running",
-            owner,
-            epoch,
-        ):
+        while latest and (latest.claim.state, latest.claim.owner, latest.claim.epoch) == ("running", owner, epoch):
             claim = latest.claim
             whole = with_journal(claim, records) if 0 < start <= claim.position else None
             if whole is None:

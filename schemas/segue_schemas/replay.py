@@ -13,11 +13,7 @@ def frames_between(request_id: str, output: Output, start: int, stop: int) -> li
     """Only a `start` inside a frame changes one: it gives the rest of that frame."""
     if start >= stop:
         return []
-    bounds = [
-        start,
-        *output.starts[bisect_right(output.starts, start) : bisect_left(output.starts, stop)],
-        stop,
-    ]
+    bounds = [start, *output.starts[bisect_right(output.starts, start) : bisect_left(output.starts, stop)], stop]
     return [Frame(request_id, a, output.tokens[a:b], "".join(output.pieces[a:b])) for a, b in pairwise(bounds)]
 
 

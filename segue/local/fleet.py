@@ -45,11 +45,7 @@ class LocalFleet:
         program = find_nats_server(cluster=nodes > 1)
         routes = [f"127.0.0.1:{free_port()}" for _ in range(nodes)]
         for route in routes:
-            name, client_port, monitor_port = (
-                f"nats-{len(self.servers) + 1}",
-                port or free_port(),
-                free_port(),
-            )
+            name, client_port, monitor_port = (f"nats-{len(self.servers) + 1}", port or free_port(), free_port())
             peers = ", ".join(f'"nats://{peer}"' for peer in routes)
             cluster = f'cluster {{ name: segue, listen: "{route}", routes: [{peers}] }}' if nodes > 1 else ""
             file = self.folder / f"{name}.conf"
@@ -67,17 +63,7 @@ class LocalFleet:
     def launch(self, command: str, *arguments: object, port: int = 0) -> Process:
         """Starts `segue worker` or `segue router`, without waiting for it."""
         name, port = f"{command}-{len(self.processes) + 1}", port or free_port()
-        line = [
-            sys.executable,
-            "-m",
-            "segue",
-            command,
-            "--nats",
-            self.url,
-            "--port",
-            str(port),
-            *map(str, arguments),
-        ]
+        line = [sys.executable, "-m", "segue", command, "--nats", self.url, "--port", str(port), *map(str, arguments)]
         self.processes.append(Process(name, line, port, self.folder / f"{name}.log" if self._quiet else None, self.env))
         return self.processes[-1]
 

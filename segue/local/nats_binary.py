@@ -27,12 +27,7 @@ _INSTALL_S = 600
 def find_nats_server(*, cluster: bool = False) -> Path:
     needed = OLDEST_FOR_REPLICAS if cluster else OLDEST
     cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "segue" / "nats-server"
-    installers: tuple[Callable[[Path], None], ...] = (
-        lambda _: None,
-        _from_debian_13,
-        _from_apt,
-        _from_homebrew,
-    )
+    installers: tuple[Callable[[Path], None], ...] = (lambda _: None, _from_debian_13, _from_apt, _from_homebrew)
     failures = []
     for install in installers:
         try:

@@ -39,12 +39,7 @@ def is_free(host: str, port: int) -> bool:
 
 class Process:
     def __init__(
-        self,
-        name: str,
-        command: Sequence[str],
-        port: int,
-        log: Path | None,
-        env: Mapping[str, str] | None = None,
+        self, name: str, command: Sequence[str], port: int, log: Path | None, env: Mapping[str, str] | None = None
     ) -> None:
         """Starts it. `port` is where it answers HTTP. Without a `log` file it writes to the parent's terminal."""
         self.name = name

@@ -28,10 +28,7 @@ class UpConfig:
 
 
 def check_ports(config: UpConfig) -> None:
-    for host, port, name in (
-        (config.host, config.port, "--port"),
-        ("127.0.0.1", config.nats_port, "--nats-port"),
-    ):
+    for host, port, name in ((config.host, config.port, "--port"), ("127.0.0.1", config.nats_port, "--nats-port")):
         if not is_free(host, port):
             raise SetupError(f"cannot listen on {host}:{port}: is a fleet running already? Choose another {name}")
 

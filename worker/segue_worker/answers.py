@@ -70,10 +70,7 @@ class Answers:
             case calls.Describe():
                 ids = [run.work.id for run in context.slots.runs()]
                 return WorkerStatus(
-                    context.info,
-                    "draining" if context.draining else "ready",
-                    len(ids),
-                    ids[:_LISTED_REQUESTS],
+                    context.info, "draining" if context.draining else "ready", len(ids), ids[:_LISTED_REQUESTS]
                 )
 
     async def _release(self, run: Run, have: int | None) -> Answer:

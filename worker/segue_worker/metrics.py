@@ -55,9 +55,7 @@ class WorkerMetrics(ProcessMetrics):
         self.stale_appends = counter("stale_appends", "Journal appends refused because of a revoke.")
         self.rescues = counter("rescues", "Dead or hung workers whose requests this one took away.")
         self.kv_transfers = counter(
-            "kv_transfers",
-            "KV caches fetched, not fetched, or never collected.",
-            result=("ok", "failed", "expired"),
+            "kv_transfers", "KV caches fetched, not fetched, or never collected.", result=("ok", "failed", "expired")
         )
         self.canaries = counter("canaries", "Health checks of the engine.", result=("ok", "failed"))
         self.first_token = histogram("time_to_first_token", "From the queue to the first token.", _FIRST_TOKEN)

@@ -15,6 +15,8 @@ class Step(Enum):
     """Nobody runs it, and it is cancelled, late or poison."""
     ABANDON = auto()
     """Its claim has expired, and a client may hold output that cannot be continued."""
+    DISOWN = auto()
+    """A hand-off too young for its claim to have expired: no worker sent it, and it must not settle the id."""
     CONFLICT = auto()
     """Another request has this id."""
     JOIN = auto()
@@ -30,9 +32,12 @@ class Step(Enum):
 
 def decide(work: Work, stored: Claim | None, now: float, retention_s: float) -> Step:
     delivery, hand_off = work.delivery, work.envelope.hand_off
-    unclaimed = stored is None or not stored.digest
-    if unclaimed and (hand_off or (delivery.count > 1 and now - delivery.stored_at >= retention_s)):
-        return Step.ABANDON
+    if stored is None or not stored.digest:
+        age_s = now - delivery.stored_at
+        if hand_off:
+            return Step.DISOWN if age_s < retention_s / 2 else Step.ABANDON
+        if delivery.count > 1 and age_s >= retention_s:
+            return Step.ABANDON
     claim = claim_for(work, stored)
     if claim.digest != work.digest:
         return Step.DISCARD if hand_off else Step.CONFLICT

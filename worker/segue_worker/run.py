@@ -327,11 +327,7 @@ class Run:
             raise
         self._stored = stored or self._stored
         claim = self._stored.claim
-        if stored and (claim.state, claim.owner, claim.epoch) == (
-            "running",
-            self._context.info.id,
-            self.stream.epoch,
-        ):
+        if stored and (claim.state, claim.owner, claim.epoch) == ("running", self._context.info.id, self.stream.epoch):
             self.audience.update(claim.listeners)
             if self.audience.waiting and self.stream.live:
                 self.stream.on_sent = self._sent

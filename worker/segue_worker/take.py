@@ -101,9 +101,9 @@ class _Take:
             await self._end(claim, stored.revision, ending)
             return
         if step is Step.CONFLICT:
-            error = RequestError("id_conflict", f"a different request has the id {work.id!r}")
-            for listener in work.envelope.listeners:
-                ledger.replayer.send(listener.subject, [error_frame(work.id, error)])
+            self._refuse(RequestError("id_conflict", f"a different request has the id {work.id!r}"))
+        elif step is Step.DISOWN:
+            self._refuse(RequestError("not_resumable", "no worker has handed off a request with this id"))
         elif step is Step.JOIN:
             present = {(each.subject, each.stream) for each in claim.listeners if claim.state != "finished"}
             for listener in work.envelope.listeners[:1]:
@@ -117,6 +117,11 @@ class _Take:
                 raise Conflict
             ledger.replayer.announce(claim)
         self._broker.queue.ack(self._slot.ack)
+
+    def _refuse(self, error: RequestError) -> None:
+        """Tells this message's sender, and leaves the id's claim as it is."""
+        for listener in self._work.envelope.listeners:
+            self._context.ledger.replayer.send(listener.subject, [error_frame(self._work.id, error)])
 
     async def _end(self, claim: Claim, revision: int, ending: Ending) -> None:
         await self._context.ledger.settle(finished(claim, ending), revision)

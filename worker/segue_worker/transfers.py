@@ -64,13 +64,7 @@ class RemoteKv:
     """The receiving side, as an engine's `KvSource`."""
 
     def __init__(
-        self,
-        broker: Broker,
-        metrics: WorkerMetrics,
-        transfer: Transfer,
-        request_id: str,
-        epoch: int,
-        timeout_s: float,
+        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, request_id: str, epoch: int, timeout_s: float
     ) -> None:
         self._broker = broker
         self._metrics = metrics
