@@ -28,7 +28,8 @@ class _Leg:
     keyed: bool
     queued: Claim | None = None
     admitted: bool = False
-    refused: bool = False
+    sent: bool = False
+    """The broker may have it, even if the router never heard back."""
 
 
 class Relay:
@@ -60,10 +61,11 @@ class Relay:
 
     async def submit(self, follower: Follower) -> None:
         leg = self._legs[follower]
+        leg.sent = True
         try:
             leg.queued = await self._admission.admit(leg.request, self._listener(follower, leg), fresh=not leg.keyed)
         except RequestError:
-            leg.refused = True
+            leg.sent = False
             raise
         leg.admitted = True
 
@@ -73,7 +75,7 @@ class Relay:
         self.healer.followers.discard(follower)
         if others := tuple(each for each in self._followers.pop(follower.id) if each is not follower):
             self._followers[follower.id] = others
-        if not (follower.done or leg.keyed or leg.refused):
+        if leg.sent and not (follower.done or leg.keyed):
             cancel = persist(lambda: self._ledger.cancel(follower.id, leg.queued), within_s=_CANCEL_S)
             self._tasks.spawn(cancel, f"cancelling {follower.id}")
         follower.done = True
@@ -89,7 +91,9 @@ class Relay:
                 follower.receive(frame)
 
     def _listener(self, follower: Follower, leg: _Leg) -> Listener:
-        return Listener(self._subject, leg.stream, follower.count or None, leased=not leg.keyed)
+        # A whole answer can begin in pieces, and one frame at offset 0 would then be dropped as a repeat.
+        stream = leg.stream or follower.count > 0
+        return Listener(self._subject, stream, follower.count or None, leased=not leg.keyed)
 
     async def _attach(self, follower: Follower) -> None:
         leg = self._legs.get(follower)
