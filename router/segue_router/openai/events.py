@@ -6,7 +6,8 @@ reading has its frames dropped, and they are fetched again by offset when it rea
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 
 from aiohttp import web
@@ -87,7 +88,8 @@ class EventStream:
             elif not await wait_for_event(self._changed, keep_alive_s / 2) and not self._wrote:
                 self._write(_KEEP_ALIVE)
         self._transport = None
-        await response.write_eof(self._tail())
+        async with self._patience_for_reader():
+            await response.write_eof(self._tail())
         return response
 
     def _deliver(self, index: int, frame: Frame) -> None:
@@ -135,19 +137,29 @@ class EventStream:
             follower.paused = paused
 
     async def _wait_for_reader(self) -> None:
-        transport = self._transport
-        for _ in range(int(_MAX_UNREAD_S / _POLL_S)):
-            if transport is None or self._error or transport.get_write_buffer_size() < _MAX_UNSENT_BYTES // 4:
-                break
-            await asyncio.sleep(_POLL_S)
-        else:
-            if transport:
-                transport.abort()
-            raise ConnectionResetError("the client stopped reading")
+        async with self._patience_for_reader():
+            while not (self._error or self._can_read_on()):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
         self._pause(False)
         for follower in self.followers:
             if not follower.done:
                 follower.healer.heal(follower)
+
+    def _can_read_on(self) -> bool:
+        # An attach asked for during another would be put off for seconds.
+        if any(follower.healing for follower in self.followers):
+            return False
+        return self._transport is None or self._transport.get_write_buffer_size() < _MAX_UNSENT_BYTES // 4
+
+    @asynccontextmanager
+    async def _patience_for_reader(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_MAX_UNREAD_S):
+                yield
+        except TimeoutError:
+            if transport := self._request.transport:
+                transport.abort()
+            raise ConnectionResetError("the client stopped reading") from None
 
     def _tail(self) -> bytes:
         if self._error:  # A stream that merely ended would look like success.
