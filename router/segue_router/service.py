@@ -67,7 +67,7 @@ class RouterService:
             config.keep_alive_s,
         )
         self._metrics.registry.register(Sampled(backlog.sample))
-        self._metrics.open_requests.set_function(lambda: self._api.open_requests)
+        self._metrics.open_requests.set_function(lambda: len(self._api.busy))
         self._stopping = asyncio.Event()
         self._ready = self._hurried = False
         self._failure: BaseException | None = None
@@ -129,14 +129,22 @@ class RouterService:
             self._broker.bus.publish(message.reply, b"")
 
     async def _drain(self, runner: web.AppRunner) -> None:
-        log.info("draining %d open requests", self._api.open_requests)
-        if runner.server:
-            runner.server.pre_shutdown()  # Closes idle connections now, and the others after their response.
+        busy, connections = self._api.busy, runner.server.connections if runner.server else []
+        log.info("draining %d open requests", len(busy))
+        transports = [each.transport for each in connections if each.transport]
+        # aiohttp's own `pre_shutdown` leaves idle connections open but deaf, and drops bodies that are on their way.
+        for connection in connections:
+            if connection not in busy:
+                connection.force_close()
+
+        def unfinished() -> bool:
+            return bool(busy) or any(transport.get_write_buffer_size() for transport in transports)
+
         if self._ready:
             await self._broker.bus.unsubscribe(self._broker.subjects.routers)
         await self._desk.close(_LAST_WRITES_S)
         deadline = time.monotonic() + self._config.drain_timeout_s
-        while self._api.open_requests and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
+        while unfinished() and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         for call in self._api.calls:
             call.fail(ErrorInfo("unavailable", "the router is shutting down"))

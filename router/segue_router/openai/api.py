@@ -20,8 +20,10 @@ from segue_router.relay import Relay
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.frames import ErrorInfo
 from segue_schemas.records import ModelInfo
+from segue_schemas.request import Request
 
 _BODY_S = 60.0
+_CLIENT_LEFT = 499
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -44,7 +46,8 @@ class OpenAiApi:
         self._key_hashes = [_hash(key) for key in api_keys]
         self._keep_alive_s = keep_alive_s
         self.calls: set[EventStream | WholeAnswer] = set()
-        self.open_requests = 0
+        self.busy: set[web.RequestHandler] = set()
+        """The connections that have a request in progress."""
 
     def add_routes(self, app: web.Application) -> None:
         app.router.add_post("/v1/chat/completions", self._guarded(partial(self._complete, chat=True)))
@@ -55,12 +58,19 @@ class OpenAiApi:
 
     def _guarded(self, handler: _Handler) -> _Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
-            self.open_requests += 1
+            self.busy.add(request.protocol)
+            status = 500
             try:
                 response = await self._answer(request, handler)
+                status = response.status
+            except asyncio.CancelledError:
+                status = _CLIENT_LEFT
+                raise
             finally:
-                self.open_requests -= 1
-            self._metrics.responses.labels(response.status).inc()
+                self.busy.discard(request.protocol)
+                self._metrics.responses.labels(status).inc()
+            if self._obstacle():  # The client's next call should find another router.
+                response.force_close()
             return response
 
         return guarded
@@ -69,9 +79,7 @@ class OpenAiApi:
         if not self._authorized(request):
             return error_response(ErrorInfo("invalid_api_key", "send a valid API key as `Authorization: Bearer KEY`"))
         if obstacle := self._obstacle():
-            response = error_response(ErrorInfo("unavailable", f"this router takes no work: {obstacle}"))
-            response.force_close()
-            return response
+            return error_response(ErrorInfo("unavailable", f"this router takes no work: {obstacle}"))
         try:
             return await handler(request)
         except RequestError as error:
@@ -79,7 +87,7 @@ class OpenAiApi:
         except Unavailable as error:
             return error_response(ErrorInfo("unavailable", str(error)))
         except ConnectionError:
-            return web.Response(status=499)
+            return web.Response(status=_CLIENT_LEFT)
 
     def _authorized(self, request: web.Request) -> bool:
         if not self._key_hashes:
@@ -89,7 +97,11 @@ class OpenAiApi:
 
     async def _complete(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
         body = parse_body(await _read(request), chat=chat)
-        prompts = [await self._admission.check(prompt) for prompt in body.prompts]
+        prompts: list[Request] = []
+        for prompt in body.prompts:
+            if prompts:
+                await asyncio.sleep(0)  # Each check walks the whole schema, and no stream should wait for them all.
+            prompts.append(await self._admission.check(prompt))
         key = request.headers.get("Idempotency-Key")
         unique = _hash(f"{_hash(_bearer(request)).hex()}{key}").hex()[:32] if key else secrets.token_hex(12)
         call_id = f"{'chatcmpl' if chat else 'cmpl'}-{unique}"
