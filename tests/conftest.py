@@ -7,7 +7,7 @@ from segue import Client
 from segue.local.fleet import DEFAULT_MODEL, LocalFleet
 from segue_worker.model import download
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.fleet.load")
 
 from tests.harness import Publisher  # noqa: E402
 

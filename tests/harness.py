@@ -78,8 +78,8 @@ class Heard:
         assert len(self.tokens) >= tokens, self.last
         return self
 
-    async def end(self):
-        await until(lambda: self.last)
+    async def end(self, timeout_s=PATIENCE_S):
+        await until(lambda: self.last, timeout_s)
         return self
 
     def check(self, prompt, max_tokens):

@@ -47,8 +47,7 @@ class Ledger:
         if claim.ending is not None:
             self.replayer.announce(claim)
             self._observer.ended(claim.ending)
-            if claim.transfer:
-                self._broker.workers.tell(claim.transfer.worker, FreeKv(claim.id, claim.epoch))
+            self._free_kv(claim)
             await self.retire(written, claim.message)
         return written
 
@@ -153,6 +152,7 @@ class Ledger:
 
     async def _release(self, stored: Versioned, records: Records, start: int, cause: Cause) -> None:
         owner, epoch = stored.claim.owner, stored.claim.epoch
+        self._free_kv(stored.claim)  # The owner may have died while it was fetching the cache.
         latest: Versioned | None = stored
         while latest and (latest.claim.state, latest.claim.owner, latest.claim.epoch) == ("running", owner, epoch):
             claim = latest.claim
@@ -168,6 +168,10 @@ class Ledger:
                 previous, latest = latest, await self._claims.read(claim.id)
                 if latest and latest.revision <= previous.revision:
                     raise
+
+    def _free_kv(self, claim: Claim) -> None:
+        if claim.transfer:
+            self._broker.workers.tell(claim.transfer.worker, FreeKv(claim.id, claim.transfer.epoch))
 
     async def _poke(self, claim: Claim) -> bool:
         try:

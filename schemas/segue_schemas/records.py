@@ -76,6 +76,7 @@ class Transfer(Struct, frozen=True):
     """Where the next owner can fetch the KV cache."""
 
     worker: str
+    epoch: int
     ticket: bytes
 
 

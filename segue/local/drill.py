@@ -15,7 +15,8 @@ from segue.status import table
 from segue_worker.model import download
 
 STEP_MS = 20
-_TOKENS = 300
+_TOKENS = 200
+_MAX_TOKENS = 4000
 _TIME_LIMIT_S = 90.0
 _THAW_AFTER_S = 3.5
 _COLUMN_S = 0.1
@@ -72,8 +73,11 @@ async def run_drill(model: str, streams: int, nodes: int, say: Callable[[str], N
 async def _inflict(fault: Fault, fleet: LocalFleet, client: Client, streams: int) -> Outcome:
     """Every stream runs on the victim, which is the worst case."""
     flags = ("--sim-prefill-ms-per-1k", fault.prefill_ms_per_1k)
+    began = time.monotonic()
     victim = await fleet.worker(*flags)
-    outcome = Outcome(fault, [Witness(random_prompt(fault.prompt_tokens), _TOKENS) for _ in range(streams)])
+    # On a slow machine too, the streams must outlast the successor's start.
+    tokens = min(_MAX_TOKENS, _TOKENS + int(3000 * (time.monotonic() - began) / STEP_MS))
+    outcome = Outcome(fault, [Witness(random_prompt(fault.prompt_tokens), tokens) for _ in range(streams)])
     following = [asyncio.create_task(witness.follow(client)) for witness in outcome.witnesses]
     try:
         while not all(witness.frames or witness.error for witness in outcome.witnesses):  # noqa: ASYNC110

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from segue.local.nats_binary import find_nats_server
+from segue.local.nats_cluster import form_cluster
 from segue.local.process import Process, free_port
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,6 +60,8 @@ class LocalFleet:
             self.processes.append(self.servers[-1])
             self.urls.append(f"nats://127.0.0.1:{client_port}")
         await asyncio.gather(*(server.ready("/healthz") for server in self.servers))
+        if nodes > 1:
+            await form_cluster(self.servers)
 
     def launch(self, command: str, *arguments: object, port: int = 0) -> Process:
         """Starts `segue worker` or `segue router`, without waiting for it."""

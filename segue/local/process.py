@@ -46,7 +46,7 @@ class Process:
         self.port = port
         self.log = log
         self.host = "127.0.0.1"
-        self._command = command
+        self.command = command
         self._env = env
         self.start()
 
@@ -62,7 +62,7 @@ class Process:
         with self.log.open("ab") if self.log else nullcontext() as output:
             # In a session of its own, so that Ctrl-C reaches only the parent, which stops things in order.
             self._child = subprocess.Popen(
-                self._command,
+                self.command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from segue_schemas.calls import Offer
 from segue_schemas.claims import Versioned
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import Conflict, RequestError, Unavailable
 from segue_schemas.records import Cause, Claim, Ending, Transfer
 from segue_schemas.subjects import Lane, lane_for
 from segue_schemas.tasks import persist, wait_for_event
@@ -246,7 +246,7 @@ class Run:
         if ticket is None:
             return None
         context.transfers.offer(self.stream.id, self.stream.epoch, ticket)
-        return Transfer(context.info.id, ticket)
+        return Transfer(context.info.id, self.stream.epoch, ticket)
 
     def _leave_batch(self) -> None:
         job, batch = self.stream.job, self._context.batch
@@ -275,8 +275,14 @@ class Run:
         lane = lane_for(self.work.priority) if cause == "preempted" else "resume"
         # A NAK puts a message back at the head of its lane. It is also what is left if the store is full.
         in_place = cause in ("revoked", "crash") or (cause == "preempted" and lane == self.work.delivery.lane)
-        if (in_place or not await self._requeue(lane)) and self.slot.ack:
-            self._broker.queue.nak(self.slot.ack)
+        if in_place or not await self._requeue(lane):
+            if self.slot.ack:
+                self._broker.queue.nak(self.slot.ack)
+        elif cause != "prefilled":
+            # It may wait long now, and this lets a cancel take it out of the queue. A taker may be quicker.
+            with suppress(Conflict, Unavailable):
+                claim, revision = self._stored
+                await self._broker.claims.write(replace(claim, message=self._hand_off), revision)
 
     async def _requeue(self, lane: Lane) -> bool:
         stream = self.stream

@@ -169,7 +169,7 @@ class _Take:
             job.prefill_only = job.sampling.json_schema is None or context.batch.engine.resumes_exactly(job.sampling)
         if claim.transfer and context.info.role != "prefill":
             timeout_s = context.settings.transfer_timeout_s
-            job.kv = RemoteKv(self._broker, metrics, claim.transfer, claim.id, claim.epoch - 1, timeout_s)
+            job.kv = RemoteKv(self._broker, metrics, claim.transfer, claim.id, timeout_s)
         if claim.cause is None:
             metrics.prompt_tokens.inc(claim.prompt_tokens)
             metrics.queue_time.observe(self._broker.now() - claim.queued_at)

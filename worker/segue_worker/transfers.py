@@ -64,12 +64,12 @@ class RemoteKv:
     """The receiving side, as an engine's `KvSource`."""
 
     def __init__(
-        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, request_id: str, epoch: int, timeout_s: float
+        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, request_id: str, timeout_s: float
     ) -> None:
         self._broker = broker
         self._metrics = metrics
         self._worker = transfer.worker
-        self._key = request_id, epoch
+        self._key = request_id, transfer.epoch
         self._deadline = broker.now() + timeout_s
         self._open = True
         self.ticket = transfer.ticket

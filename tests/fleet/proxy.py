@@ -1,0 +1,62 @@
+"""A TCP proxy on loopback, for cutting one process off from NATS."""
+
+import asyncio
+from contextlib import suppress
+
+from segue.local.process import free_port
+
+
+class Proxy:
+    def __init__(self, url, rewrite=lambda data: data):
+        """`rewrite` changes what the server sends."""
+        self._target = int(url.rpartition(":")[2])
+        self._port = free_port()
+        self._rewrite = rewrite
+        self._writers, self._pumps = [], []
+        self.passing = asyncio.Event()
+        """While clear, the connection stays open and carries nothing."""
+        self.passing.set()
+        self.withhold = None
+        """When the server sends these bytes, `passing` is cleared and `withheld` is set."""
+        self.withheld = asyncio.Event()
+        self.refusing, self.refused = False, 0
+        self.url = f"nats://127.0.0.1:{self._port}"
+
+    async def __aenter__(self):
+        await self.open()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.cut()
+
+    async def open(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
+
+    async def cut(self):
+        self._server.close()
+        self.passing.set()
+        for writer in self._writers:
+            writer.transport.abort()
+        await asyncio.gather(*self._pumps)
+
+    async def _serve(self, reader, writer):
+        if self.refusing:
+            self.refused += 1
+            writer.close()
+            return
+        self._pumps.append(asyncio.current_task())
+        self._writers.append(writer)
+        up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        self._writers.append(up_writer)
+        await asyncio.gather(self._pump(reader, up_writer, bytes), self._pump(up_reader, writer, self._rewrite))
+
+    async def _pump(self, reader, writer, rewrite):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if self.withhold and self.withhold in data and not self.withheld.is_set():
+                    self.passing.clear()
+                    self.withheld.set()
+                await self.passing.wait()
+                if not writer.is_closing():
+                    writer.write(rewrite(data))
+        writer.close()

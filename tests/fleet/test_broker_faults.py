@@ -1,0 +1,141 @@
+"""Nothing that was accepted is lost when NATS restarts, is away, changes leader or runs out of room."""
+
+import re
+import shutil
+import signal
+
+import pytest
+
+from segue import Client, RequestError
+from tests.fleet.load import Followed
+from tests.fleet.proxy import Proxy
+from tests.harness import Publisher, metric, until, until_metric
+
+FLAGS = ("--sim-step-ms", 20)
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+async def test_streams_outlive_a_broker_restart(fleet, client, tokenizer, how):
+    processes = [await fleet.router(), await fleet.worker(*FLAGS), await fleet.worker(*FLAGS)]
+    streams = await Followed(client, 16, 250).flow()
+    [server] = fleet.servers
+    server.signal(how)
+    await server.exited()
+    for process in processes:
+        await until_metric(process, "segue_nats_connected", 0)
+        assert (await process.get("/readyz"))[0] == 503
+    with pytest.raises(RequestError, match="unavailable"):
+        await client.generate([300], max_tokens=1)
+    server.start()
+    await streams.end_whole(tokenizer)
+    assert streams.migrations == {0}
+    assert [await metric(process, "segue_nats_reconnects_total") for process in processes] == [1, 1, 1]
+
+
+async def test_an_outage_may_outlast_the_librarys_patience(fleet, tokenizer):
+    """The library gives up after 60 attempts. Each connection to this port is dropped, and counted."""
+    async with Proxy(fleet.url) as proxy, Client(fleet.url) as client:
+        await fleet.router()
+        await fleet.worker(*FLAGS, "--nats", ",".join([proxy.url] * 8))
+        streams = await Followed(client, 4, 200).flow()
+        await proxy.cut()
+        proxy.refusing = True
+        await proxy.open()
+        await until(lambda: proxy.refused > 130)
+        proxy.refusing = False
+        await streams.end_whole(tokenizer)
+
+
+async def test_a_frozen_broker_causes_no_takeover(fleet, client, tokenizer):
+    await fleet.router()
+    workers = [await fleet.worker(*FLAGS) for _ in range(2)]
+    streams = await Followed(client, 8, 200).flow()
+    fleet.servers[0].signal(signal.SIGSTOP)
+    await until_metric(workers[0], "segue_nats_connected", 0)
+    fleet.servers[0].signal(signal.SIGCONT)
+    await streams.end_whole(tokenizer)
+    assert streams.migrations == {0}
+
+
+async def test_each_node_of_a_cluster_restarts_under_load(bare_fleet, tokenizer):
+    fleet = bare_fleet
+    await fleet.start_nats(3)
+    await fleet.router()
+    workers = [await fleet.worker(*FLAGS, "--max-concurrency", 64) for _ in range(2)]
+    async with Client(fleet.url) as client:
+        batches = []
+        for server in fleet.servers:
+            batches.append(await Followed(client, 12, 150).flow())
+            server.kill()
+            await batches[-1].flow()
+            server.start()
+            await server.ready("/healthz")
+        for streams in batches:
+            await streams.end_whole(tokenizer)
+    assert sum([await metric(worker, "segue_prompt_tokens_total") for worker in workers]) == 36 * 8
+
+
+async def test_a_leader_election_causes_no_takeover(bare_fleet, tokenizer):
+    fleet, admin = bare_fleet, Publisher()
+    await fleet.start_nats(3)
+    await fleet.router()
+    for _ in range(2):
+        await fleet.worker(*FLAGS)
+    await admin.connect(fleet.url)
+    async with Client(fleet.url) as client:
+        streams = await Followed(client, 12, 300).flow()
+        for store in ("journal", "claims", "queue"):
+            await admin.nc.request(f"$JS.API.STREAM.LEADER.STEPDOWN.segue_{store}", b"", 20)
+            await streams.flow()
+        await streams.end_whole(tokenizer)
+    await admin.nc.close()
+    assert streams.migrations == {0}
+
+
+async def test_a_full_store_refuses_new_work_and_keeps_the_old(bare_fleet, tokenizer):
+    fleet, admin = bare_fleet, Publisher()
+    await fleet.start_nats(jetstream="max_file_store: 4MB")
+    await fleet.router()
+    worker = await fleet.worker(*FLAGS)
+    await admin.connect(fleet.url)
+    jetstream = admin.nc.jetstream()
+    await jetstream.add_stream(name="ballast", subjects=["ballast"])
+    async with Client(fleet.url) as client:
+        streams = await Followed(client, 8, 200).flow()
+        with pytest.raises(Exception, match=r"resources|limits"):
+            for _ in range(20):
+                await jetstream.publish("ballast", bytes(500_000))
+        with pytest.raises(RequestError, match=r"overloaded.*no room"):
+            await client.generate([300], max_tokens=1)
+        await until_metric(worker, "segue_kv_cache_usage_perc", 0)
+        await jetstream.purge_stream("ballast")
+        await streams.end_whole(tokenizer)
+    await admin.nc.close()
+
+
+async def test_the_fleet_recovers_from_a_broker_that_lost_its_disk(fleet, client):
+    await fleet.router()
+    await fleet.worker()
+    [server] = fleet.servers
+    server.kill()
+    shutil.rmtree(fleet.folder / server.name)
+    server.start()
+
+    async def served():
+        try:
+            return await client.generate([300], max_tokens=3)
+        except RequestError:
+            return None
+
+    assert len((await until(served)).token_ids) == 3
+
+
+async def test_replicated_streams_are_refused_on_an_old_server(bare_fleet):
+    await bare_fleet.start_nats(3)
+    async with Proxy(
+        bare_fleet.urls[0], lambda data: re.sub(rb'"version":"[^"]*"', b'"version":"2.10.25"', data)
+    ) as old:
+        worker = bare_fleet.launch("worker", "--nats", old.url)
+        assert await worker.exited() == 1
+    assert "nats-server 2.10.25" in worker.log.read_text()
+    assert "2.10.26 or later" in worker.log.read_text()

@@ -1,0 +1,137 @@
+"""A request error ends one request. Anything else hands every request back and ends the worker."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from segue_worker.engines.sim import FAULT_FATAL, FAULT_REQUEST, FAULT_STALL
+from tests.fleet.load import Streams
+from tests.harness import greedy_tokens, metric, until, until_metric
+
+FAULTS = ("--sim-faults", "--stall-timeout", 3, "--sim-step-ms", 20)
+
+
+async def test_a_request_error_ends_only_that_request(fleet, publisher, tokenizer):
+    worker = await fleet.worker(*FAULTS)
+    others = await Streams(4, 50).start(publisher.enqueue)
+    heard = await (await publisher.enqueue(prompt=[FAULT_REQUEST], max_tokens=50, temperature=0)).end()
+    assert (heard.error, heard.tokens) == ("engine_error", greedy_tokens([FAULT_REQUEST], 3))
+    await others.end_whole(tokenizer)
+    assert await metric(worker, "segue_requests_finished_total", reason="engine_error") == 1
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(FAULT_FATAL, "simulated fatal"), (FAULT_STALL, "engine stalled")])
+async def test_a_fatal_error_hands_everything_back_and_exits_1(fleet, publisher, tokenizer, fault, cause):
+    worker = await fleet.worker(*FAULTS, "--ack-wait", 600)
+    others = await Streams(4, 2000).start(publisher.enqueue)
+    culprit = await publisher.enqueue(prompt=[fault], max_tokens=50)
+    assert await worker.exited() == 1
+    assert cause in worker.log.read_text()
+    successor = await fleet.worker("--sim-step-ms", 0)
+    await others.end_whole(tokenizer)
+    (await culprit.end()).check([fault], 50)
+    assert others.repeats == 0
+    assert await metric(successor, "segue_handoffs_total", cause="fatal") == 5
+
+
+@pytest.mark.parametrize("fault", [FAULT_FATAL, FAULT_STALL])
+async def test_poison_takes_three_workers_and_its_batch_mates_finish(fleet, publisher, tokenizer, fault):
+    worker = await fleet.worker(*FAULTS)
+    others = await Streams(6, 1000).start(publisher.enqueue)
+    poison = await publisher.enqueue(prompt=[fault], max_tokens=50)
+    for _ in range(2):
+        assert await worker.exited() == 1
+        worker = fleet.launch("worker", *FAULTS)
+    assert await worker.exited() == 1
+    assert (await poison.end()).error == "too_many_crashes"
+    last = await fleet.worker("--sim-faults", "--sim-step-ms", 0)
+    await others.end_whole(tokenizer)
+    assert last.exit_status is None
+
+
+async def test_progress_clears_a_requests_crashes(fleet, publisher, tokenizer):
+    worker = await fleet.worker("--sim-step-ms", 10)
+    streams = await Streams(2, 8000).start(publisher.enqueue)
+    for _ in range(4):
+        await streams.reach(len(streams.heard[0].tokens) + 60)
+        worker.kill()
+        worker = await fleet.worker("--sim-step-ms", 10)
+    await fleet.worker("--sim-step-ms", 0)
+    worker.signal(signal.SIGTERM)
+    await streams.end_whole(tokenizer)
+
+
+async def test_a_freeze_longer_than_the_stall_timeout_is_no_stall(fleet, publisher, tokenizer):
+    worker = await fleet.worker("--stall-timeout", 1.5)
+    streams = await Streams(1, 2000).start(publisher.enqueue)
+    worker.signal(signal.SIGSTOP)
+    await fleet.worker("--sim-step-ms", 0)
+    await streams.end_whole(tokenizer)
+    worker.signal(signal.SIGCONT)
+    await until_metric(worker, "segue_num_requests_running", 0)
+    await worker.ready()
+
+
+async def test_the_canary_runs_when_idle_and_stays_out_of_user_metrics(fleet):
+    worker = await fleet.worker("--canary-interval", 0.05)
+
+    async def ran_again():
+        return await metric(worker, "segue_canaries_total", result="ok") >= 3
+
+    await until(ran_again)
+    for name in ("generation_tokens", "prompt_tokens", "requests_finished", "prefix_cache_queries"):
+        assert await metric(worker, f"segue_{name}_total") == 0
+
+
+def worker_with(fleet, sabotage, *flags):
+    """A real worker whose sim engine has been tampered with."""
+    script = f"import time\nfrom segue_worker.engines.sim import *\n{sabotage}\nfrom segue.cli import main\nmain()"
+    worker = fleet.launch("worker", *flags)
+    worker.kill()
+    worker.command = [sys.executable, "-c", script, *worker.command[3:]]
+    worker.start()
+    return worker
+
+
+async def test_a_failing_canary_keeps_a_worker_unready_and_then_ends_it(fleet):
+    refuse = "def refuse(self, job): raise RequestError('engine_error', 'no')\nSimEngine.submit = refuse"
+    worker = worker_with(fleet, refuse, "--canary-interval", 0.1)
+    assert await worker.exited() == 1
+    assert "the canary failed 3 times" in worker.log.read_text()
+    assert "is ready" not in worker.log.read_text()
+
+
+async def test_a_watchdog_ends_a_worker_whose_event_loop_is_blocked(fleet, publisher):
+    block = "submit = SimEngine.submit\n"
+    block += "SimEngine.submit = lambda self, job: submit(self, job) if job.canary else time.sleep(1000)"
+    worker = worker_with(fleet, block, "--stall-timeout", 2)
+    await worker.ready()
+    heard = await publisher.enqueue(prompt=[300], max_tokens=5)
+    assert await worker.exited() == 1
+    assert "event loop has been blocked" in worker.log.read_text()
+    await fleet.worker()
+    (await heard.end()).check([300], 5)
+
+
+async def test_a_slow_load_is_alive_but_not_ready_and_can_be_stopped(fleet):
+    worker = worker_with(fleet, "SimEngine.load = lambda self: time.sleep(1000)")
+    await until(lambda: "loading" in worker.log.read_text())
+    assert [await worker.get(path) for path in ("/healthz", "/readyz")] == [(200, "alive\n"), (503, "loading\n")]
+    worker.signal(signal.SIGTERM)
+    assert await worker.exited() == 0
+
+
+async def test_an_engine_that_never_shuts_down_does_not_hold_the_exit(fleet):
+    worker = worker_with(fleet, "SimEngine.close = lambda self: time.sleep(1000)")
+    await worker.ready()
+    worker.signal(signal.SIGTERM)
+    assert await worker.exited() == 0
+
+
+def test_a_missing_engine_says_what_to_install():
+    command = [sys.executable, "-m", "segue", "worker", "--model", "m", "--engine", "tensorrt-llm"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "`tensorrt-llm` extra" in result.stderr
