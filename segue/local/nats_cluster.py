@@ -1,0 +1,42 @@
+"""Sees a new NATS cluster through its first election."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+from segue.local.process import Process
+from segue_schemas.errors import SetupError
+
+_POLL_S = 0.1
+_POLLS_TO_JOIN = 30
+_ROUNDS = 20
+
+
+async def form_cluster(servers: Sequence[Process]) -> None:
+    """Returns once JetStream counts every server as a member. Each must be named as its `server_name`.
+
+    When servers of 2.10.27 start together, the first leader now and then leaves one out for good. That one passes
+    its health check, but no stream with three replicas can be placed until it restarts.
+    """
+    for _ in range(_ROUNDS):
+        for _ in range(_POLLS_TO_JOIN):
+            members = await _members(servers)
+            if len(members) == len(servers):
+                return
+            await asyncio.sleep(_POLL_S)
+        for server in servers:
+            if members and server.name not in members:
+                server.kill()
+                server.start()
+                await server.ready("/healthz")
+    raise SetupError("the NATS servers did not form a cluster")
+
+
+async def _members(servers: Sequence[Process]) -> set[str]:
+    """As the leader knows them. Empty during an election."""
+    for server in servers:
+        status, body = await server.get("/jsz")
+        group = json.loads(body).get("meta_cluster", {}) if status == 200 else {}
+        if group.get("leader") == server.name:
+            return {server.name, *(peer["name"] for peer in group.get("replicas", []))}
+    return set()
