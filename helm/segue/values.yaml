@@ -181,7 +181,7 @@ nats:
     clientSecret: ""
   builtin:
     # A cluster needs 2.10.26 or later.
-    image: nats:2.10.27-alpine
+    image: nats:2.15.1-alpine
     # 1, 3 or 5. Choose before installing: streams keep the replicas that they were created with.
     replicas: 3
     # The volume of each server, in Gi. JetStream may fill nine tenths of it.
