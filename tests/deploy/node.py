@@ -1,0 +1,181 @@
+"""Does a kubelet's work with plain processes: runs the rendered containers, on loopback.
+
+Commands, variables, files, probes and hooks are the chart's, and the entry point is the Dockerfile's. Only ports,
+cluster DNS names and mount paths are translated.
+"""
+
+import asyncio
+import base64
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from segue.local.nats_binary import find_nats_server
+from segue.local.nats_cluster import form_cluster
+from segue.local.process import Process, free_port
+from tests.deploy.chart import NAMESPACE, Manifests, render, selects
+from tests.deploy.programs import ROOT
+
+_ON_LOOPBACK = {
+    "listenAddress": "127.0.0.1",
+    "router": {"preStopDelay": 0},
+    "worker": {
+        "model": "/model",
+        "servedModelName": "smol",
+        "engine": "sim",
+        "volumes": [{"name": "model", "persistentVolumeClaim": {"claimName": "model"}}],
+        "volumeMounts": [{"name": "model", "mountPath": "/model"}],
+    },
+    "nats": {"builtin": {"replicas": 1, "storage": "1Gi"}},
+}
+
+
+def entrypoint(image):
+    """From the Dockerfile that builds an image such as `segue-router:0.1.0`."""
+    name = image.rpartition("/")[2].partition(":")[0].removeprefix("segue-")
+    text = (ROOT / f"docker/{name}.Dockerfile").read_text()
+    return json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.M)[1])
+
+
+def search_path():
+    folders = (Path(sys.executable).parent, find_nats_server(cluster=True).parent, os.environ["PATH"])
+    return os.pathsep.join(map(str, folders))
+
+
+class Node:
+    def __init__(self, fleet, model_folder):
+        self._fleet = fleet
+        self._claims = {"model": model_folder}
+        self._ports = defaultdict(free_port)
+        self.manifests = Manifests()
+        self.secrets = {}
+        self.pods = []
+
+    def apply(self, *values):
+        self.manifests = render(_ON_LOOPBACK, *values)
+        for secret in self.manifests.of("Secret"):
+            data = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+            self.secrets.setdefault(secret["metadata"]["name"], data)
+
+    async def install(self, *values):
+        """Starts every pod at once, as Helm does, and waits for them. Autoscaled pools stay at zero."""
+        self.apply(*values)
+        for owner in self.manifests.of("StatefulSet", "Deployment"):
+            for _ in range(owner["spec"].get("replicas", 0)):
+                self.start(owner["metadata"]["name"])
+        servers = self.running("segue-nats")
+        for pod in servers:
+            await pod.available()
+        if len(servers) > 1:
+            await form_cluster(servers)
+        for pod in self.pods:
+            await pod.available()
+
+    def start(self, owner, **env):
+        name = f"{owner}-{sum(pod.owner == owner for pod in self.pods)}"
+        pod = Pod(self, owner, name, self._fleet.folder / name, env)
+        self.pods.append(pod)
+        self._fleet.processes.append(pod)
+        return pod
+
+    def running(self, prefix):
+        return [pod for pod in self.pods if pod.owner.startswith(prefix) and pod.exit_status is None]
+
+    def port(self, pod_name, number):
+        return self._ports[pod_name, int(number)]
+
+    def claim(self, name, default):
+        return self._claims.get(name, default)
+
+    def resolve(self, text):
+        """Replaces the DNS names of Services, and of the pods behind headless ones."""
+
+        def address(match):
+            pod_name, service, port = match[1], self.manifests.one("Service", match[2])["spec"], int(match[3])
+            (target,) = [each["targetPort"] for each in service["ports"] if each["port"] == port]
+            if pod_name:
+                assert service["clusterIP"] == "None"
+                assert self.manifests.one("StatefulSet")["spec"]["serviceName"] == match[2]
+                return f"127.0.0.1:{self.port(pod_name, port)}"
+            pod = next(pod for pod in self.running("") if selects(service["selector"], pod.template))
+            return f"127.0.0.1:{pod.ports[target]}"
+
+        text = re.sub(rf"(?:([\w-]+)\.)?([\w-]+)\.{NAMESPACE}\.svc:(\d+)", address, text)
+        assert all(host == "127.0.0.1" for host in re.findall(r"\b(?:nats|tls|http)://(?:[^@\s\"]*@)?([\w.-]+)", text))
+        return text
+
+
+class Pod(Process):
+    def __init__(self, node, owner, name, folder, env):
+        self._node, self.owner, self.name = node, owner, name
+        self.template, self.container = node.manifests.pods()[owner], node.manifests.container(owner)
+        container = self.container
+        self.ports = {each["name"]: node.port(name, each["containerPort"]) for each in container.get("ports", [])}
+        folder.mkdir()
+        self._mount(folder)
+        self.env = {"PATH": search_path(), **env}
+        for variable in container["env"]:
+            self.env[variable["name"]] = self._value(variable)
+        command = container.get("command") or entrypoint(container["image"])
+        line = [self._localize(word) for word in (*command, *container.get("args", []))]
+        probed = self.ports[container["readinessProbe"]["httpGet"]["port"]] if self.ports else 0
+        super().__init__(name, line, probed, folder / "log", self.env)
+
+    async def available(self):
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            await self.ready(self.container[probe]["httpGet"]["path"])
+
+    async def execute(self, *command):
+        """As `kubectl exec`."""
+        line = [self._localize(word) for word in command]
+        result = await asyncio.to_thread(subprocess.run, line, env=self.env, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    async def begin_deletion(self):
+        if hook := self.container.get("lifecycle"):
+            await self.execute(*hook["preStop"]["exec"]["command"])
+        self.signal(signal.SIGTERM)
+
+    def _mount(self, folder):
+        volumes = {each["name"]: each for each in self.template["spec"].get("volumes", [])}
+        mounts = {each["mountPath"]: each["name"] for each in self.container.get("volumeMounts", [])}
+        self._folders = {}
+        for path, name in mounts.items():
+            claim = volumes.get(name, {}).get("persistentVolumeClaim", {}).get("claimName")
+            self._folders[path] = self._node.claim(claim, folder / name)
+            self._folders[path].mkdir(exist_ok=True)
+        for path, name in mounts.items():
+            for file, text in self._files(volumes.get(name, {})).items():
+                (self._folders[path] / file).write_text(text)
+
+    def _files(self, volume):
+        if "configMap" in volume:
+            data = self._node.manifests.one("ConfigMap", volume["configMap"]["name"])["data"]
+            return {name: self._localize(text) for name, text in data.items()}
+        return self._node.secrets[volume["secret"]["secretName"]] if "secret" in volume else {}
+
+    def _value(self, variable):
+        match variable:
+            case {"value": text}:
+                return self._localize(re.sub(r"\$\((\w+)\)", lambda match: self.env.get(match[1], match[0]), text))
+            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+                return self._node.secrets[name][key]
+            case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
+                return self.name
+            case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
+                return str(math.ceil(self.container["resources"]["requests"]["cpu"]))
+        raise ValueError(f"cannot supply {variable}")
+
+    def _localize(self, text):
+        assert "0.0.0.0" not in text
+        text = re.sub(r"(port[=:] ?)(\d+)", lambda match: f"{match[1]}{self._node.port(self.name, match[2])}", text)
+        for_paths = rf'(?<![^="\s])({"|".join(self._folders)})(?![^/"\s])'
+        text = re.sub(for_paths, lambda match: str(self._folders[match[1]]), text) if self._folders else text
+        return self._node.resolve(text)

@@ -1,0 +1,181 @@
+"""What the chart renders."""
+
+import json
+
+import pytest
+import yaml
+
+from segue.cli import serve
+from tests.deploy.chart import CHART, EXAMPLES, example_file, render, selects
+from tests.deploy.programs import call
+
+GKE_SPOT_NOTICE_S = 15
+CLOSE_ENGINE_S = 2
+
+
+def flags(manifests, name):
+    """What the real command line makes of a container's arguments."""
+    command, *arguments = manifests.container(name)["args"]
+    arguments = [each for each in arguments if not each.startswith("--engine-options=")]
+    return getattr(serve, command).make_context(command, arguments).params
+
+
+def variables(manifests, name):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in manifests.container(name)["env"]}
+
+
+@pytest.mark.parametrize("example", [None, *EXAMPLES])
+def test_lint_passes(example):
+    call("helm", "lint", "--strict", CHART, *(["--values", example_file(example)] if example else []))
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_selector_finds_its_own_pods_alone(example):
+    manifests = render(example)
+    for each in manifests.of("Deployment", "StatefulSet", "PodDisruptionBudget", "Service"):
+        selector = each["spec"]["selector"].get("matchLabels", each["spec"]["selector"])
+        found = [name for name, pod in manifests.pods().items() if selects(selector, pod)]
+        assert found == [each["metadata"]["name"].removesuffix("-headless")]
+    assert len(manifests.of("PodDisruptionBudget")) == len(manifests.of("Deployment", "StatefulSet"))
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_routers_declare_the_models_that_workers_serve(example):
+    manifests = render(example)
+    served = {flags(manifests, name)["served_model_name"] for name in manifests.pods() if "-worker-" in name}
+    assert set(flags(manifests, "segue-router")["declared_models"]) == served != set()
+
+
+def test_the_charts_defaults_are_the_command_lines():
+    manifests = render()
+    for name, command, typed in (
+        ("segue-router", serve.router, []),
+        ("segue-worker-default", serve.worker, ["--model=m"]),
+    ):
+        defaults, rendered = command.make_context(name, typed).params, flags(manifests, name)
+        changed = {key for key in defaults if defaults[key] != rendered[key]}
+        assert changed <= {"host", "port", "log_format", "model", "served_model_name", "engine", "declared_models"}
+
+
+def test_the_default_drain_fits_the_shortest_spot_notice():
+    manifests = render("spot-gpus")
+    pod = manifests.pods()["segue-worker-spot"]["spec"]
+    needed_s = flags(manifests, "segue-worker-spot")["drain_timeout_s"] + CLOSE_ENGINE_S
+    assert needed_s < pod["terminationGracePeriodSeconds"] <= GKE_SPOT_NOTICE_S
+    assert "lifecycle" not in pod["containers"][0]
+
+
+def test_grace_periods_follow_the_drain_timeouts():
+    manifests = render({"worker": {"drainTimeout": 100.5}, "router": {"drainTimeout": 600, "preStopDelay": 20}})
+    grace = {name: pod["spec"].get("terminationGracePeriodSeconds") for name, pod in manifests.pods().items()}
+    assert (grace["segue-worker-default"], grace["segue-router"]) == (104, 630)
+    assert manifests.container("segue-router")["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "20"]
+
+
+def test_probes_outlast_a_slow_load_and_the_workers_own_watchdog():
+    manifests = render({"worker": {"startupTimeout": 7201, "stallTimeout": 300}})
+    container = manifests.container("segue-worker-default")
+    startup, liveness = container["startupProbe"], container["livenessProbe"]
+    assert startup["periodSeconds"] * startup["failureThreshold"] >= 7201
+    assert manifests.one("Deployment", "segue-worker-default")["spec"]["progressDeadlineSeconds"] > 7201
+    assert liveness["periodSeconds"] * (liveness["failureThreshold"] - 1) > 300
+    assert liveness["httpGet"]["path"] == "/healthz"
+
+
+def test_a_successor_comes_first_unless_no_gpu_is_spare():
+    rolls = {each["metadata"]["name"]: each["spec"]["strategy"] for each in render("spot-gpus").of("Deployment")}
+    assert rolls["segue-worker-spot"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    assert rolls["segue-worker-steady"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def test_a_pool_overrides_shared_settings_with_empty_ones_too():
+    shared = {"tolerations": [{"operator": "Exists"}], "priorityClassName": "high", "env": {"A": "a", "B": "b"}}
+    own = {"replicas": 0, "tolerations": [], "priorityClassName": "", "env": {"B": 2_000_000}}
+    manifests = render({"worker": shared, "pools": {"own": own, "plain": {}}})
+    assert manifests.one("Deployment", "segue-worker-own")["spec"]["replicas"] == 0
+    assert not manifests.pods()["segue-worker-own"]["spec"].keys() & shared.keys()
+    assert variables(manifests, "segue-worker-own").items() >= {"A": "a", "B": "2000000"}.items()
+    assert variables(manifests, "segue-worker-plain")["B"] == "b"
+    assert manifests.pods()["segue-worker-plain"]["spec"]["priorityClassName"] == "high"
+
+
+def test_large_numbers_reach_the_command_line_whole():
+    assert flags(render({"router": {"maxQueue": 5_000_000}}), "segue-router")["max_queue"] == 5_000_000
+
+
+def test_gpus_are_requested_and_used():
+    manifests = render("disaggregated", {"pools": {"prefill": {"engineOptions": {"pipeline_parallel_size": 2}}}})
+    decode = manifests.container("segue-worker-decode")
+    assert decode["image"] == "registry.example.com/llm/segue-worker-tensorrt-llm:0.1.0"
+    assert decode["resources"] == {"limits": {"nvidia.com/gpu": 4}, "requests": {"cpu": 8, "memory": "96Gi"}}
+    assert flags(manifests, "segue-worker-decode")["tensor_parallel_size"] == 4
+    assert flags(manifests, "segue-worker-prefill")["tensor_parallel_size"] == 1
+    volumes = {each.pop("name"): each for each in manifests.pods()["segue-worker-decode"]["spec"]["volumes"]}
+    mounted = {each["mountPath"]: volumes[each["name"]] for each in decode["volumeMounts"]}
+    env = variables(manifests, "segue-worker-decode")
+    assert mounted["/dev/shm"] == {"emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}
+    assert mounted[env["HF_HOME"]] == {"persistentVolumeClaim": {"claimName": "models"}}
+    assert mounted[env["SEGUE_NATS_CREDS"].removesuffix("/nats.creds")] == {"secret": {"secretName": "nats-creds"}}
+    assert not manifests.of("StatefulSet", "Secret")
+
+
+def test_changed_engine_options_roll_only_their_pool():
+    before = render("spot-gpus").pods()
+    after = render("spot-gpus", {"pools": {"spot": {"engineOptions": {"max_batch_size": 8}}}})
+    assert [name for name, pod in after.pods().items() if pod != before[name]] == ["segue-worker-spot"]
+    options = yaml.safe_load(after.one("ConfigMap", "segue-worker-spot")["data"]["options.yaml"])
+    assert options == {"max_batch_size": 8, "kv_cache_config": {"free_gpu_memory_fraction": 0.85}}
+
+
+def test_keda_owns_the_replicas_and_never_reads_silence_as_no_demand():
+    manifests = render("spot-gpus")
+    scaler = manifests.one("ScaledObject")["spec"]
+    assert "replicas" not in manifests.one("Deployment", scaler["scaleTargetRef"]["name"])["spec"]
+    assert (scaler["minReplicaCount"], scaler["maxReplicaCount"]) == (0, 8)
+    assert scaler["triggers"][0]["metadata"].items() >= {"threshold": "51.2", "ignoreNullValues": "false"}.items()
+
+
+def test_the_ingress_publishes_only_the_api():
+    manifests = render("spot-gpus")
+    (path,) = manifests.one("Ingress")["spec"]["rules"][0]["http"]["paths"]
+    assert path["path"] == "/v1"
+    assert manifests.one("Service", path["backend"]["service"]["name"])["spec"]["ports"][0]["name"] == "http"
+
+
+def test_network_policies_admit_what_the_fleet_needs_and_no_more():
+    manifests = render({"networkPolicy": {"enabled": True, "httpClients": []}})
+    pods, allowed = manifests.pods(), set()
+    for policy in manifests.of("NetworkPolicy"):
+        (target,) = [name for name, pod in pods.items() if selects(policy["spec"]["podSelector"]["matchLabels"], pod)]
+        for rule in policy["spec"]["ingress"]:
+            assert rule["from"], "a rule with no peers admits everyone"
+            port = rule["ports"][0]["port"] if "ports" in rule else "any"
+            for peer in rule["from"]:
+                sources = [name for name, pod in pods.items() if selects(peer["podSelector"]["matchLabels"], pod)]
+                allowed |= {(source, target, port) for source in sources}
+    assert allowed == {
+        ("segue-test", "segue-router", 8000),
+        ("segue-router", "segue-nats", 4222),
+        ("segue-worker-default", "segue-nats", 4222),
+        ("segue-nats", "segue-nats", 6222),
+        ("segue-worker-default", "segue-worker-default", "any"),
+    }
+
+
+def test_long_release_names_give_short_distinct_names():
+    values = {"pools": {"p" * 22: {"autoscaling": {"enabled": True}}}}
+    first, second = (render("spot-gpus", values, release="a" * 52 + last) for last in "bc")
+    names = [{each["metadata"]["name"] for each in manifests} for manifests in (first, second)]
+    assert max(map(len, names[0])) + len("keda-hpa-") <= 63
+    assert not names[0] & names[1]
+
+
+def test_each_release_has_a_dashboard_of_its_own():
+    uids = set()
+    for release in ("segue-a", "segue-b"):
+        (text,) = render("spot-gpus", release=release).one("ConfigMap", f"{release}-dashboard")["data"].values()
+        dashboard = json.loads(text)
+        (fleet,) = [each for each in dashboard["templating"]["list"] if each["name"] == "fleet"]
+        assert fleet["current"]["value"] == release
+        uids.add(dashboard["uid"])
+    assert len(uids) == 2

@@ -1,0 +1,112 @@
+"""Fleets of real processes, started from the rendered containers."""
+
+import json
+
+import pytest
+
+from segue import Client
+from segue_schemas.errors import SetupError
+from tests.deploy.load import load, until_busy
+from tests.deploy.node import entrypoint
+from tests.deploy.programs import make_certificate
+from tests.harness import until
+
+ONE_EACH = {"router": {"replicas": 1}, "worker": {"replicas": 1}}
+API_KEYS = {"router": {"apiKeys": {"existingSecret": "keys"}}}
+
+
+async def helm_test(node):
+    pod = node.start("segue-test")
+    return await pod.exited(60), pod.log.read_text()
+
+
+async def roll(node, name):
+    """Replaces each pod as the Deployment's strategy says, each while it is busy. Gives their exit statuses."""
+    surge = node.manifests.one("Deployment", name)["spec"]["strategy"]["rollingUpdate"]["maxSurge"]
+    old = node.running(name)
+    for pod in old:
+        if surge:
+            await node.start(name).available()
+        await until_busy(pod)
+        await pod.begin_deletion()
+        if not surge:
+            await pod.exited()  # Its successor needs its GPU.
+            await node.start(name).available()
+    return [await pod.exited() for pod in old]
+
+
+@pytest.mark.parametrize(("surge", "workers", "servers"), [(True, 2, 3), (False, 1, 1)], ids=["surge", "no spare GPU"])
+async def test_rolling_every_worker_under_load_loses_nothing(node, connect, tokenizer, surge, workers, servers):
+    pool = {"replicas": workers, "surge": surge, "drainTimeout": 12 if surge else 1, "maxConcurrency": 8}
+    values = {"router": {"replicas": 1}, "worker": pool, "nats": {"builtin": {"replicas": servers}}}
+    await node.install(values)
+    async with connect() as client, load(client, tokenizer, streams=8 * workers) as witnesses:
+        node.apply(values, {"image": {"tag": "next"}})
+        assert await roll(node, "segue-worker-default") == [0] * workers
+    assert any(witness.migrations for witness in witnesses)
+
+
+async def test_a_locked_fleet_passes_its_helm_test_and_keeps_strangers_out(node, connect):
+    node.secrets["keys"] = {"api-keys": "first\nsecond\n"}
+    node.secrets["login"] = {"user": "007", "password": '2k9x $y "#', "route-password": "1e5"}
+    nats = {"auth": {"existingSecret": "login"}, "builtin": {"replicas": 3}}
+    await node.install(ONE_EACH, API_KEYS, {"nats": nats})
+    (router,) = node.running("segue-router")
+    status, output = await helm_test(node)
+    assert (status, output.split()[:2]) == (0, ["smol", "answered"])
+    assert len(json.loads(await router.execute("segue", "status", "--json"))["workers"]) == 1
+    assert json.loads((await node.running("segue-nats")[0].get("/varz"))[1])["max_payload"] == 8 << 20
+
+    node.secrets["keys"] = {"api-keys": "wrong"}
+    status, output = await helm_test(node)
+    assert (status, "status 401" in output) == (1, True)
+    with pytest.raises(SetupError, match="Authorization"):
+        async with Client(node.resolve("nats://segue-nats.llm.svc:4222")):
+            pass
+
+
+async def test_an_empty_key_secret_stops_the_router_and_does_not_open_it(node):
+    node.secrets["keys"] = {"api-keys": ""}
+    node.apply(API_KEYS)
+    router = node.start("segue-router")
+    with pytest.raises(SetupError, match="must not be empty"):
+        await router.ready("/healthz")
+
+
+async def test_an_external_nats_with_a_token_and_mutual_tls(node, bare_fleet):
+    certificate, key = make_certificate(bare_fleet.folder)
+    tls = f'tls {{ cert_file: "{certificate}", key_file: "{key}", ca_file: "{certificate}", verify: true }}'
+    await bare_fleet.start_nats(config=f"{tls}\nauthorization {{ token: sesame }}")
+    node.secrets["ca"] = {"ca.crt": certificate.read_text()}
+    node.secrets["client"] = {"tls.crt": certificate.read_text(), "tls.key": key.read_text()}
+    node.secrets["login"] = {"token": "sesame"}
+    nats = {
+        "url": bare_fleet.url.replace("nats://", "tls://"),
+        "auth": {"type": "token", "existingSecret": "login"},
+        "tls": {"caSecret": "ca", "clientSecret": "client"},
+    }
+    await node.install(ONE_EACH, {"nats": nats, "fleetNamespace": "blue"})
+    assert (await helm_test(node))[0] == 0
+
+
+async def test_the_links_of_a_service_named_segue_do_not_stop_the_pods(node):
+    node.apply()
+    assert not any(pod["spec"]["enableServiceLinks"] for pod in node.manifests.pods().values())
+    links = {"SEGUE_PORT": "tcp://127.0.0.1:1", "SEGUE_SERVICE_HOST": "127.0.0.1", "SEGUE_SERVICE_PORT": "1"}
+    # As in manifests that somebody wrote by hand, where no flag hides the variable.
+    node.manifests.container("segue-worker-default")["args"].remove("--port=8000")
+    node.start("segue-nats")
+    router, worker = node.start("segue-router", **links), node.start("segue-worker-default", **links)
+    await router.available()
+    await until(lambda: "is ready" in worker.log.read_text() or worker.exit_status is not None)
+    assert worker.exit_status is None
+
+
+async def test_sigterm_reaches_the_worker_through_the_gpu_images_shell(node):
+    node.apply()
+    node.manifests.container("segue-worker-default")["command"] = entrypoint("segue-worker-tensorrt-llm")
+    node.start("segue-nats")
+    worker = node.start("segue-worker-default")
+    await worker.available()
+    await worker.begin_deletion()
+    assert await worker.exited() == 0
