@@ -1,0 +1,1 @@
+"""Measures Segue, beside NVIDIA Dynamo where the two can be compared."""

@@ -1,0 +1,1 @@
+"""NVIDIA Dynamo, the system that Segue is compared with."""
