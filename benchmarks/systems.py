@@ -1,0 +1,142 @@
+"""Starts Segue or the peer on loopback: nats-server, one HTTP front end and workers."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+
+import segue_schemas
+import segue_worker
+from benchmarks.workload import MODEL_NAME
+from segue.local.fleet import LocalFleet
+from segue.local.process import Process, free_port
+from segue_schemas.errors import SetupError
+
+_DISCOVERY_S = 60.0
+_PEER_HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
+
+
+@dataclass(frozen=True)
+class Setup:
+    slots: int
+    """Segue's --max-concurrency. The peer's workers have no limit."""
+    step_ms: float = 0.0
+    prefill_ms_per_1k: float = 0.0
+    workers: int = 2
+    nats_nodes: int = 1
+
+
+@dataclass(frozen=True)
+class Deployment:
+    fleet: LocalFleet
+    router: Process
+    workers: list[Process]
+
+    @property
+    def pids(self) -> dict[str, int]:
+        servers = {server.name: server.pid for server in self.fleet.servers}
+        workers = {f"worker-{number}": worker.pid for number, worker in enumerate(self.workers, 1)}
+        return {"router": self.router.pid, **workers, **servers}
+
+
+@dataclass(frozen=True)
+class Segue:
+    model: Path
+    engine_flags: tuple[str, ...] = ("--engine", "sim")
+    name: str = "Segue"
+
+    @asynccontextmanager
+    async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
+        flags = ["--model", self.model, "--served-model-name", MODEL_NAME, "--max-concurrency", setup.slots]
+        flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
+        with LocalFleet() as fleet:
+            await fleet.start_nats(setup.nats_nodes)
+            router = fleet.launch("router")
+            workers = [fleet.launch("worker", *flags, *self.engine_flags) for _ in range(setup.workers)]
+            for process in (router, *workers):
+                await process.ready()
+            yield Deployment(fleet, router, workers)
+
+
+@dataclass(frozen=True)
+class Dynamo:
+    model: Path
+    python: Path
+    tokens_per_message: int = 1
+    stream_timeout_s: int | None = None
+    """How long a worker may be silent before its streams move. Off by default, as in Dynamo."""
+    name: str = "Dynamo"
+
+    @asynccontextmanager
+    async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
+        worker = ["-P", Path(__file__).parent / "peer" / "worker.py", "--model", self.model, "--name", MODEL_NAME]
+        worker += ["--step-ms", str(setup.step_ms), "--prefill-ms-per-1k", str(setup.prefill_ms_per_1k)]
+        worker += ["--tokens-per-message", str(self.tokens_per_message), "--port"]
+        frontend = ["-m", "dynamo.frontend", "--migration-limit", "3", "--http-host", "127.0.0.1", "--http-port"]
+        with LocalFleet() as fleet:
+            await fleet.start_nats()
+            router = self._launch(fleet, "dynamo-frontend", *frontend)
+            workers = [self._launch(fleet, f"dynamo-worker-{number}", *worker) for number in range(setup.workers)]
+            for process in (router, *workers):
+                await process.ready("/health")
+            await _discovered(router, setup.workers)
+            for process in (router, *workers):
+                _require_loopback(process)
+            yield Deployment(fleet, router, workers)
+
+    def _launch(self, fleet: LocalFleet, name: str, *arguments: object) -> Process:
+        """The last argument is the flag that takes the port."""
+        port = free_port()
+        command = [str(each) for each in (self.python, *arguments, port)]
+        fleet.processes.append(Process(name, command, port, fleet.folder / f"{name}.log", self._environment(fleet)))
+        return fleet.processes[-1]
+
+    def _environment(self, fleet: LocalFleet) -> dict[str, str]:
+        sources = {str(Path(package.__path__[0]).parent) for package in (segue_schemas, segue_worker)}
+        timeout = {"DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS": str(self.stream_timeout_s)} if self.stream_timeout_s else {}
+        return {
+            **{name: value for name, value in os.environ.items() if not name.startswith(("DYN_", "NATS_", "OTEL_"))},
+            **dict.fromkeys(_PEER_HOSTS, "127.0.0.1"),  # It picks an outside address otherwise.
+            **timeout,
+            "DYN_DISCOVERY_BACKEND": "file",
+            "DYN_FILE_KV": str(fleet.folder / "discovery"),
+            "DYN_REQUEST_PLANE": "tcp",
+            "DYN_EVENT_PLANE": "nats",  # Its ZMQ plane binds every interface.
+            "NATS_SERVER": fleet.url,
+            "DYN_LOG": "warn",
+            "DYN_SELF_HOST_METADATA": "0",
+            "OTEL_EXPORT_ENABLED": "0",
+            "HF_HUB_OFFLINE": "1",
+            "HOME": str(fleet.folder),
+            "PYTHONPATH": os.pathsep.join(sources),
+        }
+
+
+System = Segue | Dynamo
+
+
+async def running_requests(worker: Process) -> int:
+    _, metrics = await worker.get("/metrics")
+    return round(sum(map(float, re.findall(r"^\w*num_requests_running\S* (\S+)$", metrics, re.M))))
+
+
+async def _discovered(frontend: Process, workers: int) -> None:
+    async with asyncio.timeout(_DISCOVERY_S):
+        while True:
+            (_, health), (_, models) = await frontend.get("/health"), await frontend.get("/v1/models")
+            if len(json.loads(health).get("instances", ())) >= workers and f'"{MODEL_NAME}"' in models:
+                return
+            await asyncio.sleep(0.05)
+
+
+def _require_loopback(process: Process) -> None:
+    for each in psutil.Process(process.pid).net_connections("tcp"):
+        if each.status == psutil.CONN_LISTEN and not ip_address(each.laddr.ip).is_loopback:
+            raise SetupError(f"{process.name} listens on {each.laddr.ip}, not on loopback alone")
