@@ -1,0 +1,22 @@
+"""Every scenario by name, in the order of a full run."""
+
+from collections.abc import Awaitable, Callable
+
+from benchmarks.bench import Bench
+from benchmarks.report import Section
+from benchmarks.scenarios import growth, headline, pauses, profile, real_model, replicas, subscriber
+
+SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
+    "paced": headline.paced,
+    "saturated": headline.saturated,
+    "crowd": headline.crowd,
+    "first-token": headline.first_token,
+    "subscriber": subscriber.subscriber,
+    "growth": growth.growth,
+    "long-prompt": growth.long_prompt,
+    "real-model": real_model.real_model,
+    "replicas": replicas.replicas,
+    "pauses": pauses.pauses,
+    "profile": profile.profile,
+}
+WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses"})
