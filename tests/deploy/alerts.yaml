@@ -1,4 +1,4 @@
-# For `promtool test rules`. Each alert is quiet at the first time and fires at the second.
+# For `promtool test rules`. Each alert is quiet at first, and fires later.
 rule_files: [rules.yaml]
 tests:
   # A router reports for 10 minutes, and after that only another fleet's.
@@ -135,6 +135,7 @@ tests:
       - series: segue_handoffs_total{namespace="llm",fleet="segue",model="m",cause="crash"}
         values: 0 32x39 33+1x30
     alert_rule_test:
+      - {alertname: SegueWorkersCrashing, eval_time: 14m}
       - {alertname: SegueWorkersCrashing, eval_time: 25m}
     promql_expr_test:
       - expr: ALERTS{alertname="SegueWorkersCrashing",alertstate="firing"}

@@ -8,16 +8,17 @@ from tests.harness import PATIENCE_S, metric, until
 
 
 @asynccontextmanager
-async def load(client, tokenizer, streams, tokens=150):
+async def load(client, tokenizer, streams):
     """Keeps so many streams open, then lets them finish and checks every one. Gives the growing list of them."""
     witnesses, over = [], asyncio.Event()
 
-    async def keep_asking():
+    async def keep_asking(tokens):
         while not over.is_set():
             witnesses.append(Witness(random_prompt(32), tokens))
             await witnesses[-1].follow(client)
 
-    tasks = [asyncio.create_task(keep_asking()) for _ in range(streams)]
+    # Of different lengths, so that there is no moment at which all are about to end.
+    tasks = [asyncio.create_task(keep_asking(100 + 7 * index)) for index in range(streams)]
     try:
         yield witnesses
         over.set()
