@@ -8,6 +8,7 @@ import asyncio
 import logging
 from bisect import bisect_right
 from contextlib import suppress
+from enum import Enum, auto
 
 from segue_schemas.claims import Versioned
 from segue_schemas.errors import NoResponders, RequestError, Unavailable, UnknownFormat
@@ -22,12 +23,16 @@ log = logging.getLogger(__name__)
 
 _WATCHED = 2
 _SECOND_IN_LINE_S = 0.5
-_PINGS_FOR_A_HANG = 4
 _RELIST_S = 10.0
-_GONE_S = 0.01
-_GONE_FROM_CLUSTER_S = 0.5
-"""When a server dies, its clients have no responders until they reach another."""
+_DOUBT_S = 0.5
+"""How long "no responders" is doubted on a cluster, where it is also said of a client that is changing servers."""
 _PROMOTE_AFTER_S = 1.0
+
+
+class _Echo(Enum):
+    ANSWER = auto()
+    NOBODY = auto()
+    SILENCE = auto()
 
 
 class Watcher:
@@ -39,7 +44,6 @@ class Watcher:
         self._watches: dict[tuple[int, str], asyncio.Task[None]] = {}
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
-        self._ping_s = context.settings.hang_timeout_s / _PINGS_FOR_A_HANG
 
     async def run(self) -> None:
         await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
@@ -71,17 +75,22 @@ class Watcher:
         self._answered.intersection_update(others)
 
     async def _watch(self, rank: int, worker: str) -> None:
+        interval_s = self._context.settings.probe_interval_s + rank * _SECOND_IN_LINE_S
         while True:
-            try:
-                await self._ping(worker, self._ping_s)
-            except Unavailable:
+            if await self._ping(worker, interval_s / 2) is not _Echo.ANSWER:
                 await asyncio.sleep(rank * _SECOND_IN_LINE_S)
                 await self.investigate(worker)
-            await asyncio.sleep(self._context.settings.probe_interval_s + rank * _SECOND_IN_LINE_S)
+            await asyncio.sleep(interval_s)
 
-    async def _ping(self, worker: str, timeout_s: float) -> None:
-        await self._broker.workers.ping(worker, timeout_s)
+    async def _ping(self, worker: str, timeout_s: float) -> _Echo:
+        try:
+            await self._broker.workers.ping(worker, timeout_s)
+        except NoResponders:
+            return _Echo.NOBODY
+        except Unavailable:
+            return _Echo.SILENCE
         self._answered.add(worker)
+        return _Echo.ANSWER
 
     async def _inquire(self, worker: str) -> bool:
         try:
@@ -93,21 +102,24 @@ class Watcher:
             del self._inquiries[worker]
 
     async def _stays_silent(self, worker: str) -> bool:
-        """Counts failed pings, not time, so that a pause of this process is not blamed on the other."""
-        gone_s = _GONE_FROM_CLUSTER_S if self._broker.bus.clustered else _GONE_S
+        """Pings overlap: a busy worker's answer comes late, and one sent to a dying process is never answered.
+
+        Time is counted in this process's own sleeps, so that its pauses are not blamed on the other.
+        """
+        settings = self._context.settings
         # "No responders" is often wrong just after a subscription, so it is believed only of one who has answered.
-        pause_s = (gone_s if worker in self._answered else _GONE_FROM_CLUSTER_S) / (_PINGS_FOR_A_HANG - 1)
-        for _ in range(_PINGS_FOR_A_HANG - 1):
-            if not self._context.calm:
+        doubt_s = 0 if worker in self._answered and not self._broker.bus.clustered else _DOUBT_S
+        pings: list[asyncio.Task[_Echo]] = []
+        pause_s, silent_s, absent_s = settings.probe_interval_s / 8, 0.0, 0.0
+        while silent_s < settings.hang_timeout_s and absent_s <= doubt_s:
+            pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
+            await asyncio.sleep(pause_s)
+            echoes = [ping.result() for ping in pings if ping.done()]
+            if _Echo.ANSWER in echoes or not self._context.calm:
                 return False
-            try:
-                await self._ping(worker, self._ping_s)
-            except NoResponders:
-                await asyncio.sleep(pause_s)
-            except Unavailable:
-                continue
-            else:
-                return False
+            silent_s += pause_s
+            absent_s += pause_s * (_Echo.NOBODY in echoes)
+            pause_s = min(1.25 * pause_s, 2 * settings.probe_interval_s)
         return True
 
     async def _rescue(self, worker: str) -> bool:
@@ -117,10 +129,8 @@ class Watcher:
         holds = _open_holds(records)
         claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
         # Those reads may have waited out a broker fault, which would explain the silence as well.
-        with suppress(Unavailable):
-            await self._ping(worker, self._ping_s / 2)
-            return False
-        if not self._context.calm:
+        echo = await self._ping(worker, self._context.settings.hang_timeout_s / 8)
+        if echo is _Echo.ANSWER or not self._context.calm:
             return False
         running = {each.claim.id: each for each in claims if each and _runs_on(each, worker)}
         if running:
