@@ -89,6 +89,7 @@ async def serve(flags: argparse.Namespace) -> None:
     kinds = ModelType.Chat | ModelType.Completions
     await register_model(ModelInput.Tokens, kinds, endpoint, flags.model, flags.name, worker_type=WorkerType.Aggregated)
     gc.freeze()  # As Segue's worker does.
+    gc.set_threshold(50_000)
     async with await asyncio.start_server(handler.answer_probe, "127.0.0.1", flags.port), asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(engine.run(handler.report)), tasks.create_task(handler.leave_on(shutdown))]
         await endpoint.serve_endpoint(handler.generate)

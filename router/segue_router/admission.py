@@ -4,12 +4,12 @@ import secrets
 from contextlib import suppress
 
 from msgspec.structs import replace
-from nats.aio.msg import Msg
 
 from segue_router.backlog import Backlog
 from segue_router.catalog import Catalog
 from segue_router.sweeper import Sweeper
 from segue_schemas.broker import Broker
+from segue_schemas.connection import Message
 from segue_schemas.desk import PATIENCE_S
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.ledger import Ledger
@@ -28,7 +28,7 @@ class Admission:
         self._backlog = backlog
         self._sweeper = sweeper
 
-    async def generate(self, message: Msg) -> None:
+    async def generate(self, message: Message) -> None:
         """The NATS front door."""
         check_size(len(message.data), self._broker.bus.max_payload)
         request = decode(message.data, Request)

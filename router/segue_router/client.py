@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack, cast
 
 import msgspec
-from nats.aio.msg import Msg
 
 from segue_router.following import Follower, Healer
-from segue_schemas.bus import DEFAULT_URL, Bus, NatsOptions, is_no_responders
+from segue_schemas.bus import DEFAULT_URL, Bus, NatsOptions
+from segue_schemas.connection import Message
 from segue_schemas.errors import ErrorCode, RequestError, Unavailable
 from segue_schemas.frames import FinishReason, Frame, Usage, decode_frames, error_frame
 from segue_schemas.request import Attach, Cancel
@@ -156,7 +156,7 @@ class Client:
             self._healer.followers.discard(follower)
             del self._calls[subject]
 
-    def _receive(self, message: Msg) -> None:
+    def _receive(self, message: Message) -> None:
         if call := self._calls.get(message.subject):
             call.receive(message)
 
@@ -191,8 +191,8 @@ class _Call:
             attach = Attach(follower.id, follower.count, self._stream)
             self._bus.publish(self._subjects.attach, msgspec.json.encode(attach), self._subject)
 
-    def receive(self, message: Msg) -> None:
-        if is_no_responders(message):
+    def receive(self, message: Message) -> None:
+        if message.status == b"503":
             self._nobody_there()
             return
         for frame in decode_frames(message.data):

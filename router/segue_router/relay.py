@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nats.aio.msg import Msg
-
 from segue_router.admission import Admission
 from segue_router.following import Follower, Healer
 from segue_schemas.broker import Broker
+from segue_schemas.connection import Message
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import Frame, decode_frames, error_frame
 from segue_schemas.ledger import Ledger
@@ -81,7 +80,7 @@ class Relay:
         follower.done = True
         del follower.deliver  # It refers to the call, which refers back.
 
-    def _receive(self, message: Msg) -> None:
+    def _receive(self, message: Message) -> None:
         if message.reply:  # A worker asks whether this router still lives.
             self._broker.bus.publish(message.reply, b"")
             return

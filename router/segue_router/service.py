@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
-from nats.aio.msg import Msg
 
 from segue_router.admission import Admission
 from segue_router.backlog import Backlog
@@ -19,6 +18,7 @@ from segue_router.openai.api import OpenAiApi
 from segue_router.relay import Relay
 from segue_router.sweeper import Sweeper
 from segue_schemas.broker import Broker
+from segue_schemas.connection import Message
 from segue_schemas.desk import Desk
 from segue_schemas.frames import ErrorInfo
 from segue_schemas.ledger import Ledger
@@ -110,6 +110,7 @@ class RouterService:
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
         gc.freeze()
+        gc.set_threshold(50_000)
         self._ready = True
         log.info("router is ready on http://%s:%d", self._config.host, port)
 
@@ -124,7 +125,7 @@ class RouterService:
 
         self._errands.spawn(repair(), "creating missing streams")
 
-    def _present(self, message: Msg) -> None:
+    def _present(self, message: Message) -> None:
         if message.reply:
             self._broker.bus.publish(message.reply, b"")
 

@@ -18,17 +18,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import nats.errors
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_random_exponential
 
+from segue_schemas.connection import Connection, Message, encode_publish
 from segue_schemas.errors import NoResponders, SetupError, Unavailable
 from segue_schemas.tasks import Tasks, wait_for_event
 
 log = logging.getLogger(__name__)
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
-_MAX_OUTBOX_BYTES = 64 << 20
 _HEADER_BYTES = 512
 _LINK_ERRORS = (OSError, nats.errors.Error, TimeoutError)
 
@@ -57,35 +55,24 @@ class NatsOptions:
         return context
 
 
-class _Client(Client):
-    @property
-    def server_info(self) -> dict[str, Any]:
-        return self._server_info
-
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        # The server passes on reply subjects that are not UTF-8, and one of those would end the library's read loop.
-        return Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers, _sid=sid)
-
-
 class Bus:
     def __init__(self, options: NatsOptions, name: str) -> None:
         self._options = options
         self._name = name
         self._urls = [url.strip() for url in options.urls.split(",") if url.strip()]
+        if not self._urls or any(url.startswith(("ws://", "wss://")) for url in self._urls):
+            raise SetupError("give one or more NATS URLs that start with nats:// or tls://")
         self._discovered: list[str] = []
-        self._client = _Client()
+        self._client = Connection()
         self._tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
         self._trouble = asyncio.Event()
-        self._sending = asyncio.Event()
-        self._outbox: list[tuple[str, bytes, str, dict[str, str] | None]] = []
-        self._outbox_bytes = 0
+        self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Msg]] = {}
-        self._subscriptions: dict[str, tuple[Callable[[Msg], None], str]] = {self._replies + "*": (self._answer, "")}
-        self._unsubscribe: dict[str, Callable[[], Any]] = {}
+        self._waiting: dict[str, asyncio.Future[Message]] = {}
+        self._subscriptions: dict[str, tuple[Callable[[Message], None], str]] = {
+            self._replies + "*": (self._answer, "")
+        }
         self.connected = False
         self.reconnects = 0
         self.on_reconnect: list[Callable[[], None]] = []
@@ -120,55 +107,55 @@ class Bus:
     async def flush(self) -> None:
         """Waits, briefly, until the server has what was published so far."""
         with suppress(Unavailable):
-            token = f"{self._replies}{next(self._serial)}"
-            await self._exchange(token, token, b"", "", 1.0, None)
+            await self.request(self.new_inbox(), b"", 1.0)
 
-    async def subscribe(self, subject: str, callback: Callable[[Msg], None], queue: str = "") -> None:
+    async def subscribe(self, subject: str, callback: Callable[[Message], None], queue: str = "") -> None:
         self._subscriptions[subject] = callback, queue
         if self.connected:
             with suppress(*_LINK_ERRORS):  # The next connection subscribes to everything.
                 await self._subscribe(subject)
 
     async def unsubscribe(self, subject: str) -> None:
-        """Stops new messages, after handling those that have arrived."""
         del self._subscriptions[subject]
         if self.connected:
             with suppress(*_LINK_ERRORS):
-                await asyncio.wait_for(self._unsubscribe.pop(subject)(), 1.0)
+                await self._client.stop_listening(subject)
+            await self.flush()
 
     def publish(self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None) -> None:
         if len(data) > self.max_payload > 0:
             log.error("dropped a message of %d bytes, above the broker's max_payload", len(data))
-        elif self.connected and self._outbox_bytes < _MAX_OUTBOX_BYTES:
-            self._outbox.append((subject, data, reply, headers))
-            self._outbox_bytes += len(data) + 100
-            self._sending.set()
+        elif self.connected:
+            if not self._outbox:
+                asyncio.get_running_loop().call_soon(self._send)
+            self._outbox.append(encode_publish(subject, data, reply, headers))
 
-    async def request(self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None) -> Msg:
-        token = f"{self._replies}{next(self._serial)}"
-        return await self._exchange(token, subject, data, token, timeout_s, headers)
-
-    async def _exchange(
-        self, token: str, subject: str, data: bytes, reply: str, timeout_s: float, headers: dict[str, str] | None
-    ) -> Msg:
+    async def request(
+        self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
+    ) -> Message:
         if not self.connected:
             raise Unavailable("not connected to NATS")
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[Msg] = loop.create_future()
+        loop, token = asyncio.get_running_loop(), f"{self._replies}{next(self._serial)}"
+        answer: asyncio.Future[Message] = loop.create_future()
         self._waiting[token] = answer
         timer = loop.call_later(timeout_s, self._give_up, token, "no answer in time")
-        self.publish(subject, data, reply, headers)
+        self.publish(subject, data, token, headers)
         try:
             return await answer
         finally:
             timer.cancel()
             del self._waiting[token]
 
-    def _answer(self, message: Msg) -> None:
+    def _send(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        if outbox:
+            self._client.send(outbox)
+
+    def _answer(self, message: Message) -> None:
         answer = self._waiting.get(message.subject)
         if answer is None or answer.done():
             return
-        if is_no_responders(message):
+        if message.headers and message.status == b"503":
             answer.set_exception(NoResponders("no responders"))
         else:
             answer.set_result(message)
@@ -179,11 +166,9 @@ class Bus:
 
     async def _stay_connected(self) -> None:
         while True:
-            sender = self._tasks.spawn(self._send(self._client), "nats-sender")
-            while self._client.is_connected and not sender.done():
-                await wait_for_event(self._trouble, 0.5)
+            while self._client.is_connected:
+                await wait_for_event(self._trouble, 1.0)
                 self._trouble.clear()
-            sender.cancel()
             log.warning("lost the connection to NATS")
             await self._drop()
             await self._connect(stop_never, first=False)
@@ -192,20 +177,9 @@ class Bus:
             for callback in self.on_reconnect:
                 callback()
 
-    async def _send(self, client: Client) -> None:
-        with suppress(*_LINK_ERRORS):
-            # The library swallows cancellation in places, so this also watches for itself.
-            while client.is_connected:
-                await self._sending.wait()
-                self._sending.clear()
-                outbox, self._outbox, self._outbox_bytes = self._outbox, [], 0
-                for message in outbox:
-                    await client.publish(*message)
-        self._trouble.set()
-
     async def _drop(self) -> None:
         self.connected = False
-        self._outbox, self._outbox_bytes = [], 0
+        self._outbox = []
         for token in self._waiting:
             self._give_up(token, "lost the connection to NATS")
         await self._hang_up()
@@ -243,7 +217,7 @@ class Bus:
 
     async def _connect_to(self, url: str) -> None:
         options = self._options
-        client = self._client = _Client()
+        client = self._client = Connection()
         await client.connect(
             url,
             name=self._name,
@@ -260,8 +234,7 @@ class Bus:
             error_cb=self._on_error,
             closed_cb=self._on_closed,
         )
-        self._unsubscribe.clear()
-        while missing := self._subscriptions.keys() - self._unsubscribe.keys():
+        while missing := self._subscriptions.keys() - client.subjects.keys():
             await self._subscribe(missing.pop())
         # Servers gossip bare addresses, which need this URL's scheme and credentials, and fit no certificate.
         known = urlsplit(url if "://" in url else f"nats://{url}")
@@ -273,14 +246,7 @@ class Bus:
 
     async def _subscribe(self, subject: str) -> None:
         callback, queue = self._subscriptions[subject]
-
-        async def handle(message: Msg) -> None:
-            try:
-                callback(message)
-            except Exception:
-                log.exception("could not handle a message on %s", subject)
-
-        self._unsubscribe[subject] = (await self._client.subscribe(subject, queue, handle)).drain
+        await self._client.listen(subject, queue, callback)
 
     async def _on_error(self, error: Exception) -> None:
         expected = not self.connected or isinstance(error, nats.errors.StaleConnectionError)
@@ -288,10 +254,6 @@ class Bus:
 
     async def _on_closed(self) -> None:
         self._trouble.set()
-
-
-def is_no_responders(message: Msg) -> bool:
-    return message.headers is not None and message.headers.get("Status") == "503"
 
 
 def _is_refusal(error: BaseException) -> bool:

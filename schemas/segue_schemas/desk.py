@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import msgspec
-from nats.aio.msg import Msg
 
 from segue_schemas.broker import Broker
+from segue_schemas.connection import Message
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.frames import error_frame
 from segue_schemas.ledger import Ledger
@@ -37,10 +37,10 @@ class Desk:
         await self.serve(self._broker.subjects.attach, self._attach)
         await self.serve(self._broker.subjects.cancel, self._cancel)
 
-    async def serve(self, subject: str, handler: Callable[[Msg], Awaitable[None]]) -> None:
+    async def serve(self, subject: str, handler: Callable[[Message], Awaitable[None]]) -> None:
         """Calls `handler` for a share of the subject's requests, and turns its errors into error frames."""
 
-        def receive(message: Msg) -> None:
+        def receive(message: Message) -> None:
             try:
                 if message.reply:
                     self._broker.subjects.check_reply(message.reply)
@@ -61,7 +61,7 @@ class Desk:
         await self._calls.wait(timeout_s)
         await self._calls.close()
 
-    async def _answer(self, message: Msg, handler: Callable[[Msg], Awaitable[None]]) -> None:
+    async def _answer(self, message: Message, handler: Callable[[Message], Awaitable[None]]) -> None:
         if self._stand_in:
             with suppress(Unavailable):
                 await self._broker.bus.request(self._broker.subjects.routers, b"", 0.5)
@@ -73,12 +73,12 @@ class Desk:
         except Unavailable as error:
             self._refuse(message, RequestError("unavailable", str(error)))
 
-    def _refuse(self, message: Msg, error: RequestError) -> None:
+    def _refuse(self, message: Message, error: RequestError) -> None:
         if message.reply:
             request_id, _ = salvage(message.data, self._broker.subjects)
             self._ledger.replayer.send(message.reply, [error_frame(request_id or "", error)])
 
-    async def _attach(self, message: Msg) -> None:
+    async def _attach(self, message: Message) -> None:
         call = decode(message.data, Attach)
         if not message.reply:
             return
@@ -90,7 +90,7 @@ class Desk:
                 return
         raise RequestError("not_found", f"no request has the id {call.id!r}, or its result has expired")
 
-    async def _cancel(self, message: Msg) -> None:
+    async def _cancel(self, message: Message) -> None:
         call = decode(message.data, Cancel)
         await persist(lambda: self._ledger.cancel(call.id), within_s=PATIENCE_S)
         if message.reply:

@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
-from nats.aio.msg import Msg
 
 from segue_schemas.bus import Bus
+from segue_schemas.connection import Message
 from segue_schemas.errors import RequestError, StoreFull, Unavailable
 from segue_schemas.jetstream import NS, Missing, Reply, Stored, Stream
 from segue_schemas.records import FORMAT
@@ -103,13 +103,13 @@ class Queue:
         inbox = self._bus.new_inbox()
         endpoint = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{model}_{lane}"
 
-        def receive(message: Msg) -> None:
+        def receive(message: Message) -> None:
             if not message.reply:
-                on_end((message.headers or {}).get("Status") in ("404", "408"))
+                on_end(message.status in (b"404", b"408"))
                 return
             parts = message.reply.split(".")
             count, sequence, _, stored_ns, pending = map(int, parts[4:9] if len(parts) == 9 else parts[6:11])
-            wrapped = message.headers.get(FORMAT_HEADER) if message.headers else None
+            wrapped = _format_in(message.headers)
             on_delivery(
                 Delivery(model, lane, sequence, stored_ns, message.data, wrapped, message.reply, count, pending)
             )
@@ -154,6 +154,9 @@ def _peeked(stored: Stored | None) -> Delivery | None:
     if stored is None:
         return None
     model, lane = stored.subject.split(".")[-2:]
-    header = _STORED_FORMAT.search(stored.hdrs)
-    wrapped = header[1].decode(errors="replace") if header else None
-    return Delivery(model, cast(Lane, lane), stored.seq, stored.stored_ns, stored.data, wrapped)
+    return Delivery(model, cast(Lane, lane), stored.seq, stored.stored_ns, stored.data, _format_in(stored.hdrs))
+
+
+def _format_in(headers: bytes | None) -> str | None:
+    found = _STORED_FORMAT.search(headers or b"")
+    return found[1].decode(errors="replace") if found else None

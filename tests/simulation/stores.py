@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from segue_schemas import connection
+
 
 @dataclass
 class Message:
@@ -16,6 +18,10 @@ class Message:
     at_ns: int
     deliveries: int = 0
     due: float = 0.0
+
+    @property
+    def block(self):
+        return "".join(f"\r\n{name}: {value}" for name, value in self.headers.items()).encode()
 
 
 @dataclass
@@ -112,9 +118,8 @@ class JetStream:
             return fault(10037)
         message = found[0]
         seconds, nanos = divmod(message.at_ns, 10**9)
-        headers = "".join(f"\r\n{name}: {value}" for name, value in message.headers.items()).encode()
         stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{nanos:09}Z", time.gmtime(seconds))
-        data, hdrs = (base64.b64encode(each).decode() for each in (message.data, headers))
+        data, hdrs = (base64.b64encode(each).decode() for each in (message.data, message.block))
         return {"message": {"subject": message.subject, "seq": message.seq, "time": stamp, "data": data, "hdrs": hdrs}}
 
     def _remove(self, stream, seq):
@@ -142,7 +147,7 @@ class JetStream:
         self.dispatch()
         if any(each is pull for each in consumer.pulls):
             consumer.pulls = [each for each in consumer.pulls if each is not pull]
-            self.send(pull.reply, SimpleNamespace(subject=pull.reply, reply="", data=b"", headers={"Status": "408"}))
+            self.send(pull.reply, connection.Message(pull.reply, "", b"", b"NATS/1.0 408"))
 
     def _acknowledge(self, seq, data):
         """An earlier delivery's subject acts on the current one, as on a real server."""
@@ -164,7 +169,7 @@ class JetStream:
             while ready and consumer.pulls:
                 pull, message = consumer.pulls.pop(0), ready[0]
                 numbers = f"{message.deliveries + 1}.{message.seq}.0.{message.at_ns}.{len(ready) - 1}"
-                delivery = SimpleNamespace(**vars(message), reply=f"$JS.ACK.segue_queue.{name}.{numbers}")
+                delivery = connection.Message("", f"$JS.ACK.segue_queue.{name}.{numbers}", message.data, message.block)
                 if self.send(pull.reply, delivery):
                     message.deliveries, message.due = message.deliveries + 1, now + self._ack_wait()
                     ready.pop(0)

@@ -11,6 +11,7 @@ import random
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from segue_schemas.broker import Broker, StoreOptions
 from segue_schemas.errors import Conflict, RequestError, Unavailable
@@ -43,7 +44,7 @@ class Words(dict):
 
 
 class Prompts:
-    vocabulary = Words()
+    vocabulary = SimpleNamespace(texts=Words())
 
     async def prepare(self, request, queued_at):
         return Prepared(request.prompt, sampling_for(request, 100, frozenset()))

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from segue_schemas.records import Output
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.stream import Stream
-from segue_worker.text import Transcript, Vocabulary
+from segue_worker.text import Transcript, Vocabulary, whole_characters
 
 PIECES = [b"a", b"b", b"ab", b"ba", b"aab", b" ", b"", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"\xa0a", b"\xff"]
 EOS = 6
@@ -19,6 +19,7 @@ EOS = 6
 class Pieces(Vocabulary):
     def __init__(self, pieces):
         self.bytes_of = pieces.__getitem__
+        self.texts = [whole_characters(piece) for piece in pieces]
 
 
 def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1):
@@ -86,15 +87,17 @@ def test_min_tokens_counts_from_the_first_token_not_from_the_move():
 
 
 def test_a_move_inside_a_character_keeps_it_whole(tokenizer):
-    tokens, vocabulary = tokenizer.encode("你有点聪明🔥").ids, Vocabulary(tokenizer)
-    assert any(vocabulary[token] is None for token in tokens)
+    tokens, vocabulary = tokenizer.encode("你有点聪明🔥").ids, Vocabulary(tokenizer, tokenizer.get_vocab_size())
+    assert any(vocabulary.texts[token] is None for token in tokens)
     for move in range(len(tokens) + 1):
         assert answer(vocabulary, tokens, Sampling(len(tokens)), moves=[move])[0] == "你有点聪明🔥"
 
 
 def test_every_token_of_a_byte_level_vocabulary_decodes_as_the_library_does(tokenizer):
     tokens = list(range(tokenizer.get_vocab_size()))
-    assert answer(Vocabulary(tokenizer), tokens, Sampling(len(tokens)), frame=200)[0] == tokenizer.decode(tokens)
+    assert answer(Vocabulary(tokenizer, tokenizer.get_vocab_size()), tokens, Sampling(len(tokens)), frame=200)[
+        0
+    ] == tokenizer.decode(tokens)
 
 
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes():
@@ -105,4 +108,7 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes():
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(["</s>"])
     tokens = [3, 1, 0, *(4 + byte for byte in "🔥".encode()), 2, tokenizer.token_to_id("</s>")]
-    assert answer(Vocabulary(tokenizer), tokens, Sampling(len(tokens)), moves=[5])[0] == " ba 🔥 a"
+    assert (
+        answer(Vocabulary(tokenizer, tokenizer.get_vocab_size()), tokens, Sampling(len(tokens)), moves=[5])[0]
+        == " ba 🔥 a"
+    )

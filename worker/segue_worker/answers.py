@@ -4,10 +4,10 @@ import logging
 from collections.abc import Awaitable, Callable
 
 import msgspec
-from nats.aio.msg import Msg
 
 from segue_schemas import calls
 from segue_schemas.calls import Answer, WorkerStatus
+from segue_schemas.connection import Message
 from segue_schemas.records import pack
 from segue_schemas.tasks import Tasks
 from segue_worker.context import Context
@@ -27,7 +27,7 @@ class Answers:
         self._tasks = tasks
         self._drain = drain
 
-    def receive(self, message: Msg) -> None:
+    def receive(self, message: Message) -> None:
         if not message.data:
             self._reply(message, b"")
             return
@@ -85,9 +85,9 @@ class Answers:
         await run.closed.wait()
         return Answer(False)
 
-    async def _reply_later(self, message: Msg, answer: Awaitable[Answer]) -> None:
+    async def _reply_later(self, message: Message, answer: Awaitable[Answer]) -> None:
         self._reply(message, pack(await answer))
 
-    def _reply(self, message: Msg, data: bytes) -> None:
+    def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
             self._context.broker.bus.publish(message.reply, data)

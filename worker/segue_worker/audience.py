@@ -1,5 +1,7 @@
 """Which reply subjects a running stream feeds, and how one that comes late catches up."""
 
+import sys
+
 from msgspec.structs import replace
 
 from segue_schemas.records import Claim, Listener
@@ -42,7 +44,7 @@ class Audience:
                     continue
                 self._send(listener, listener.owed_from)
                 self._served.add(listener)
-            self._stream.routes.append(listener.subject)
+            self._stream.routes.append(sys.intern(listener.subject))
 
     def for_claim(self) -> tuple[Listener, ...]:
         return tuple(replace(each, owed_from=None) if each in self._served else each for each in self._listeners)

@@ -18,6 +18,8 @@ from segue_worker.engines.base import Sampling
 from segue_worker.model import Model, read_json
 from segue_worker.text import Vocabulary
 
+_SIM_VOCABULARY = 30256
+"""The sim engine draws ids below this, whatever the model."""
 _INLINE_CHARS = 2000
 """Longer texts are tokenized on a thread, so that they hold up no stream."""
 
@@ -42,7 +44,7 @@ class Prompts:
         self._template = _load_template(model, config)
         self._special = {name: _content(value) for name, value in config.items() if name.endswith("_token") and value}
         self._threads = ThreadPoolExecutor(2, "tokenizer")
-        self.vocabulary = Vocabulary(self._tokenizer)
+        self.vocabulary = Vocabulary(self._tokenizer, max(model.vocab_size, _SIM_VOCABULARY))
 
     async def prepare(self, request: Request, queued_at: float) -> Prepared:
         model = self._model

@@ -76,6 +76,7 @@ class WorkerService:
     async def _serve(self, worker: Worker) -> int:
         # Tokenizer, model and libraries live for ever, so the collector need not keep visiting them.
         gc.freeze()
+        gc.set_threshold(50_000)
         async with asyncio.TaskGroup() as tasks:
             guard = tasks.create_task(guard_event_loop(self._config.settings.stall_timeout_s), name="watchdog")
             await worker.run()

@@ -51,8 +51,9 @@ class Stream:
     def cut(self) -> Entry | None:
         """Makes a frame of the new tokens. A last frame is not returned: it goes out after the claim is finished."""
         job, output = self.job, self.output
-        tokens = job.tokens[:MAX_FRAME_TOKENS]
-        del job.tokens[:MAX_FRAME_TOKENS]
+        tokens, job.tokens = job.tokens, []
+        if len(tokens) > MAX_FRAME_TOKENS:
+            tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
         offset = len(output.tokens)
         pieces = self.transcript.feed(tokens)
         if pieces:

@@ -25,7 +25,7 @@ from segue_worker.watcher import Watcher
 log = logging.getLogger(__name__)
 
 _WARM_UP_ROUNDS = 3
-_CUTOVERS_AT_ONCE = 16
+_CUTOVERS_AT_ONCE = 8
 """Few enough that each is quick. The rest lose nothing by waiting, as their owner goes on generating."""
 _LOOK_AGAIN_S = 0.25
 _LEAVE_FOR_OTHERS_S = 0.5
@@ -36,7 +36,7 @@ class Taker:
     def __init__(self, context: Context, watcher: Watcher) -> None:
         self.context = context
         self.watcher = watcher
-        self.cutovers = asyncio.Semaphore(_CUTOVERS_AT_ONCE)
+        self.cutovers = asyncio.Semaphore(max(_CUTOVERS_AT_ONCE, context.slots.capacity // 16))
 
     async def claim(self, slot: Slot) -> Run | None:
         """The request's run, if this worker has become its owner."""

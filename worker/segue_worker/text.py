@@ -17,31 +17,24 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def _byte_level_alphabet() -> dict[int, int]:
     """Byte-level vocabularies write printable bytes as themselves and the rest as characters from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)).difference(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {byte: byte for byte in printable} | {256 + index: byte for index, byte in enumerate(others)}
 
 
-class Vocabulary(dict[int, str | None]):
-    """Each token's text, worked out on first use. None for a token that holds only part of a character."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         decoder = json.dumps(json.loads(tokenizer.to_str())["decoder"])
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in decoder else {}
         self._byte_fallback = '"ByteFallback"' in decoder
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
-
-    def __missing__(self, token: int) -> str | None:
-        try:
-            text: str | None = self.bytes_of(token).decode()
-        except UnicodeDecodeError:
-            text = None
-        self[token] = text
-        return text
+        self._anchor_text = tokenizer.decode(self._anchor)
+        self.texts = [whole_characters(self.bytes_of(token)) for token in range(size)]
+        """Each token's text. None for a token that holds only part of a character."""
 
     def bytes_of(self, token: int) -> bytes:
         name = self._tokenizer.id_to_token(token)
@@ -49,17 +42,21 @@ class Vocabulary(dict[int, str | None]):
             return b""
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
-        if self._alphabet and all(character in self._alphabet for character in name):
-            return bytes(self._alphabet[character] for character in name)
+        if self._alphabet and token not in self._added:
+            return str(name).translate(self._alphabet).encode("latin-1", "replace")
         # Other decoders strip a space at the start of a text, so the token is decoded behind another.
-        before = self._tokenizer.decode(self._anchor)
-        return str(self._tokenizer.decode([*self._anchor, token])).removeprefix(before).encode()
+        return str(self._tokenizer.decode([*self._anchor, token])).removeprefix(self._anchor_text).encode()
+
+
+def whole_characters(data: bytes) -> str | None:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None
 
 
 class Transcript:
     """One answer's text. It holds back half a character, and whatever may be the start of a stop string."""
-
-    __slots__ = ("_count", "_held", "_partial", "_sampling", "_stops", "_utf8", "_vocabulary", "reason")
 
     def __init__(self, vocabulary: Vocabulary, sampling: Sampling, stops: list[str]) -> None:
         self._vocabulary = vocabulary
@@ -69,23 +66,23 @@ class Transcript:
         self._partial = False
         self._held = ""
         self._count = 0
+        self._text_of = vocabulary.texts.__getitem__
+        self._stop_ids = sampling.stop_token_ids or None
+        self._plain_below = 0 if stops else sampling.max_tokens
+        """Below this count, a token that is no stop token simply frees its own text."""
         self.reason: FinishReason | None = None
 
     def feed(self, tokens: list[int]) -> list[str]:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
-        sampling = self._sampling
         count = self._count + len(tokens)
-        if count < sampling.max_tokens and not (self._stops or self._partial or self.reason):
-            texts = list(map(self._vocabulary.__getitem__, tokens))
-            if None not in texts and sampling.stop_token_ids.isdisjoint(tokens):
+        if count < self._plain_below and not (self._partial or self.reason):
+            texts = list(map(self._text_of, tokens))
+            if None not in texts and (self._stop_ids is None or self._stop_ids.isdisjoint(tokens)):
                 self._count = count
                 return texts  # type: ignore[return-value]
-        pieces = []
-        for token in tokens:
-            if self.reason:
-                break
-            pieces.append(self._step(token))
-        return pieces
+            if len(tokens) > 2:  # Most of a long frame is still plain.
+                return self.feed(tokens[: len(tokens) // 2]) + self.feed(tokens[len(tokens) // 2 :])
+        return [self._step(token) for token in tokens if not self.reason]
 
     def flush(self) -> str:
         """What is still held back when the answer ends."""
@@ -99,7 +96,7 @@ class Transcript:
             return ""
         if self._count >= self._sampling.max_tokens:
             self.reason = "length"
-        text = self._vocabulary[token]
+        text = self._text_of(token)
         if text is None or self._partial:
             text = self._utf8.decode(self._vocabulary.bytes_of(token))
             self._partial = bool(self._utf8.getstate()[0])

@@ -7,7 +7,7 @@ and what the engine makes meanwhile joins the next.
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ from segue_worker.stream import Stream
 
 log = logging.getLogger(__name__)
 
-_ENTRY_BYTES = 64
+_ENTRY_BYTES = 192
 _TOKEN_BYTES = 8
 _HOLD_BYTES = 640
 
@@ -96,7 +96,7 @@ class JournalWriter:
             if entry := stream.cut():
                 text = "".join(entry.pieces)
                 staged.append((stream, entry, text))
-                room -= _ENTRY_BYTES + len(entry.id) + _TOKEN_BYTES * len(entry.tokens) + 4 * len(text)
+                room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(text)
                 if job.tokens:
                     changed[job] = None
                 if room <= 0:
@@ -170,7 +170,8 @@ class JournalWriter:
     def _publish(self, staged: Staged) -> None:
         now, tokens = self.written_at, 0
         messages: defaultdict[str, list[Frame]] = defaultdict(list)
-        last_spoke, watched = [], []
+        last_spoke: defaultdict[float, int] = defaultdict(int)
+        watched = []
         for stream, entry, text in staged:
             if not stream.live:
                 continue
@@ -179,7 +180,7 @@ class JournalWriter:
                 messages[subject].append(frame)
             tokens += len(entry.tokens)
             stream.sent = entry.offset + len(entry.tokens)
-            last_spoke.append(stream.spoke_at)
+            last_spoke[stream.spoke_at] += 1
             stream.spoke_at = now
             if stream.on_sent:
                 watched.append(stream.on_sent)
@@ -188,7 +189,7 @@ class JournalWriter:
         for callback in watched:
             callback()
         self._metrics.generation_tokens.inc(tokens)
-        for spoke_at, frames_sent in Counter(last_spoke).items():
+        for spoke_at, frames_sent in last_spoke.items():
             if spoke_at:
                 self._metrics.inter_token.observe(now - spoke_at, frames_sent)
 

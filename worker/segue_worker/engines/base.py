@@ -70,7 +70,7 @@ class Job:
     """The cache for all of the context but the last token of `prefix`. If it cannot be had, recompute."""
 
     tokens: list[int] = field(default_factory=list)
-    """New tokens, a stop token included. The engine appends; the worker may empty the list at any time."""
+    """New tokens, a stop token included. The engine appends; the worker may put another list here at any time."""
     done: bool = False
     """Set with the last token (budget, stop token, complete grammar, `prefill_only`) or with `error`."""
     error: RequestError | None = None

@@ -8,8 +8,8 @@ import math
 import random
 import secrets
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
@@ -52,6 +52,9 @@ class _Sequence:
     plain: bool
     """Greedy, and only its budget can end it."""
     ready_at: float = 0.0
+    cached: int = 0
+    blocks: dict[int, int] = field(default_factory=dict)
+    """Those of its context, until they are in the cache."""
 
 
 class SimEngine:
@@ -62,7 +65,8 @@ class SimEngine:
         self._running: dict[Job, _Sequence] = {}
         self._fetches: dict[Job, asyncio.Task[None]] = {}
         self._held: dict[bytes, int] = {}
-        self._cache: OrderedDict[int, None] = OrderedDict()
+        self._cache: OrderedDict[int, int] = OrderedDict()
+        """By the hash of a context that ends with a whole block, its state."""
         self._stats = EngineStats()
         self._work = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -89,7 +93,8 @@ class SimEngine:
         made = len(job.prefix)
         plain = sampling.temperature == 0 and not sampling.stop_token_ids and not self._fault_of(job)
         limit = made + 1 if job.prefill_only else sampling.max_tokens
-        sequence = self._waiting[job] = _Sequence(job, fold(job.prefix, fold(job.prompt)), made, limit, plain)
+        sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain)
+        self._read_context(sequence)
         if not job.canary:
             self._stats.context_tokens += len(job.prompt) + made
         if job.kv is None:
@@ -144,9 +149,10 @@ class SimEngine:
     def _admit(self, now: float) -> None:
         for sequence in [sequence for sequence in self._waiting.values() if sequence.ready_at <= now]:
             self._running[sequence.job] = self._waiting.pop(sequence.job)
-            for block in self._blocks(sequence.job):
-                self._cache[block] = None
+            self._cache.update(sequence.blocks)
+            for block in sequence.blocks:
                 self._cache.move_to_end(block)
+            sequence.blocks = {}
         while len(self._cache) > _CACHE_BLOCKS:
             self._cache.popitem(last=False)
 
@@ -196,8 +202,7 @@ class SimEngine:
         return first if self._options.sim_faults and FAULT_REQUEST <= first <= FAULT_STALL else 0
 
     def _prefill(self, sequence: _Sequence) -> None:
-        job = sequence.job
-        cached = _BLOCK_TOKENS * sum(block in self._cache for block in self._blocks(job))
+        job, cached = sequence.job, sequence.cached
         missing = len(job.prompt) + len(job.prefix) - cached
         delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
         sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
@@ -205,14 +210,17 @@ class SimEngine:
             self._stats.cached_tokens += cached
             self._stats.prefilled_tokens += missing
 
-    def _blocks(self, job: Job) -> Iterator[int]:
-        """A hash for each whole block of the context and all before it. A free prefill needs no cache."""
-        if job.canary or not self._options.sim_prefill_ms_per_1k:
-            return
-        context, block = job.prompt + job.prefix, 0
-        for end in range(_BLOCK_TOKENS, len(context) + 1, _BLOCK_TOKENS):
-            block = hash((block, *context[end - _BLOCK_TOKENS : end]))
-            yield block
+    def _read_context(self, sequence: _Sequence) -> None:
+        """Finds the state, and how much of the context is cached. A free prefill needs no cache."""
+        job = sequence.job
+        context, block, state, done = job.prompt + job.prefix, 0, 0, 0
+        if self._options.sim_prefill_ms_per_1k and not job.canary:
+            for tokens in zip(*[iter(context)] * _BLOCK_TOKENS, strict=False):
+                block, done = hash((block, tokens)), done + _BLOCK_TOKENS
+                known = self._cache.get(block)
+                sequence.cached += _BLOCK_TOKENS * (known is not None)
+                state = sequence.blocks[block] = fold(tokens, state) if known is None else known
+        sequence.state = fold(context[done:], state)
 
     async def _fetch(self, sequence: _Sequence, source: KvSource) -> None:
         offset, used = 0, True
