@@ -37,6 +37,15 @@ class Journals:
         stored = await self._stream.next(self._subjects.journal(worker), 1)
         return stored.seq if stored else 0
 
+    async def read_needed(self, worker: str) -> Records:
+        """From the oldest record that the worker's claims and holds need, to the end."""
+        last = await self._stream.last(self._subjects.journal(worker))
+        if last is None:
+            return {}
+        return await self.read(
+            worker, unpack(last.data, JournalRecord).needed_from or await self.start(worker), last.seq
+        )
+
     async def read(self, worker: str, first: int, last: int) -> Records:
         """The records from `first` to `last`, which must name a record that was stored.
 

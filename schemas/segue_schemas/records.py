@@ -152,6 +152,8 @@ class JournalRecord(Record, frozen=True):
     number: int = 0
     """Counts the owner's appends from 1, so that it can recognise one whose answer was lost. 0 in a revoke."""
     at: float = 0.0
+    needed_from: int = 0
+    """No claim or hold of the owner's needs an earlier record. Trimming lags behind this."""
     entries: list[Entry] = []
     holds: list[Hold] = []
     drops: list[int] = []

@@ -113,11 +113,15 @@ async def test_another_revision_does_not_continue_a_prefix(fleet, publisher, mod
     assert await metric(new, "segue_generation_tokens_total") == 0
 
 
-async def test_a_long_generation_is_delivered_once_and_its_journal_stays_short(fleet, publisher, tokenizer):
+async def test_a_long_generation_is_delivered_once_and_its_journal_is_trimmed(fleet, publisher, tokenizer):
     await fleet.worker("--ack-wait", 1, "--sim-step-ms", 2)
     streams = await Streams(1, 5000).start(publisher.enqueue, 4900)
-    assert await publisher.stored("journal") < 2500
     await streams.end_whole(tokenizer)
+
+    async def trimmed():
+        return await publisher.stored("journal") < 10
+
+    await until(trimmed)
     assert (await publisher.nc.jetstream().consumer_info("segue_queue", "smol_normal")).delivered.consumer_seq == 1
 
 

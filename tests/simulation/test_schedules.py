@@ -90,7 +90,7 @@ MUTANTS = {
         "with_journal(claim, records) or claim",
     ),
     "11: trimming ignores the claims' positions": (
-        (Upkeep, "trim_journal"),
+        (Upkeep, "tend_slots"),
         "if slot.id)",
         "if False)",
     ),

@@ -34,7 +34,7 @@ from tests.simulation.promises import Story, Violation
 RETENTION_S = 60.0
 MODEL = ModelInfo(FORMAT, "m")
 SETTINGS = {"hang_timeout_s": 0.8, "probe_interval_s": 0.2, "calm_after_reconnect_s": 0.5, "preempt_poll_s": 0.3}
-SETTINGS |= {"pull_s": 1.5, "tick_s": 0.4, "checkpoint_records": 5, "progress_tokens": 3}
+SETTINGS |= {"pull_s": 1.5, "tick_s": 0.4, "trim_s": 0.5, "checkpoint_records": 5, "progress_tokens": 3}
 FAULTS = ("kill", "freeze", "drain", "hurry", "fatal", "cut", "evict", "purge", "blackout")
 
 

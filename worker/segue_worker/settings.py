@@ -21,6 +21,7 @@ class Settings:
     """Shorter than `hang_timeout_s`, so that a frozen worker's pulls are gone when its requests are redelivered."""
     preempt_poll_s: float = 0.1
     tick_s: float = 1.0
+    trim_s: float = 10.0
     checkpoint_records: int = 256
     """A takeover reads the journal from the checkpoint on, so checkpoints go by its length."""
     checkpoint_s: float = 15.0

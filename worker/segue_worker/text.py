@@ -77,7 +77,7 @@ class Transcript:
         count = self._count + len(tokens)
         if count < self._plain_below and not (self._partial or self.reason):
             texts = list(map(self._text_of, tokens))
-            if None not in texts and (self._stop_ids is None or self._stop_ids.isdisjoint(tokens)):
+            if all(texts) and (self._stop_ids is None or self._stop_ids.isdisjoint(tokens)):
                 self._count = count
                 return texts  # type: ignore[return-value]
             if len(tokens) > 2:  # Most of a long frame is still plain.

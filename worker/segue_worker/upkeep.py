@@ -30,6 +30,8 @@ class Upkeep:
             now = self._broker.now()
             for slot in self._context.slots:
                 self._tend(slot, now)
+            pinned = (slot.position for slot in self._context.slots if slot.id)
+            writer.needed_from = min(pinned, default=writer.position)
             if now - writer.written_at >= 4 * self._checkpoint_s:
                 writer.touch()  # An idle worker's last record must not age out.
 
@@ -48,10 +50,11 @@ class Upkeep:
             slot.run.hand_off()
 
     async def trim_journal(self) -> None:
+        """Seldom, as a purge holds up every worker's appends for some milliseconds."""
         context, trimmed = self._context, 0
         while True:
-            await asyncio.sleep(context.settings.tick_s)
-            keep_from = min((slot.position for slot in context.slots if slot.id), default=context.writer.position)
+            await asyncio.sleep(context.settings.trim_s)
+            keep_from = context.writer.needed_from
             if keep_from > trimmed:
                 with suppress(Unavailable):
                     await self._broker.journals.trim(context.info.id, keep_from)

@@ -124,8 +124,7 @@ class Watcher:
 
     async def _rescue(self, worker: str) -> bool:
         broker = self._broker
-        start, end = await asyncio.gather(broker.journals.start(worker), broker.journals.end(worker))
-        records = await broker.journals.read(worker, start, end) if start else {}
+        records = await broker.journals.read_needed(worker)
         holds = _open_holds(records)
         claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
         # Those reads may have waited out a broker fault, which would explain the silence as well.

@@ -45,7 +45,7 @@ class JournalWriter:
         self._must_write = True
         self.position = 0
         """The last record that is known to be in the journal."""
-        self.count = 0
+        self.count = self.needed_from = 0
         self.written_at = 0.0
         self.anchored = asyncio.Event()
         """Set while there is a record for claims to name."""
@@ -110,8 +110,8 @@ class JournalWriter:
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False
         self.count += 1
-        started = self._broker.now()
-        self._record = JournalRecord(FORMAT, self.count, started, [each[1] for each in staged], holds, drops)
+        started, entries = self._broker.now(), [each[1] for each in staged]
+        self._record = JournalRecord(FORMAT, self.count, started, self.needed_from, entries, holds, drops)
         await persist(self._append)
         self.written_at = self._broker.now()
         self._metrics.append_time.observe(self.written_at - started)

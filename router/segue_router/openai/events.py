@@ -44,6 +44,36 @@ class Cursor:
         return f"id: {'.'.join(marks)}{'.u' * self.past_usage}\n".encode()
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # They leave in one packet with the first event.
+
+
+class _Choice:
+    """The short cut for a choice's ordinary events. It touches little memory, as that is most of a token's cost."""
+
+    __slots__ = ("overhead", "room", "slow_way", "template", "write")
+    write: Callable[[bytes], None]
+
+    def __init__(self, before: bytes, after: bytes, slow_way: Callable[[Frame], None]) -> None:
+        self.template = b"%x\r\n" + before.replace(b"%", b"%%") + b"%b" + after + b"\r\n"
+        self.overhead = len(before) + len(after)
+        self.slow_way = slow_way
+        self.room = 0
+        """How many bytes may go the short way before `EventStream` looks at the socket again."""
+
+    def deliver(self, frame: Frame) -> None:
+        if self.room <= 0 or frame.finish_reason or not frame.text:
+            self.slow_way(frame)
+            return
+        text = encode(frame.text)
+        size = self.overhead + len(text)
+        self.room -= size
+        try:
+            self.write(self.template % (size, text))
+        except RuntimeError:  # The socket has closed, and the call is about to be cancelled.
+            self.room = 0
+
+
 class EventStream:
     def __init__(self, request: web.Request, shapes: Format, cursor: Cursor, *, keyed: bool, usage: bool) -> None:
         self.followers: list[Follower] = []
@@ -52,81 +82,99 @@ class EventStream:
         self._cursor = cursor
         self._keyed = keyed
         self._usage = usage
-        self._templates = [shapes.around_text(index) for index in range(len(cursor.counts))]
+        self._choices: dict[int, _Choice] = {}
         self._endings: dict[int, Frame] = {}
         self._error: ErrorInfo | None = None
         self._changed = asyncio.Event()
         self._transport: asyncio.Transport | None = None
         self._chunked = request.version >= (1, 1)
-        self._early: list[bytes] = []
-        self._unsent = 0
-        self._wrote = False
+        self._held: list[bytes] = []
+        """Events that come before the headers have left, or wait for the tail."""
+        self._held_bytes = self._writes = 0
         self._blocked = False
 
     def receiver(self, index: int) -> Callable[[Frame], None]:
-        return partial(self._deliver, index)
+        choice = self._choices[index] = _Choice(*self._shapes.around_text(index), partial(self._deliver, index))
+        return choice.deliver
 
     def fail(self, error: ErrorInfo) -> None:
         self._error = self._error or error
         self._changed.set()
 
     async def respond(self, headers: dict[str, str], keep_alive_s: float) -> web.StreamResponse:
-        # The status waits for the first frame, so that a worker's refusal can still be a 400.
-        await wait_for_event(self._changed, keep_alive_s)
-        if self._error and not self._early:
-            return error_response(self._error)
-        response = web.StreamResponse(headers=_HEADERS | headers)
-        await response.prepare(self._request)
+        try:
+            # The status waits for the first frame, so that a worker's refusal can still be a 400.
+            await wait_for_event(self._changed, keep_alive_s)
+            if self._error and not self._held:
+                return error_response(self._error)
+            response = _Response(headers=_HEADERS | headers)
+            await response.prepare(self._request)
+            async with self._patience_for_reader():
+                await response.write(self._take_held() or _KEEP_ALIVE)
+            await self._relay_events(keep_alive_s)
+        finally:
+            self._transport = None
+            for choice in self._choices.values():
+                choice.room = 0
+            self._choices.clear()
+        async with self._patience_for_reader():
+            await response.write_eof(self._take_held() + self._tail())
+        return response
+
+    async def _relay_events(self, keep_alive_s: float) -> None:
         self._transport = self._request.transport
-        self._write(b"".join(self._early) or _KEEP_ALIVE)
-        self._early.clear()
+        if self._held:
+            self._write(self._take_held())
         while self._error is None and len(self._endings) < len(self.followers):
             self._changed.clear()
-            self._wrote = False
+            written = self._written()
             if self._blocked:
                 await self._wait_for_reader()
-            elif not await wait_for_event(self._changed, keep_alive_s / 2) and not self._wrote:
+            elif not await wait_for_event(self._changed, keep_alive_s / 2) and written == self._written():
                 self._write(_KEEP_ALIVE)
-        self._transport = None
-        async with self._patience_for_reader():
-            await response.write_eof(self._tail())
-        return response
+
+    def _written(self) -> tuple[int, int]:
+        """Changes with every write."""
+        return self._writes, sum(choice.room for choice in self._choices.values())
+
+    def _take_held(self) -> bytes:
+        held, self._held, self._held_bytes = self._held, [], 0
+        return b"".join(held)
 
     def _deliver(self, index: int, frame: Frame) -> None:
         cursor = self._cursor
-        if frame.finish_reason is None:
-            if not frame.text:
-                return
-            if cursor.counts[index]:
-                before, after = self._templates[index]
-                event = before + encode(frame.text) + after
-            else:
-                event = self._shapes.event(index, frame.text, None, first=True)
-        elif frame.error:
+        if frame.error:
             self.fail(frame.error)
             return
-        else:
+        if frame.finish_reason:
             self._endings[index] = frame
             self._changed.set()
+            if len(self._endings) == len(self.followers):
+                self._transport = None  # The last event leaves with the tail.
             if cursor.ended[index]:
                 return
             cursor.ended[index] = True
-            event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
+        elif not frame.text:
+            return
+        event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
         cursor.counts[index] = frame.offset + len(frame.token_ids)
         self._write(cursor.line() + event if self._keyed else event)
+        if self._transport and self._chunked and not self._keyed:
+            choice = self._choices[index]
+            choice.write, choice.room = self._transport.write, _MAX_UNSENT_BYTES // 4 // len(self._choices)
 
     def _write(self, data: bytes) -> None:
         transport = self._transport
         if transport is None:
-            self._early.append(data)
+            self._held.append(data)
             self._changed.set()
-            unsent = self._unsent = self._unsent + len(data)
+            unsent = self._held_bytes = self._held_bytes + len(data)
         elif transport.is_closing():
             return
         else:
             transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
             unsent = transport.get_write_buffer_size()
-        self._wrote = True
+        self._writes += 1
         if unsent > _MAX_UNSENT_BYTES:
             self._pause(True)
             self._changed.set()
