@@ -124,8 +124,8 @@ class Page(Record, frozen=True):
     output: Output
 
 
-class Entry(Struct, frozen=True, gc=False):
-    """One frame in a journal."""
+class Entry(Struct, frozen=True, gc=False, rename=lambda name: name[0]):
+    """One frame in a journal. There is one for each token, so its fields are stored by their initials."""
 
     id: str
     epoch: int

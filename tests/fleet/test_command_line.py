@@ -139,6 +139,11 @@ async def test_mistakes_get_one_line(arguments, message):
     assert "Traceback" not in result.stderr
 
 
+async def test_an_empty_api_key_does_not_open_the_api():
+    result = await segue("router", "--port", 0, env={"SEGUE_API_KEY": "", "SEGUE_NATS": f"127.0.0.1:{free_port()}"})
+    assert "SEGUE_API_KEY is empty" in result.stderr
+
+
 def test_every_flag_has_its_environment_variable():
     for command in main.commands.values():
         for flag in (each for each in command.params if each.opts[0].startswith("--")):
