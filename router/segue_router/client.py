@@ -109,6 +109,8 @@ class Client:
 
     def attach(self, request_id: str, offset: int = 0) -> AsyncGenerator[Frame, None]:
         """The frames of a request that is waiting, running or finished, from token `offset` on."""
+        if offset < 0:
+            raise RequestError("invalid_request", "`offset` must not be negative")
         return self._follow(request_id, offset, None, stream=True, owned=False)
 
     async def cancel(self, request_id: str) -> None:

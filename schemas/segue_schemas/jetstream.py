@@ -1,6 +1,7 @@
 """The few JetStream calls that the stores need. Reads go to the stream's leader, as direct gets can be stale."""
 
 import calendar
+import logging
 import time
 from typing import Any, TypeVar
 
@@ -10,7 +11,11 @@ from msgspec import Struct
 from segue_schemas.bus import Bus
 from segue_schemas.errors import Conflict, SetupError, StoreFull, Unavailable
 
+log = logging.getLogger(__name__)
+
 _TIMEOUT_S = 2.0
+_WARN_EVERY_S = 10.0
+_SMALLEST_STORE_BYTES = 1 << 18
 OLDEST_FOR_REPLICAS = (2, 10, 26)
 NS = 1_000_000_000
 
@@ -57,7 +62,6 @@ class _Got(Reply):
 
 
 class _State(Struct):
-    bytes: int = 0
     subjects: dict[str, int] = {}
 
 
@@ -76,6 +80,7 @@ def version_of(text: str) -> tuple[int, ...]:
 class Stream:
     def __init__(self, bus: Bus, name: str) -> None:
         self._bus = bus
+        self._warned_at = float("-inf")
         self.name = name
 
     async def ensure(self, replicas: int, **config: object) -> StreamInfo:
@@ -85,7 +90,7 @@ class Stream:
         except Missing:
             self._check_replicas(replicas)
             config = {"name": self.name, "storage": "file", "num_replicas": replicas, **config}
-            info = await self.api(f"STREAM.CREATE.{self.name}", config, StreamInfo)
+            info = await (self._create_bounded if "max_bytes" in config else self._create)(config)
         self._check_replicas(info.config["num_replicas"])
         return info
 
@@ -123,6 +128,22 @@ class Stream:
     async def api(self, endpoint: str, body: object, kind: type[_R]) -> _R:
         return await self._call(f"$JS.API.{endpoint}", msgspec.json.encode(body) if body else b"", kind, None)
 
+    async def _create(self, config: dict[str, Any]) -> StreamInfo:
+        return await self.api(f"STREAM.CREATE.{self.name}", config, StreamInfo)
+
+    async def _create_bounded(self, config: dict[str, Any]) -> StreamInfo:
+        """Lowers `max_bytes` to at most a quarter of the store. Its size shows only in what the server will reserve."""
+        reserved = 4 * config["max_bytes"]
+        while True:
+            try:
+                await self._create(config | {"max_bytes": reserved})
+                break
+            except StoreFull:
+                reserved //= 2
+                if reserved < _SMALLEST_STORE_BYTES:
+                    raise
+        return await self.api(f"STREAM.UPDATE.{self.name}", config | {"max_bytes": reserved // 4}, StreamInfo)
+
     async def _get(self, query: dict[str, object]) -> Stored | None:
         try:
             return (await self.api(f"STREAM.MSG.GET.{self.name}", query, _Got)).message
@@ -137,7 +158,13 @@ class Stream:
         reply = msgspec.json.decode(message.data, type=kind)
         if reply.error is None:
             return reply
-        raise _FAILURES.get(reply.error.err_code, Unavailable)(f"JetStream ({self.name}): {reply.error.description}")
+        # A cluster says "insufficient storage" under the same code as for a lack of servers.
+        no_room = "insufficient storage" in reply.error.description
+        failure = StoreFull if no_room else _FAILURES.get(reply.error.err_code, Unavailable)
+        if failure is StoreFull and kind is _Ack and time.monotonic() - self._warned_at > _WARN_EVERY_S:
+            self._warned_at = time.monotonic()
+            log.warning("the stream %s has no room: %s", self.name, reply.error.description)
+        raise failure(f"JetStream ({self.name}): {reply.error.description}")
 
     def _check_replicas(self, replicas: int) -> None:
         version = self._bus.server_version

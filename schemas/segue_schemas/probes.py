@@ -59,7 +59,7 @@ class ProcessMetrics(Observer, Collector):
             yield metric
 
     def ended(self, ending: Ending) -> None:
-        self._endings.labels(ending.error.code if ending.error else ending.reason).inc()
+        self._endings.labels(ending.error.code if ending.error and ending.reason == "error" else ending.reason).inc()
         if ending.error and ending.error.code == "too_many_crashes":
             self._poisoned.inc()
 

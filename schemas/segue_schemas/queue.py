@@ -19,6 +19,8 @@ from segue_schemas.subjects import LANES, Lane, Subjects
 from segue_schemas.tasks import persist
 from segue_schemas.work import FORMAT_HEADER, Delivery, Envelope, encode_envelope
 
+_MAX_BYTES = 1 << 30
+"""A queue that filled the store would leave no room for the claims that are needed to empty it."""
 _STORED_FORMAT = re.compile(rb"\r\n%b: *([^\r]*)" % FORMAT_HEADER.encode())
 
 Pull = Callable[[int, float | None], None]
@@ -55,9 +57,8 @@ class Queue:
     async def ensure(self, replicas: int) -> None:
         # No age limit, and `discard: new`: the defaults would delete accepted work in silence.
         subjects = [self._subjects.queue("*", lane) for lane in LANES]
-        await self._stream.ensure(
-            replicas, subjects=subjects, retention="workqueue", discard="new", duplicate_window=60 * NS
-        )
+        limits = {"discard": "new", "max_bytes": _MAX_BYTES, "duplicate_window": 60 * NS}
+        await self._stream.ensure(replicas, subjects=subjects, retention="workqueue", **limits)
 
     async def ensure_lanes(self, model: str, ack_wait_s: float) -> float:
         """Creates the model's consumers if they are missing, and gives the shortest `ack_wait` in force."""

@@ -12,6 +12,8 @@ from segue_schemas.errors import RequestError
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_BYTES = 256 << 10
+_MAX_BRACKETS = 250_000
 _INT32 = 2**31 - 1
 
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,128}\Z")]
@@ -110,6 +112,9 @@ class Cancel(Strict, frozen=True):
 
 
 def decode(data: bytes, kind: type[_T]) -> _T:
+    # Building millions of lists would hold up every stream of the process.
+    if len(data) > _MAX_BRACKETS and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise RequestError("too_large", f"the JSON has more than {_MAX_BRACKETS} opening brackets")
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
@@ -178,6 +183,11 @@ def _format_fault(request: Request) -> str | None:
         return "`response_format` of type `json_schema` needs `json_schema.schema`"
     if request.ignore_eos and wanted.type != "text":
         return "`response_format` cannot be combined with `ignore_eos`"
+    try:
+        if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+            return f"the `response_format` schema takes more than {MAX_SCHEMA_BYTES} bytes"
+    except RecursionError:
+        return "the `response_format` schema is nested too deeply"
     level: list[Any] = [schema] if schema else []  # One that the type leaves unused is still encoded and stored.
     for _ in range(MAX_SCHEMA_DEPTH):
         nested = (node.values() if isinstance(node, dict) else node for node in level)

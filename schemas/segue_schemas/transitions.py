@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from segue_schemas.errors import RequestError
 from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener
-from segue_schemas.work import MAX_LISTENERS, Work
+from segue_schemas.work import Work
 
 MAX_CRASHES = 3
+MAX_LISTENERS = 64
 _RESENT_FRAMES = 2
 
 
@@ -49,10 +50,9 @@ def claim_for(work: Work, stored: Claim | None) -> Claim:
 
 def with_listener(claim: Claim, listener: Listener) -> Claim:
     """Adds or renews a listener. At the limit the oldest gives way, apart from the request's first."""
-    kept = [each for each in claim.listeners if (each.subject, each.stream) != (listener.subject, listener.stream)]
-    if len(kept) >= MAX_LISTENERS:
-        del kept[1]
-    return replace(claim, listeners=(*kept, listener))
+    listeners = {(each.subject, each.stream): each for each in (*claim.listeners, listener)}
+    first, *others = listeners.values()
+    return replace(claim, listeners=(first, *others[1 - MAX_LISTENERS :]))
 
 
 def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | None:

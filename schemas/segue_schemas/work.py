@@ -17,7 +17,7 @@ from segue_schemas.request import Request, check, decode, digest
 from segue_schemas.subjects import Lane, Subjects, subject_token
 
 FORMAT_HEADER = "Segue-Format"
-MAX_LISTENERS = 16
+_ENVELOPE_LISTENERS = 16
 ENVELOPE_BYTES = 16384
 """Kept free below the payload limit, so that every accepted request also fits in a hand-off."""
 
@@ -103,7 +103,7 @@ class Work:
     def handed_off(self, epoch: int, prefix: list[int], listeners: tuple[Listener, ...]) -> Envelope:
         """The listeners go along so that they can be told if the claim expires."""
         request = replace(self.request, id=self.id, reply_to=None)
-        return Envelope(request, listeners, hand_off=HandOff(epoch, self.priority, prefix))
+        return Envelope(request, listeners[:_ENVELOPE_LISTENERS], hand_off=HandOff(epoch, self.priority, prefix))
 
 
 def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
@@ -169,4 +169,4 @@ def _wrapped(delivery: Delivery, subjects: Subjects) -> Envelope:
     for listener in listeners:
         if not subjects.is_router(listener.subject):
             subjects.check_reply(listener.subject)
-    return replace(envelope, listeners=listeners[:MAX_LISTENERS])
+    return replace(envelope, listeners=listeners[:_ENVELOPE_LISTENERS])

@@ -118,6 +118,8 @@ async def test_the_client_sends_again_if_its_router_died_with_the_request(fleet,
 async def test_the_client_names_its_errors(fleet, client):
     with pytest.raises(RequestError, match="no router answers"):
         await client.generate("Hi")
+    with pytest.raises(RequestError, match="offset"):
+        client.attach("r", -1)
     await fleet.router()
     await fleet.worker()
     for code, call in [

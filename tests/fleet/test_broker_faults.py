@@ -1,5 +1,6 @@
 """Nothing that was accepted is lost when NATS restarts, is away, changes leader or runs out of room."""
 
+import asyncio
 import re
 import shutil
 import signal
@@ -111,6 +112,17 @@ async def test_a_full_store_refuses_new_work_and_keeps_the_old(bare_fleet, token
         await jetstream.purge_stream("ballast")
         await streams.end_whole(tokenizer)
     await admin.nc.close()
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+async def test_a_backlog_cannot_fill_the_store_that_it_needs_to_drain(bare_fleet, nodes):
+    await bare_fleet.start_nats(nodes, jetstream="max_file_store: 4MB")
+    await bare_fleet.router()
+    await bare_fleet.worker("--max-concurrency", 2, "--sim-step-ms", 0)
+    async with Client(bare_fleet.url) as client:
+        calls = (client.generate([20000] * 4000, max_tokens=2) for _ in range(400))
+        results = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 100)
+    assert {getattr(result, "code", "served") for result in results} == {"served", "overloaded"}
 
 
 async def test_the_fleet_recovers_from_a_broker_that_lost_its_disk(fleet, client):

@@ -49,6 +49,17 @@ async def test_a_cancel_that_comes_first_applies_later(fleet, publisher):
     assert await metric(worker, "segue_generation_tokens_total") == 0
 
 
+async def test_a_cancel_that_races_its_request_gives_one_ending(fleet, publisher):
+    await fleet.router()
+    await fleet.worker()
+    all_heard = []
+    for index in range(100):
+        await publisher.nc.publish("segue.v1.cancel", b'{"id": "r%d"}' % index)
+        all_heard.append(await (await publisher.generate(id=f"r{index}", **ENDLESS)).end())
+    await publisher.queue_empties()
+    assert sum(heard.repeats for heard in all_heard) == 0
+
+
 async def test_cancel_while_moving_frees_both_workers(fleet, publisher):
     first = await fleet.worker("--drain-timeout", 1000)
     heard = await (await publisher.enqueue(id="r", prompt=[300] * 1000, max_tokens=7000)).reach(1)

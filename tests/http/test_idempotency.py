@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import signal
 
 import openai
 import pytest
@@ -100,6 +101,17 @@ async def test_a_last_event_id_that_the_call_never_had_is_refused(shared, caller
         assert await connection.error() == (400, "invalid_request"), event_id
     connection.send(sampled(5), {"Last-Event-ID": "2"})
     assert await connection.error() == (400, "invalid_request")
+
+
+async def test_a_router_that_was_only_silent_reports_the_cut_answer_as_an_error(fleet, callers):
+    router, worker = await start(fleet, worker=("--orphan-timeout", 1))
+    async with await callers.sdk(router).completions.create(**sampled(ENDLESS)) as stream:
+        router.signal(signal.SIGSTOP)
+        await until_metric(worker, "segue_requests_finished_total", 1, reason="cancelled")
+        router.signal(signal.SIGCONT)
+        with pytest.raises(openai.APIError, match="router fell silent"):
+            async for _ in stream:
+                pass
 
 
 async def test_a_killed_routers_calls_are_cancelled_unless_they_have_a_key(fleet, callers, keyed):

@@ -93,7 +93,7 @@ class JetStream:
         return {"seq": seq}
 
     def _stream_call(self, stream, verb, body):
-        if verb in ("INFO", "CREATE"):
+        if verb in ("INFO", "CREATE", "UPDATE"):
             prefix = body.get("subjects_filter", "").rstrip("*") or "?"
             subjects = {each.subject: 1 for each in stream.messages.values() if each.subject.startswith(prefix)}
             return {"config": stream.config, "state": {"subjects": subjects}}

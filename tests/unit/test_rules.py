@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from segue_schemas.records import FORMAT, Entry, JournalRecord, Listener, Output
 from segue_schemas.request import Request
-from segue_schemas.transitions import released, with_journal, with_listener
-from segue_schemas.work import MAX_LISTENERS, Delivery, Envelope, HandOff, Work
+from segue_schemas.transitions import MAX_LISTENERS, released, with_journal, with_listener
+from segue_schemas.work import Delivery, Envelope, HandOff, Work
 from segue_worker.rules import Step, decide, kept_by_another
 
 NOW, RETENTION_S = 1000.0, 100.0
@@ -76,6 +76,6 @@ def test_a_journal_extends_a_claim_only_without_a_gap():
 def test_listeners_are_bounded_and_the_first_stays():
     crowded = claim("running")
     for index in range(100):
-        crowded = with_listener(crowded, Listener(f"s{index}"))
+        crowded = with_listener(with_listener(crowded, Listener(f"s{index}")), Listener("s0"))
     subjects = [listener.subject for listener in crowded.listeners]
     assert (len(subjects), subjects[0], subjects[-1]) == (MAX_LISTENERS, "s0", "s99")

@@ -20,6 +20,8 @@ from segue_worker.text import Vocabulary
 
 _SIM_VOCABULARY = 30256
 """The sim engine draws ids below this, whatever the model."""
+_FIRST_SLICE_CHARS = 1 << 18
+"""Tokenizing megabytes takes seconds and gigabytes, so a text is refused as soon as its start is too long."""
 _INLINE_CHARS = 2000
 """Longer texts are tokenized on a thread, so that they hold up no stream."""
 
@@ -63,10 +65,20 @@ class Prompts:
         return all(0 <= token < self._model.vocab_size for token in tokens)
 
     def _tokenize(self, request: Request, queued_at: float) -> list[int]:
-        text = request.prompt if request.messages is None else self._render(request.messages, queued_at)
-        # Of the library's calls, those for a batch let go of the interpreter lock.
-        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=request.messages is None)
-        return list(encoding.ids)
+        text = str(request.prompt) if request.messages is None else self._render(request.messages, queued_at)
+        context_length, chars = self._model.context_length, _FIRST_SLICE_CHARS
+        while True:
+            # Of the library's calls, those for a batch let go of the interpreter lock.
+            [encoding] = self._tokenizer.encode_batch_fast([text[:chars]], add_special_tokens=request.messages is None)
+            if chars >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > context_length + 1:
+                raise RequestError(
+                    "invalid_request",
+                    f"the prompt has {len(encoding)} tokens in its first {chars} of {len(text)} characters, "
+                    f"but the model's context holds {context_length}",
+                )
+            chars *= 4
 
     def _render(self, messages: list[Message], queued_at: float) -> str:
         if self._template is None:

@@ -10,6 +10,7 @@ from segue_schemas.claims import Versioned
 from segue_schemas.errors import Conflict, RequestError, Unavailable, UnknownFormat
 from segue_schemas.frames import error_frame
 from segue_schemas.records import Claim, Ending
+from segue_schemas.subjects import ROLE_LANES
 from segue_schemas.tasks import persist, wait_for_event
 from segue_schemas.transitions import claim_for, finished, not_resumable, verdict
 from segue_schemas.work import Work, read_work
@@ -110,8 +111,8 @@ class _Take:
                 if (listener.subject, listener.stream) not in present:
                     await ledger.join(stored, listener)
         elif step is Step.REPEAT_ENDING:
-            if work.envelope.hand_off and not self._waited_for_ending:
-                # A draining owner that finished it is about to note that the ending is out.
+            if not self._waited_for_ending:
+                # Whoever finished it may be about to note that the ending is out.
                 self._waited_for_ending = True
                 await asyncio.sleep(_LOOK_AGAIN_S)
                 raise Conflict
@@ -185,7 +186,9 @@ class _Take:
 
     async def _leave_to_its_revision(self, claim: Claim, revision: int) -> None:
         wanted = self._context.info.model, claim.model_revision
-        if any((each.model, each.model_revision) == wanted for each in await self._broker.registry.workers()):
+        workers = await self._broker.registry.workers()
+        takers = (each for each in workers if self._work.delivery.lane in ROLE_LANES[each.role])
+        if any((each.model, each.model_revision) == wanted for each in takers):
             self._broker.queue.nak(self._slot.ack, _LEAVE_FOR_OTHERS_S)
         else:
             await self._end(claim, revision, not_resumable("no worker serves the model revision that began the answer"))

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 
 from segue_schemas.errors import Unavailable
+from segue_schemas.frames import ErrorInfo
 from segue_schemas.records import Ending
 from segue_worker.context import Context
 from segue_worker.slots import Slot
@@ -12,6 +13,8 @@ from segue_worker.slots import Slot
 log = logging.getLogger(__name__)
 
 _REMEMBERED_ROUTERS = 256
+_ORPHANED = Ending("cancelled", error=ErrorInfo("unavailable", "the request was cancelled as its router fell silent"))
+"""With an error, so that a router that comes back does not pass off the cut answer as whole."""
 
 
 class Upkeep:
@@ -79,7 +82,7 @@ class Upkeep:
             for run in context.slots.runs() if gone else ():
                 if run.audience.lease in gone:
                     log.info("cancelling request %s: its router is gone", run.work.id)
-                    run.stop(Ending("cancelled"))
+                    run.stop(_ORPHANED)
 
     async def _answers(self, router: str, timeout_s: float) -> bool:
         try:
