@@ -47,6 +47,23 @@ async def test_an_outage_may_outlast_the_librarys_patience(fleet, tokenizer):
         await streams.end_whole(tokenizer)
 
 
+async def test_a_worker_that_reconnects_later_than_its_watcher_keeps_its_streams(fleet, client, publisher, tokenizer):
+    async with Proxy(fleet.url) as proxy:
+        await fleet.router()
+        await fleet.worker(*FLAGS, "--nats", proxy.url)
+        streams = await Followed(client, 4, 500).flow()
+        watcher = await fleet.worker(*FLAGS)
+        fleet.servers[0].kill()
+        await proxy.cut()
+        fleet.servers[0].start()
+        await until_metric(watcher, "segue_nats_reconnects_total", 1)
+        await until(lambda: publisher.nc.stats["reconnects"] and publisher.nc.is_connected)
+        await (await publisher.enqueue(prompt=[300], max_tokens=40)).end()
+        await proxy.open()
+        await streams.end_whole(tokenizer)
+    assert streams.migrations == {0}
+
+
 async def test_a_frozen_broker_causes_no_takeover(fleet, client, tokenizer):
     await fleet.router()
     workers = [await fleet.worker(*FLAGS) for _ in range(2)]
@@ -117,10 +134,11 @@ async def test_a_full_store_refuses_new_work_and_keeps_the_old(bare_fleet, token
 @pytest.mark.parametrize("nodes", [1, 3])
 async def test_a_backlog_cannot_fill_the_store_that_it_needs_to_drain(bare_fleet, nodes):
     await bare_fleet.start_nats(nodes, jetstream="max_file_store: 4MB")
-    await bare_fleet.router()
-    await bare_fleet.worker("--max-concurrency", 2, "--sim-step-ms", 0)
+    await bare_fleet.router("--declare-model", "smol")
     async with Client(bare_fleet.url) as client:
-        calls = (client.generate([20000] * 4000, max_tokens=2) for _ in range(400))
+        calls = [asyncio.create_task(client.generate([20000] * 4000, max_tokens=2)) for _ in range(400)]
+        await until(lambda: any(call.done() for call in calls))
+        await bare_fleet.worker("--max-concurrency", 2, "--sim-step-ms", 0)
         results = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 100)
     assert {getattr(result, "code", "served") for result in results} == {"served", "overloaded"}
 

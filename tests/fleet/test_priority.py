@@ -63,14 +63,14 @@ async def test_nothing_is_displaced_while_the_fleet_has_a_free_slot(fleet, publi
 
 
 async def test_a_displaced_request_gets_on_under_a_steady_flow_of_urgent_ones(fleet, publisher):
-    await fleet.worker(*ONE_SLOT)
-    low = await (await publisher.enqueue("segue.v1.queue.smol.low", prompt=[300], max_tokens=200)).reach(1)
+    await fleet.worker(*ONE_SLOT, "--sim-step-ms", 40)
+    low = await (await publisher.enqueue("segue.v1.queue.smol.low", prompt=[300], max_tokens=64)).reach(1)
     for _ in range(200):
         await (await publisher.enqueue("segue.v1.queue.smol.high", prompt=[301], max_tokens=1)).end()
         if low.last:
             break
-    low.check([300], 200)
-    assert 0 < low.last["migrations"] <= 200 // 16 + 1
+    low.check([300], 64)
+    assert 0 < low.last["migrations"] <= 64 // 16 + 1
 
 
 async def test_priority_survives_a_hand_off(fleet, publisher):
