@@ -86,7 +86,7 @@ class Soak:
         await victim.ready("/healthz" if fault == "restart broker" else "/readyz")
 
     async def _measure(self, steady: Process) -> None:
-        """The steady worker is never signalled. A dead worker's journal stays until it ages out."""
+        """The steady worker is never signalled. The journal counts as its files on disk."""
         self.memory.append(psutil.Process(steady.pid).memory_info().rss / 1e6)
         files = (self._fleet.folder / self._fleet.servers[0].name).rglob("segue_journal/msgs/*.blk")
         self.journal.append(sum(file.stat().st_size for file in files if file.exists()) / 1e6)
@@ -111,6 +111,8 @@ def main(streams: int, faults: int, cluster: bool, seed: int) -> None:
     env = {"SEGUE_MODEL": str(folder), "SEGUE_SERVED_MODEL_NAME": "soak", "SEGUE_ENGINE": "sim"}
     env |= {"SEGUE_SIM_STEP_MS": "10", "SEGUE_SIM_PREFILL_MS_PER_1K": "100", "SEGUE_MAX_CONCURRENCY": "40"}
 
+    env["SEGUE_RETENTION"] = "45"  # Short enough for dead workers' journals to age out within the run.
+
     async def soak() -> Soak:
         with LocalFleet(env) as fleet:
             await fleet.start_nats(3 if cluster else 1)
@@ -125,7 +127,7 @@ def main(streams: int, faults: int, cluster: bool, seed: int) -> None:
     result = run(soak())
     click.echo(f"{time.monotonic() - began:.0f} s, {result.faults.total()} faults: {dict(result.faults)}")
     click.echo(f"{result.streams} streams, {result.moved} moved, {len(result.harms)} harmed {result.harms[:5] or ''}")
-    click.echo(f"{result.refused} requests were refused before they started, while NATS was away")
+    click.echo(f"{result.refused} requests were refused at the door while NATS was away")
     flat = [_growth("worker memory", result.memory, _FLAT_MEMORY), _growth("journal", result.journal, _FLAT_JOURNAL)]
     raise SystemExit(1 if result.harms or not all(flat) else 0)
 

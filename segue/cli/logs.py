@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 
@@ -20,6 +21,8 @@ class _Json(logging.Formatter):
 
 
 def configure_logs(level: str, style: str, source: str) -> None:
+    if style == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler = logging.StreamHandler()
     text = logging.Formatter(f"%(asctime)s.%(msecs)03d %(levelname)-7s {source}[%(process)d] %(message)s", "%H:%M:%S")
     handler.setFormatter(_Json() if style == "json" else text)

@@ -59,7 +59,7 @@ async def _serve(fleet: LocalFleet, config: UpConfig) -> None:
         for task in starting:
             task.cancel()
     log.info("the fleet is ready: OpenAI API on http://%s:%d/v1, NATS on %s", config.host, router.port, fleet.url)
-    log.info('in another terminal, try: segue generate "Why is the sky blue?"   Ctrl-C stops the fleet')
+    log.info("in another terminal, try `segue generate Hello` (in a checkout, `./run generate Hello`). Ctrl-C stops it")
     started = dict.fromkeys(fleet.processes, 0.0)
     while True:
         for process, at in started.items():

@@ -141,6 +141,8 @@ class Watcher:
             if hold.ack and not kept_by_another(stored and stored.claim, hold.message, worker):
                 broker.queue.nak(hold.ack)
         await broker.registry.remove_worker(worker)
+        if records:  # The rest stays until it ages out, for a claim whose hold never reached the journal.
+            await broker.journals.trim(worker, min(records))
         return True
 
     async def _promote(self, evicted: list[Versioned]) -> None:

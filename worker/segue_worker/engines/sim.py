@@ -19,7 +19,7 @@ from segue_worker.model import Model
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
 _TOKENS_BEFORE_FAULT = 3
 _BLOCK_TOKENS = 16
-_CACHE_BLOCKS = 1 << 17
+_MAX_CACHE_BLOCKS = 1 << 17
 _KV_BYTES_PER_TOKEN = 64
 
 
@@ -67,6 +67,7 @@ class SimEngine:
         self._held: dict[bytes, int] = {}
         self._cache: OrderedDict[int, int] = OrderedDict()
         """By the hash of a context that ends with a whole block, its state."""
+        self._cache_blocks = min(_MAX_CACHE_BLOCKS, options.max_concurrency * model.context_length // _BLOCK_TOKENS)
         self._stats = EngineStats()
         self._work = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -153,7 +154,7 @@ class SimEngine:
             for block in sequence.blocks:
                 self._cache.move_to_end(block)
             sequence.blocks = {}
-        while len(self._cache) > _CACHE_BLOCKS:
+        while len(self._cache) > self._cache_blocks:
             self._cache.popitem(last=False)
 
     def _step(self, report: Report) -> None:
