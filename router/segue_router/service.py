@@ -109,6 +109,7 @@ class RouterService:
         await broker.bus.flush()
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
+        self._chores.spawn(self._api.keep_time(), "timing streams")
         gc.freeze()
         gc.set_threshold(50_000)
         self._ready = True

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 from aiohttp import web
@@ -15,6 +15,7 @@ from segue_router.catalog import Catalog
 from segue_router.metrics import RouterMetrics
 from segue_router.openai.body import choice, parse_body
 from segue_router.openai.events import Cursor, EventStream, WholeAnswer
+from segue_router.openai.outlet import Outlets
 from segue_router.openai.wire import Format, encode, error_response, json_response
 from segue_router.relay import Relay
 from segue_schemas.errors import RequestError, Unavailable
@@ -23,6 +24,7 @@ from segue_schemas.records import ModelInfo
 from segue_schemas.request import Request
 
 _BODY_S = 60.0
+_MAX_TICK_S = 2.0
 _CLIENT_LEFT = 499
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -45,6 +47,7 @@ class OpenAiApi:
         self._obstacle = obstacle
         self._key_hashes = [_hash(key) for key in api_keys]
         self._keep_alive_s = keep_alive_s
+        self._outlets = Outlets()
         self.calls: set[EventStream | WholeAnswer] = set()
         self.busy: set[web.RequestHandler] = set()
         """The connections that have a request in progress."""
@@ -55,6 +58,18 @@ class OpenAiApi:
         app.router.add_get("/v1/models", self._guarded(self._models))
         app.router.add_get("/v1/models/{name:.+}", self._guarded(self._model))
         app.router.add_route("*", "/{rest:.*}", self._guarded(self._no_route))
+
+    async def keep_time(self) -> None:
+        """One timer serves every stream."""
+        period_s = min(self._keep_alive_s / 4, _MAX_TICK_S)
+        while True:
+            await asyncio.sleep(period_s)
+            self._tick(period_s)
+
+    def _tick(self, period_s: float) -> None:
+        for call in self.calls:
+            if isinstance(call, EventStream):
+                call.tick(period_s, self._keep_alive_s)
 
     def _guarded(self, handler: _Handler) -> _Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -112,7 +127,7 @@ class OpenAiApi:
         shapes = Format(call_id, prompts[0].model or "", body.n, chat=chat)
         call: EventStream | WholeAnswer = WholeAnswer(shapes)
         if body.stream:
-            call = EventStream(request, shapes, cursor, keyed=bool(key), usage=body.include_usage)
+            call = EventStream(request, shapes, cursor, self._outlets, keyed=bool(key), usage=body.include_usage)
         self.calls.add(call)
         try:
             for index, offset in enumerate(cursor.counts):
@@ -121,7 +136,7 @@ class OpenAiApi:
                 call.followers.append(self._relay.follow(one, offset, receiver, stream=body.stream, keyed=bool(key)))
             for follower in call.followers:
                 await self._relay.submit(follower)
-            return await call.respond({"X-Request-Id": call_id}, self._keep_alive_s)
+            return await call.respond({"X-Request-Id": call_id})
         finally:
             self.calls.discard(call)
             for follower in call.followers:
@@ -148,7 +163,7 @@ async def _read(request: web.Request) -> bytes:
     if (request.content_length or 0) > request.client_max_size:
         raise RequestError("too_large", too_large)
     try:
-        async with asyncio.timeout(_BODY_S):
+        async with nullcontext() if request.content.is_eof() else asyncio.timeout(_BODY_S):
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise RequestError("too_large", too_large) from None

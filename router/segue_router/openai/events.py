@@ -1,24 +1,22 @@
 """One streamed HTTP response.
 
-Frames are written to the socket from the NATS callback, with no task switch for a token. A client that stops
+Frames go from the NATS callback to the socket with no task switch for a token. A client that stops
 reading has its frames dropped, and they are fetched again by offset when it reads on.
 """
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
 
 from segue_router.following import Follower
+from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet, Outlets
 from segue_router.openai.wire import Format, encode, error_body, error_response
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import ErrorInfo, Frame
-from segue_schemas.tasks import wait_for_event
 
-_MAX_UNSENT_BYTES = 128 << 10
 _MAX_UNREAD_S = 300.0
 _POLL_S = 0.05
 _KEEP_ALIVE = b": keep-alive\n"
@@ -51,95 +49,102 @@ class _Response(web.StreamResponse):
 class _Choice:
     """The short cut for a choice's ordinary events. It touches little memory, as that is most of a token's cost."""
 
-    __slots__ = ("overhead", "room", "slow_way", "template", "write")
-    write: Callable[[bytes], None]
+    __slots__ = ("outlet", "outlets", "slow_way", "template")
 
-    def __init__(self, before: bytes, after: bytes, slow_way: Callable[[Frame], None]) -> None:
-        self.template = b"%x\r\n" + before.replace(b"%", b"%%") + b"%b" + after + b"\r\n"
-        self.overhead = len(before) + len(after)
+    def __init__(self, before: bytes, after: bytes, outlets: Outlets, slow_way: Callable[[Frame], None]) -> None:
+        self.template = before.replace(b"%", b"%%") + b"%b" + after
+        self.outlets = outlets
         self.slow_way = slow_way
-        self.room = 0
-        """How many bytes may go the short way before `EventStream` looks at the socket again."""
+        self.outlet: Outlet | None = None
 
     def deliver(self, frame: Frame) -> None:
-        if self.room <= 0 or frame.finish_reason or not frame.text:
+        if self.outlet is None or frame.finish_reason or not frame.text:
             self.slow_way(frame)
-            return
-        text = encode(frame.text)
-        size = self.overhead + len(text)
-        self.room -= size
-        try:
-            self.write(self.template % (size, text))
-        except RuntimeError:  # The socket has closed, and the call is about to be cancelled.
-            self.room = 0
+        else:
+            self.outlets.write(self.outlet, self.template % encode(frame.text))
 
 
 class EventStream:
-    def __init__(self, request: web.Request, shapes: Format, cursor: Cursor, *, keyed: bool, usage: bool) -> None:
+    def __init__(
+        self, request: web.Request, shapes: Format, cursor: Cursor, outlets: Outlets, *, keyed: bool, usage: bool
+    ) -> None:
         self.followers: list[Follower] = []
         self._request = request
         self._shapes = shapes
         self._cursor = cursor
+        self._outlets = outlets
         self._keyed = keyed
         self._usage = usage
         self._choices: dict[int, _Choice] = {}
         self._endings: dict[int, Frame] = {}
         self._error: ErrorInfo | None = None
         self._changed = asyncio.Event()
-        self._transport: asyncio.Transport | None = None
-        self._chunked = request.version >= (1, 1)
-        self._held: list[bytes] = []
+        self._outlet: Outlet | None = None
+        self._held = bytearray()
         """Events that come before the headers have left, or wait for the tail."""
-        self._held_bytes = self._writes = 0
         self._blocked = False
+        self._silent_s = self._unread_s = 0.0
+        self._unsent_bytes = 0
 
     def receiver(self, index: int) -> Callable[[Frame], None]:
-        choice = self._choices[index] = _Choice(*self._shapes.around_text(index), partial(self._deliver, index))
+        before, after = self._shapes.around_text(index)
+        choice = self._choices[index] = _Choice(before, after, self._outlets, partial(self._deliver, index))
         return choice.deliver
 
     def fail(self, error: ErrorInfo) -> None:
         self._error = self._error or error
         self._changed.set()
 
-    async def respond(self, headers: dict[str, str], keep_alive_s: float) -> web.StreamResponse:
+    def tick(self, period_s: float, keep_alive_s: float) -> None:
+        """Stands in for timers of its own: it sends keep-alives, and drops a client that has stopped reading."""
+        unsent, outlet = self._unsent(), self._outlet
+        self._unread_s = self._unread_s + period_s if 0 < unsent == self._unsent_bytes else 0.0
+        self._unsent_bytes = unsent
+        if self._unread_s >= _MAX_UNREAD_S and self._request.transport:
+            self._request.transport.abort()
+        self._silent_s = 0.0 if unsent or (outlet and outlet.used) else self._silent_s + period_s
+        if outlet:
+            outlet.used = False
+        if self._silent_s + period_s >= keep_alive_s:
+            self._write(_KEEP_ALIVE)
+
+    async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
         try:
-            # The status waits for the first frame, so that a worker's refusal can still be a 400.
-            await wait_for_event(self._changed, keep_alive_s)
+            # The status waits for the first frame or keep-alive, so that a worker's refusal can still be a 400.
+            await self._changed.wait()
             if self._error and not self._held:
                 return error_response(self._error)
             response = _Response(headers=_HEADERS | headers)
             await response.prepare(self._request)
-            async with self._patience_for_reader():
-                await response.write(self._take_held() or _KEEP_ALIVE)
-            await self._relay_events(keep_alive_s)
+            await response.write(self._take_held() or _KEEP_ALIVE)
+            await self._relay_events()
         finally:
-            self._transport = None
-            for choice in self._choices.values():
-                choice.room = 0
+            self._close_outlet()
             self._choices.clear()
-        async with self._patience_for_reader():
-            await response.write_eof(self._take_held() + self._tail())
+        await response.write_eof(self._take_held() + self._tail())
         return response
 
-    async def _relay_events(self, keep_alive_s: float) -> None:
-        self._transport = self._request.transport
+    async def _relay_events(self) -> None:
+        transport = self._request.transport
+        if transport is None or transport.is_closing():
+            raise ConnectionResetError("the client has left")
+        self._outlet = Outlet(transport, self._block, chunked=self._request.version >= (1, 1))
         if self._held:
             self._write(self._take_held())
         while self._error is None and len(self._endings) < len(self.followers):
             self._changed.clear()
-            written = self._written()
-            if self._blocked:
-                await self._wait_for_reader()
-            elif not await wait_for_event(self._changed, keep_alive_s / 2) and written == self._written():
-                self._write(_KEEP_ALIVE)
+            await (self._wait_for_reader() if self._blocked else self._changed.wait())
 
-    def _written(self) -> tuple[int, int]:
-        """Changes with every write."""
-        return self._writes, sum(choice.room for choice in self._choices.values())
+    def _close_outlet(self) -> None:
+        if self._outlet:
+            self._held += self._outlets.take_back(self._outlet)
+        self._outlet = None
+        for choice in self._choices.values():
+            choice.outlet = None
 
     def _take_held(self) -> bytes:
-        held, self._held, self._held_bytes = self._held, [], 0
-        return b"".join(held)
+        held, self._held = self._held, bytearray()
+        return bytes(held)
 
     def _deliver(self, index: int, frame: Frame) -> None:
         cursor = self._cursor
@@ -150,7 +155,7 @@ class EventStream:
             self._endings[index] = frame
             self._changed.set()
             if len(self._endings) == len(self.followers):
-                self._transport = None  # The last event leaves with the tail.
+                self._close_outlet()  # The last event leaves with the tail.
             if cursor.ended[index]:
                 return
             cursor.ended[index] = True
@@ -159,25 +164,22 @@ class EventStream:
         event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
         cursor.counts[index] = frame.offset + len(frame.token_ids)
         self._write(cursor.line() + event if self._keyed else event)
-        if self._transport and self._chunked and not self._keyed:
-            choice = self._choices[index]
-            choice.write, choice.room = self._transport.write, _MAX_UNSENT_BYTES // 4 // len(self._choices)
+        if self._outlet and not self._keyed:
+            self._choices[index].outlet = self._outlet
 
     def _write(self, data: bytes) -> None:
-        transport = self._transport
-        if transport is None:
-            self._held.append(data)
-            self._changed.set()
-            unsent = self._held_bytes = self._held_bytes + len(data)
-        elif transport.is_closing():
+        self._silent_s = 0.0
+        if self._outlet:
+            self._outlets.write(self._outlet, data)
             return
-        else:
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-            unsent = transport.get_write_buffer_size()
-        self._writes += 1
-        if unsent > _MAX_UNSENT_BYTES:
-            self._pause(True)
-            self._changed.set()
+        self._held += data
+        self._changed.set()
+        if len(self._held) > MAX_UNSENT_BYTES:
+            self._block()
+
+    def _block(self) -> None:
+        self._pause(True)
+        self._changed.set()
 
     def _pause(self, paused: bool) -> None:
         self._blocked = paused
@@ -185,9 +187,8 @@ class EventStream:
             follower.paused = paused
 
     async def _wait_for_reader(self) -> None:
-        async with self._patience_for_reader():
-            while not (self._error or self._can_read_on()):  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_S)
+        while not (self._error or self._can_read_on()):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
         self._pause(False)
         for follower in self.followers:
             if not follower.done:
@@ -195,19 +196,11 @@ class EventStream:
 
     def _can_read_on(self) -> bool:
         # An attach asked for during another would be put off for seconds.
-        if any(follower.healing for follower in self.followers):
-            return False
-        return self._transport is None or self._transport.get_write_buffer_size() < _MAX_UNSENT_BYTES // 4
+        return not any(follower.healing for follower in self.followers) and self._unsent() < MAX_UNSENT_BYTES // 4
 
-    @asynccontextmanager
-    async def _patience_for_reader(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(_MAX_UNREAD_S):
-                yield
-        except TimeoutError:
-            if transport := self._request.transport:
-                transport.abort()
-            raise ConnectionResetError("the client stopped reading") from None
+    def _unsent(self) -> int:
+        transport = self._request.transport
+        return transport.get_write_buffer_size() if transport else 0
 
     def _tail(self) -> bytes:
         if self._error:  # A stream that merely ended would look like success.
@@ -237,7 +230,7 @@ class WholeAnswer:
         self._error = self._error or error
         self._over.set()
 
-    async def respond(self, headers: dict[str, str], keep_alive_s: float) -> web.StreamResponse:
+    async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
         await self._over.wait()
         if self._error:
             return error_response(self._error)
