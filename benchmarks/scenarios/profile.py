@@ -25,7 +25,6 @@ _COUNT_EVERY_S = 2.0
 _WATCHING: tuple[Callable[..., object], ...] = (
     Answers.receive,
     Upkeep.cancel_orphans,
-    Upkeep.tend_slots,
     Worker.run,
     verdict,
 )

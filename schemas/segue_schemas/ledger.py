@@ -74,8 +74,8 @@ class Ledger:
         records.update(await journals.read(owner, max(records) + 1 if records else oldest, fence))
         # Trimming removes a journal's front, so a position that is still there now was there for the whole read.
         start = await journals.start(owner)
-        frames = _by_request(records)
-        await asyncio.gather(*(self._release(each, frames[each.claim.id], start, cause) for each in running))
+        frames = _by_slot(records)
+        await asyncio.gather(*(self._release(each, frames[each.claim.slot], start, cause) for each in running))
 
     async def attach(self, request_id: str, listener: Listener) -> bool:
         """Sends the listener its frames from `owed_from` on, now and as they come. False if the id is unknown."""
@@ -200,10 +200,10 @@ def _already_listening(claim: Claim, listener: Listener) -> bool:
     return any((each.subject, each.stream, each.owed_from or 0) == wanted for each in claim.listeners)
 
 
-def _by_request(records: Records) -> defaultdict[str, Records]:
+def _by_slot(records: Records) -> defaultdict[int, Records]:
     """Splits a journal in one pass, so that evicting a whole batch stays linear."""
-    split: defaultdict[str, Records] = defaultdict(dict)
+    split: defaultdict[int, Records] = defaultdict(dict)
     for sequence, record in records.items():
         for entry in record.entries:
-            split[entry.id][sequence] = JournalRecord(record.v, at=record.at, entries=[entry])
+            split[entry.slot][sequence] = JournalRecord(record.v, at=record.at, entries=[entry])
     return split

@@ -5,6 +5,7 @@ that they do not know. `FORMAT` rises only for a change that an older reader wou
 """
 
 from bisect import bisect_left
+from itertools import accumulate, pairwise
 from typing import Literal, TypeVar
 
 import msgspec
@@ -47,6 +48,12 @@ class Output(Struct, omit_defaults=True):
 
     def add_frame(self, tokens: list[int], pieces: list[str]) -> None:
         self.starts.append(len(self.tokens))
+        self.tokens += tokens
+        self.pieces += pieces
+
+    def add_single_tokens(self, tokens: list[int], pieces: list[str]) -> None:
+        """Adds a frame for each token."""
+        self.starts += range(len(self.tokens), len(self.tokens) + len(tokens))
         self.tokens += tokens
         self.pieces += pieces
 
@@ -97,6 +104,8 @@ class Claim(Record, frozen=True, kw_only=True):
     owner: str = ""
     epoch: int = 0
     """Rises with each new owner."""
+    slot: int = 0
+    """What the owner's journal calls the request. A worker never uses a number twice."""
     position: int = 0
     """A record in the owner's journal. Output that the claim lacks comes after it."""
     model_revision: str = ""
@@ -124,14 +133,20 @@ class Page(Record, frozen=True):
     output: Output
 
 
-class Entry(Struct, frozen=True, gc=False, rename=lambda name: name[0]):
-    """One frame in a journal. There is one for each token, so its fields are stored by their initials."""
+class Entry(Struct, frozen=True, gc=False, array_like=True):
+    """One frame in a journal. There is one for each token, so its fields are stored in order and not by name."""
 
-    id: str
-    epoch: int
+    slot: int
     offset: int
     tokens: list[int]
-    pieces: list[str]
+    text: str
+    lengths: list[int] | None = None
+    """How many characters of the text each token freed, if there are several."""
+
+    @property
+    def pieces(self) -> list[str]:
+        ends = accumulate(self.lengths or [len(self.text)], initial=0)
+        return [self.text[start:end] for start, end in pairwise(ends)]
 
 
 class Hold(Struct, frozen=True):

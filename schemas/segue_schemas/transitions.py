@@ -62,7 +62,7 @@ def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | 
         if sequence <= claim.position:
             continue
         for entry in record.entries:
-            if entry.id != claim.id or entry.epoch != claim.epoch:
+            if entry.slot != claim.slot:
                 continue
             if entry.offset > len(output.tokens):
                 return None

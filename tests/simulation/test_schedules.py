@@ -23,8 +23,9 @@ A_SHARE = 250
 MUTANTS = {
     "frames go out before the commit": (
         (JournalWriter, "run"),
-        "await self._commit(staged)\n            self._publish(staged)",
-        "self._publish(staged)\n            await self._commit(staged)",
+        "await self._commit()\n            self._publish()",
+        "staged = dict(self._staged); self._publish(); self._staged = staged\n"
+        "            await self._commit(); staged.clear()",
     ),
     "appends have no fence": ((JournalWriter, "_append"), "self._record, self.position)", "self._record, None)"),
     "1: the ending goes out before the claim is finished": (

@@ -63,11 +63,11 @@ def test_only_faults_count_as_crashes():
 
 
 def test_a_journal_extends_a_claim_only_without_a_gap():
-    def record(offset, epoch=1):
-        return JournalRecord(FORMAT, entries=[Entry("r", epoch, offset, [offset], ["x"])])
+    def record(offset, slot=1):
+        return JournalRecord(FORMAT, entries=[Entry(slot, offset, [offset], "x")])
 
-    running = claim("running", position=10, output=Output([0], ["x"], [0]), sent=1)
-    records = {9: record(7), 11: record(0), 12: record(1), 13: record(2, epoch=2), 14: record(2), 15: record(3)}
+    running = claim("running", slot=1, position=10, output=Output([0], ["x"], [0]), sent=1)
+    records = {9: record(7), 11: record(0), 12: record(1), 13: record(4, slot=2), 14: record(2), 15: record(3)}
     whole = with_journal(running, records)
     assert (whole.output.tokens, whole.sent, running.output.tokens) == ([0, 1, 2, 3], 2, [0])
     assert with_journal(running, {11: record(2)}) is None

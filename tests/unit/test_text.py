@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from segue_schemas.records import Output
+from segue_schemas.records import FORMAT, Claim, Output
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.stream import Stream
 from segue_worker.text import Transcript, Vocabulary, whole_characters
@@ -24,13 +24,16 @@ class Pieces(Vocabulary):
 
 def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1):
     """Feeds `frame` tokens at a time, and gives the stream a new owner at each offset in `moves`."""
-    output = Output()
+    output, journalled = Output(), Output()
     for until in [*sorted(moves), len(tokens)]:
-        job = Job([1], sampling)
-        stream = Stream("r", 1, job, Transcript(vocabulary, sampling, list(stops)), output)
-        while not stream.ending and len(output.tokens) < min(until, len(tokens)):
-            job.tokens += tokens[len(output.tokens) : min(until, len(output.tokens) + frame)]
-            stream.cut()
+        job, claim = Job([1], sampling), Claim(v=FORMAT, id="r", state="running", output=output)
+        stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops)))
+        while not stream.ending and stream.made < min(until, len(tokens)):
+            job.tokens += tokens[stream.made : min(until, stream.made + frame)]
+            if entry := stream.cut():
+                journalled.add_frame(entry.tokens, entry.pieces)
+        output = stream.output
+    assert journalled == output.part(0, output.starts[-1]), "the journal must give back every frame but the last"
     return "".join(output.pieces) + stream.ending.text, stream.ending.reason, len(output.tokens)
 
 

@@ -34,7 +34,7 @@ class Audience:
         self.catch_up()
 
     def catch_up(self) -> None:
-        self._stream.routes, self.waiting = [], []
+        routes, self.waiting = [], []
         for listener in self._listeners:
             if not listener.stream:
                 continue
@@ -44,7 +44,8 @@ class Audience:
                     continue
                 self._send(listener, listener.owed_from)
                 self._served.add(listener)
-            self._stream.routes.append(sys.intern(listener.subject))
+            routes.append(sys.intern(listener.subject))
+        self._stream.routes = tuple(routes)
 
     def for_claim(self) -> tuple[Listener, ...]:
         return tuple(replace(each, owed_from=None) if each in self._served else each for each in self._listeners)

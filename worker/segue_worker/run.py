@@ -51,7 +51,7 @@ class Run:
         transcript = Transcript(context.prompts.vocabulary, job.sampling, work.request.stops)
         self.slot = slot
         self.work = work
-        self.stream = Stream(claim.id, claim.epoch, job, transcript, claim.output.copy())
+        self.stream = Stream(claim, job, transcript)
         self.audience = Audience(self.stream, context.ledger.replayer, claim)
         self.leaving = False
         self.closed = asyncio.Event()
@@ -215,7 +215,7 @@ class Run:
             # Frames that the journal has yet to pass would otherwise wait for the next owner.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FLUSH_S):
-                    while stream.live and (stream.job.tokens or stream.sent < len(stream.output.tokens)):
+                    while stream.live and (stream.job.tokens or stream.sent < stream.made):
                         await self.next_frame(_FLUSH_S / 8)
         stream.seal()
         ending = stream.ending or (replace(why, text=stream.transcript.flush()) if isinstance(why, Ending) else None)
@@ -230,7 +230,7 @@ class Run:
             return released(replace(claim, crashes=0) if self.progressed else claim, why, self._broker.now())
 
         if await self._write(conclusion):
-            metrics.generation_tokens.inc(len(stream.output.tokens) - stream.sent)
+            metrics.generation_tokens.inc(stream.made - stream.sent)
         # Also after a write that seemed to fail: it may have been stored, with only its answer lost.
         claim = self._stored.claim
         mine = (claim.owner, claim.epoch) == (self._context.info.id, stream.epoch)

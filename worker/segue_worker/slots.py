@@ -75,7 +75,8 @@ class Slots:
         self.end_probation(slot)
         del self._slots[slot.number]
         slot.run = slot.task = None  # They refer back to the slot, and would otherwise wait for the cycle collector.
-        self.freed.set()
+        if self.free <= 1:  # With more, every lane has a pull open already.
+            self.freed.set()
 
     def own(self, slot: Slot, epoch: int) -> bool:
         """Registers the claim that is about to be written. False while another delivery has the request."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from segue_schemas.records import Ending, Entry, Output
+from segue_schemas.records import Claim, Ending, Entry, Output
 from segue_worker.engines.base import Job
 from segue_worker.text import Transcript
 
@@ -10,57 +10,88 @@ MAX_FRAME_TOKENS = 256
 
 
 class Stream:
-    """Tokens go from `job.tokens` into `output` as frames, and count as `sent` once journalled and published."""
+    """Tokens go from `job.tokens` into `output` as frames, and count as `sent` once journalled and published.
+
+    Between two steps a stream leaves the CPU's caches, so a token costs about as much as the number of objects that
+    it touches. An ordinary one is therefore only listed, and reaches `transcript` and `output` when they are read.
+    """
 
     __slots__ = (
+        "_output",
+        "_plain_below",
+        "_stop_ids",
+        "_texts",
+        "_transcript",
+        "_unfiled",
         "ending",
         "epoch",
         "id",
         "job",
         "live",
+        "made",
         "on_done",
         "on_sent",
-        "output",
         "routes",
         "sent",
+        "slot",
         "spoke_at",
-        "transcript",
     )
 
-    def __init__(self, request_id: str, epoch: int, job: Job, transcript: Transcript, output: Output) -> None:
-        self.id = request_id
-        self.epoch = epoch
+    def __init__(self, claim: Claim, job: Job, transcript: Transcript) -> None:
+        self.id = claim.id
+        self.epoch = claim.epoch
+        self.slot = claim.slot
         self.job = job
-        self.transcript = transcript
-        self.output = output
-        self.sent = len(output.tokens)
+        self.made = self.sent = len(claim.output.tokens)
         self.spoke_at = 0.0
-        self.routes: list[str] = []
+        self.routes: tuple[str, ...] = ()
         """The subjects that get each frame."""
         self.live = True
         """Once false, the journal neither takes nor publishes this stream's frames: the claim will carry them."""
-        self.ending: Ending | None = None
         self.on_done: Callable[[], None] | None = None
         """Called when the engine has nothing more to give, or the answer has ended."""
         self.on_sent: Callable[[], None] | None = None
         """Called after each frame is published. It is None nearly always."""
-        transcript.feed(output.tokens)
-        if transcript.reason:
-            self.ending = Ending(transcript.reason, text=transcript.flush())
+        transcript.feed(claim.output.tokens)
+        self.ending = Ending(transcript.reason, text=transcript.flush()) if transcript.reason else None
+        self._transcript = transcript
+        self._output = claim.output.copy()
+        self._unfiled: list[int] = []
+        self._texts = transcript.texts
+        self._stop_ids = job.sampling.stop_token_ids or ()
+        self._plain_below = transcript.plain_below
+
+    @property
+    def output(self) -> Output:
+        self._file()
+        return self._output
+
+    @property
+    def transcript(self) -> Transcript:
+        self._file()
+        return self._transcript
 
     def cut(self) -> Entry | None:
         """Makes a frame of the new tokens. A last frame is not returned: it goes out after the claim is finished."""
-        job, output = self.job, self.output
+        job, offset = self.job, self.made
         tokens, job.tokens = job.tokens, []
+        if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
+            text = self._texts[token := tokens[0]]
+            if text is not None and token not in self._stop_ids:
+                self._unfiled.append(token)
+                self.made = offset + 1
+                return Entry(self.slot, offset, tokens, text)
         if len(tokens) > MAX_FRAME_TOKENS:
             tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
-        offset = len(output.tokens)
-        pieces = self.transcript.feed(tokens)
-        if pieces:
-            output.add_frame(tokens if len(pieces) == len(tokens) else tokens[: len(pieces)], pieces)
-        if self.transcript.reason or (job.done and not job.tokens):
+        transcript = self.transcript
+        if pieces := transcript.feed(tokens):
+            self._output.add_frame(tokens[: len(pieces)], pieces)
+        self.made, self._plain_below = offset + len(pieces), transcript.plain_below
+        if transcript.reason or (job.done and not job.tokens):
             self._conclude(len(pieces))
-        return Entry(self.id, self.epoch, offset, tokens, pieces) if pieces and self.live else None
+        if not (pieces and self.live):
+            return None
+        return Entry(self.slot, offset, tokens, "".join(pieces), list(map(len, pieces)))
 
     def seal(self) -> None:
         """Takes the stream off the token path, with all that the engine has made in `output`."""
@@ -69,8 +100,13 @@ class Stream:
         while self.job.tokens and self.ending is None:
             self.cut()
 
+    def _file(self) -> None:
+        if tokens := self._unfiled:
+            self._unfiled = []
+            self._output.add_single_tokens(tokens, self._transcript.feed(tokens))
+
     def _conclude(self, last_tokens: int) -> None:
-        job, transcript = self.job, self.transcript
+        job, transcript = self.job, self._transcript
         if transcript.reason or not (job.error or job.prefill_only):
             self.ending = Ending(transcript.reason or "stop", last_tokens, transcript.flush())
         elif job.error:

@@ -151,6 +151,7 @@ class _Take:
             state="running",
             owner=context.info.id,
             epoch=slot.epoch,
+            slot=slot.number,
             position=slot.position,
             message=slot.message,
             model_revision=context.info.model_revision,

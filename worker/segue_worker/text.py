@@ -66,18 +66,20 @@ class Transcript:
         self._partial = False
         self._held = ""
         self._count = 0
-        self._text_of = vocabulary.texts.__getitem__
-        self._stop_ids = sampling.stop_token_ids or None
-        self._plain_below = 0 if stops else sampling.max_tokens
-        """Below this count, a token that is no stop token simply frees its own text."""
+        self.texts = vocabulary.texts
         self.reason: FinishReason | None = None
+
+    @property
+    def plain_below(self) -> int:
+        """Below this count, a token that has a text and is no stop token simply frees that text."""
+        return 0 if self._stops or self._partial or self.reason else self._sampling.max_tokens
 
     def feed(self, tokens: list[int]) -> list[str]:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
         count = self._count + len(tokens)
-        if count < self._plain_below and not (self._partial or self.reason):
-            texts = list(map(self._text_of, tokens))
-            if all(texts) and (self._stop_ids is None or self._stop_ids.isdisjoint(tokens)):
+        if count < self.plain_below:
+            texts = list(map(self.texts.__getitem__, tokens))
+            if all(texts) and self._sampling.stop_token_ids.isdisjoint(tokens):
                 self._count = count
                 return texts  # type: ignore[return-value]
             if len(tokens) > 2:  # Most of a long frame is still plain.
@@ -96,7 +98,7 @@ class Transcript:
             return ""
         if self._count >= self._sampling.max_tokens:
             self.reason = "length"
-        text = self._text_of(token)
+        text = self.texts[token]
         if text is None or self._partial:
             text = self._utf8.decode(self._vocabulary.bytes_of(token))
             self._partial = bool(self._utf8.getstate()[0])

@@ -49,8 +49,6 @@ class Upkeep:
                 slot.run.checkpoint()
             elif not slot.epoch:
                 context.writer.pin(slot)
-        if slot.run and context.draining:
-            slot.run.hand_off()
 
     async def trim_journal(self) -> None:
         """Seldom, as a purge holds up every worker's appends for some milliseconds."""

@@ -99,6 +99,7 @@ class Worker:
             starting = self._chores.spawn(self._start(), "starting")
             await self._stopping.wait()
             starting.cancel()
+            self._chores.spawn(self._retry_hand_offs(), "handing off")
             timeout_s = context.settings.drain_timeout_s
             await self._until(lambda: self._idle() or context.leaving_now, timeout_s - min(RELEASE_S, timeout_s / 2))
             self.hurry()
@@ -128,6 +129,13 @@ class Worker:
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True
         log.info("worker %s is ready: %s on %s", context.info.id, context.info.model, context.info.engine)
+
+    async def _retry_hand_offs(self) -> None:
+        """For those that the broker could not store at once."""
+        while True:
+            await asyncio.sleep(self.context.settings.tick_s)
+            for run in self.context.slots.runs():
+                run.hand_off()
 
     async def _leave(self) -> None:
         context = self.context

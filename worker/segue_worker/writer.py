@@ -24,11 +24,9 @@ from segue_worker.stream import Stream
 
 log = logging.getLogger(__name__)
 
-_ENTRY_BYTES = 192
-_TOKEN_BYTES = 8
+_ENTRY_BYTES = 32
+_TOKEN_BYTES = 10
 _HOLD_BYTES = 640
-
-Staged = list[tuple[Stream, Entry, str]]
 
 
 class JournalWriter:
@@ -42,6 +40,7 @@ class JournalWriter:
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
+        self._staged: dict[Stream, Entry] = {}
         self._must_write = True
         self.position = 0
         """The last record that is known to be in the journal."""
@@ -76,16 +75,15 @@ class JournalWriter:
         batch = self._batch
         while True:
             batch.news.clear()
-            staged = self._collect()
-            if staged or self._holds or self._must_write:
-                await self._commit(staged)
-                self._publish(staged)
+            self._collect()
+            if self._staged or self._holds or self._must_write:
+                await self._commit()
+                self._publish()
             if not batch.changed and not self._holds:
                 await batch.news.wait()
 
-    def _collect(self) -> Staged:
-        changed, streams = self._batch.changed, self._batch.streams
-        staged: Staged = []
+    def _collect(self) -> None:
+        changed, streams, staged = self._batch.changed, self._batch.streams, self._staged
         room = self._broker.bus.max_payload // 2
         jobs = list(changed)
         changed.clear()
@@ -94,23 +92,21 @@ class JournalWriter:
             if stream is None or not stream.live:
                 continue
             if entry := stream.cut():
-                text = "".join(entry.pieces)
-                staged.append((stream, entry, text))
-                room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(text)
+                staged[stream] = entry
+                room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(entry.text)
                 if job.tokens:
                     changed[job] = None
                 if room <= 0:
                     self._batch.changed = dict.fromkeys(jobs[index + 1 :]) | changed
                     break
-        return staged
 
-    async def _commit(self, staged: Staged) -> None:
+    async def _commit(self) -> None:
         limit = max(1, self._broker.bus.max_payload // 8 // _HOLD_BYTES)
         holds = [self._holds.pop(number) for number in list(self._holds)[:limit]]
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False
         self.count += 1
-        started, entries = self._broker.now(), [each[1] for each in staged]
+        started, entries = self._broker.now(), list(self._staged.values())
         self._record = JournalRecord(FORMAT, self.count, started, self.needed_from, entries, holds, drops)
         await persist(self._append)
         self.written_at = self._broker.now()
@@ -147,7 +143,8 @@ class JournalWriter:
         for slot in list(self._slots.owned.values()):
             if Revoke(slot.id, slot.epoch) in revokes:
                 _revoke(slot)
-        entries = [entry for entry in self._record.entries if Revoke(entry.id, entry.epoch) not in revokes]
+        gone = {stream.slot for stream in self._staged if Revoke(stream.id, stream.epoch) in revokes}
+        entries = [entry for entry in self._record.entries if entry.slot not in gone]
         self._record = replace(self._record, entries=entries)
 
     def _start_over(self, end: int) -> None:
@@ -167,25 +164,27 @@ class JournalWriter:
             self.floor = position
             self.anchored.set()
 
-    def _publish(self, staged: Staged) -> None:
+    def _publish(self) -> None:
         now, tokens = self.written_at, 0
         messages: defaultdict[str, list[Frame]] = defaultdict(list)
         last_spoke: defaultdict[float, int] = defaultdict(int)
         watched = []
-        for stream, entry, text in staged:
+        for stream, entry in self._staged.items():
             if not stream.live:
                 continue
-            frame = Frame(entry.id, entry.offset, entry.tokens, text)
+            frame = Frame(stream.id, entry.offset, entry.tokens, entry.text)
             for subject in stream.routes:
                 messages[subject].append(frame)
             tokens += len(entry.tokens)
-            stream.sent = entry.offset + len(entry.tokens)
+            stream.sent = stream.made
             last_spoke[stream.spoke_at] += 1
             stream.spoke_at = now
             if stream.on_sent:
                 watched.append(stream.on_sent)
         for subject, frames in messages.items():
             self._replayer.send(subject, frames)
+        self._staged.clear()
+        self._record.entries.clear()  # Freeing them is cheaper now than a step later.
         for callback in watched:
             callback()
         self._metrics.generation_tokens.inc(tokens)
