@@ -59,9 +59,7 @@ class LocalFleet:
             )
             self.processes.append(self.servers[-1])
             self.urls.append(f"nats://127.0.0.1:{client_port}")
-        await asyncio.gather(*(server.ready("/healthz") for server in self.servers))
-        if nodes > 1:
-            await form_cluster(self.servers)
+        await (form_cluster(self.servers) if nodes > 1 else self.servers[-1].ready("/healthz"))
 
     def launch(self, command: str, *arguments: object, port: int = 0) -> Process:
         """Starts `segue worker` or `segue router`, without waiting for it."""

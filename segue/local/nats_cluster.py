@@ -13,12 +13,13 @@ _ROUNDS = 20
 
 
 async def form_cluster(servers: Sequence[Process]) -> None:
-    """Returns once JetStream counts every server as a member. Each must be named as its `server_name`.
+    """Returns once every server is a healthy member. Each must be named as its `server_name`.
 
-    When servers of 2.10.27 start together, the first leader now and then leaves one out for good. That one passes
-    its health check, but no stream with three replicas can be placed until it restarts.
+    When servers of 2.10.27 start together, the first leader now and then leaves one out for good. That one may even
+    pass its health check, but no stream with three replicas can be placed until it restarts.
     """
     for _ in range(_ROUNDS):
+        await asyncio.gather(*(server.ready("/varz") for server in servers))
         for _ in range(_POLLS_TO_JOIN):
             members = await _members(servers)
             if len(members) == len(servers):
@@ -28,15 +29,15 @@ async def form_cluster(servers: Sequence[Process]) -> None:
             if members and server.name not in members:
                 server.kill()
                 server.start()
-                await server.ready("/healthz")
     raise SetupError("the NATS servers did not form a cluster")
 
 
 async def _members(servers: Sequence[Process]) -> set[str]:
-    """As the leader knows them. Empty during an election."""
+    """Those that the leader knows and that are healthy. Empty during an election."""
     for server in servers:
         status, body = await server.get("/jsz")
         group = json.loads(body).get("meta_cluster", {}) if status == 200 else {}
         if group.get("leader") == server.name:
-            return {server.name, *(peer["name"] for peer in group.get("replicas", []))}
+            known = {server.name, *(peer["name"] for peer in group.get("replicas", []))}
+            return {each.name for each in servers if each.name in known and (await each.get("/healthz"))[0] == 200}
     return set()

@@ -69,10 +69,7 @@ class Node:
         for owner in self.manifests.of("StatefulSet", "Deployment"):
             for _ in range(owner["spec"].get("replicas", 0)):
                 self.start(owner["metadata"]["name"])
-        servers = self.running("segue-nats")
-        for pod in servers:
-            await pod.available()
-        if len(servers) > 1:
+        if len(servers := self.running("segue-nats")) > 1:
             await form_cluster(servers)
         for pod in self.pods:
             await pod.available()

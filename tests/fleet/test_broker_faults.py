@@ -47,6 +47,22 @@ async def test_an_outage_may_outlast_the_librarys_patience(fleet, tokenizer):
         await streams.end_whole(tokenizer)
 
 
+async def test_a_drain_that_begins_in_an_outage_hands_off_after_it(fleet, client, tokenizer):
+    async with Proxy(fleet.url) as proxy:
+        await fleet.router()
+        leaving = await fleet.worker(*FLAGS, "--nats", proxy.url, "--drain-timeout", 200)
+        streams = await Followed(client, 4, 500).flow()
+        await proxy.cut()
+        leaving.signal(signal.SIGTERM)
+        await until(lambda: leaving.log.read_text().count("could not hand off") >= 4)
+        await proxy.open()
+        await streams.flow()
+        await fleet.worker("--sim-step-ms", 1)
+        await streams.end_whole(tokenizer)
+        assert await leaving.exited() == 0
+    assert streams.migrations == {1}
+
+
 async def test_a_worker_that_reconnects_later_than_its_watcher_keeps_its_streams(fleet, client, publisher, tokenizer):
     async with Proxy(fleet.url) as proxy:
         await fleet.router()
