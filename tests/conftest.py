@@ -1,15 +1,25 @@
 """A real nats-server for each test, and real processes on the sim engine unless a test says otherwise."""
 
+import os
+
 import pytest
 from tokenizers import Tokenizer
 
 from segue import Client
+from segue.local import process
 from segue.local.fleet import DEFAULT_MODEL, LocalFleet
 from segue_worker.model import download
 
 pytest.register_assert_rewrite("tests.harness", "tests.fleet.load")
 
 from tests.harness import Publisher  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ports():
+    """A port looks free until its server has started, so no two test processes may choose from the same."""
+    number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    process.PORTS = range(10000 + number, process.PORTS.start, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
 
 @pytest.fixture(scope="session")
@@ -28,8 +38,8 @@ def bare_fleet(model_folder):
     env = {"SEGUE_MODEL": str(model_folder), "SEGUE_SERVED_MODEL_NAME": "smol", "SEGUE_ENGINE": "sim"}
     with LocalFleet(env | {"SEGUE_SIM_STEP_MS": "5", "SEGUE_THREADS": "1"}) as fleet:
         yield fleet
-        for process in fleet.processes:
-            print(f"--- {process.name}\n{process.log.read_text(errors='replace')[-4000:]}")
+        for each in fleet.processes:
+            print(f"--- {each.name}\n{each.log.read_text(errors='replace')[-4000:]}")
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ class Page(Record, frozen=True):
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
-    """One frame in a journal. There is one for each token, so its fields are stored in order and not by name."""
+    """One frame in a journal. There is one for each token, so its fields are stored in order: a new one goes last."""
 
     slot: int
     offset: int

@@ -1,6 +1,5 @@
 """nats-server, routers and workers as child processes on loopback."""
 
-import asyncio
 import os
 import sys
 import tempfile

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from segue_schemas.errors import SetupError
 
+PORTS = range(20000, 32000)
+"""Below those for outgoing connections, so that a server can restart on its port."""
 _POLL_S = 0.02
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -21,9 +23,8 @@ _given_ports: set[int] = set()
 
 
 def free_port() -> int:
-    """A port below the range for outgoing connections, so that a server can restart on it."""
     while True:
-        port = random.SystemRandom().randrange(12000, 32000)
+        port = random.SystemRandom().choice(PORTS)
         if port not in _given_ports and is_free("127.0.0.1", port):
             _given_ports.add(port)
             return port
