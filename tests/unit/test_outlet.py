@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+import uvloop
 
 from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet, Outlets
 
@@ -55,3 +56,25 @@ async def test_a_closed_connection_sends_nothing_to_the_next_holder_of_its_descr
         outlet.send(b"private")
         with pytest.raises(BlockingIOError):
             stranger.recv(100, socket.MSG_DONTWAIT)
+
+
+def test_a_broken_connection_costs_the_others_nothing():
+    """On the router's own kind of event loop."""
+
+    async def scenario():
+        outlets, transports, clients = Outlets(), [], []
+        for _ in range(2):
+            ours, theirs = socket.socketpair()
+            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, sock=ours)
+            transports.append(transport)
+            clients.append(theirs)
+        clients[0].shutdown(socket.SHUT_RD)  # Only a write can find this out.
+        for transport in transports:
+            outlets.write(Outlet(transport, pytest.fail, chunked=False), b"event")
+        await asyncio.sleep(0)
+        with clients[0], clients[1]:
+            assert clients[1].recv(100, socket.MSG_DONTWAIT) == b"event"
+        for transport in transports:
+            transport.abort()
+
+    uvloop.run(scenario())

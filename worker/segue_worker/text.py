@@ -68,11 +68,8 @@ class Transcript:
         self._count = 0
         self.texts = vocabulary.texts
         self.reason: FinishReason | None = None
-
-    @property
-    def plain_below(self) -> int:
+        self.plain_below = 0 if stops else sampling.max_tokens
         """Below this count, a token that has a text and is no stop token simply frees that text."""
-        return 0 if self._stops or self._partial or self.reason else self._sampling.max_tokens
 
     def feed(self, tokens: list[int]) -> list[str]:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
@@ -84,7 +81,9 @@ class Transcript:
                 return texts  # type: ignore[return-value]
             if len(tokens) > 2:  # Most of a long frame is still plain.
                 return self.feed(tokens[: len(tokens) // 2]) + self.feed(tokens[len(tokens) // 2 :])
-        return [self._step(token) for token in tokens if not self.reason]
+        pieces = [self._step(token) for token in tokens if not self.reason]
+        self.plain_below = 0 if self._stops or self._partial or self.reason else self._sampling.max_tokens
+        return pieces
 
     def flush(self) -> str:
         """What is still held back when the answer ends."""
