@@ -17,14 +17,15 @@ from benchmarks.workload import Load
 from segue.local.process import Process
 from segue_schemas.transitions import verdict
 from segue_worker.answers import Answers
-from segue_worker.upkeep import Upkeep
+from segue_worker.orphans import Orphans
 from segue_worker.worker import Worker
 
 _TOP = 12
 _COUNT_EVERY_S = 2.0
 _WATCHING: tuple[Callable[..., object], ...] = (
     Answers.receive,
-    Upkeep.cancel_orphans,
+    Orphans.hear,
+    Orphans.watch,
     Worker.run,
     verdict,
 )

@@ -31,7 +31,7 @@ async def real_model(bench: Bench) -> Section:
         baseline("engine", folder, threads, load.streams) as engine,
     ):
         await _round(bench, deployment, engine, replace(load, max_tokens=4), 0)
-        rounds = [await _round(bench, deployment, engine, load, 1 + number) for number in range(bench.rounds)]
+        rounds = [await _round(bench, deployment, engine, load, 1 + number) for number in range(2 * bench.rounds)]
     served, direct, same = zip(*rounds, strict=True)
     rows = [
         [name, *(number(pick(rates)) for pick in (statistics.median, min, max))]

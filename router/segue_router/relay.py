@@ -82,7 +82,7 @@ class Relay:
 
     def _receive(self, message: Message) -> None:
         if message.reply:  # A worker asks whether this router still lives.
-            self._broker.bus.publish(message.reply, b"")
+            self._broker.bus.publish(message.reply, self._subject.encode())
             return
         followers = self._followers
         for frame in decode_frames(message.data):

@@ -19,6 +19,7 @@ class Proxy:
         self.withhold = None
         """When the server sends these bytes, `passing` is cleared and `withheld` is set."""
         self.withheld = asyncio.Event()
+        self.lag_s = 0
         self.refusing, self.refused = False, 0
         self.url = f"nats://127.0.0.1:{self._port}"
 
@@ -56,6 +57,7 @@ class Proxy:
                 if self.withhold and self.withhold in data and not self.withheld.is_set():
                     self.passing.clear()
                     self.withheld.set()
+                await asyncio.sleep(self.lag_s)
                 await self.passing.wait()
                 if not writer.is_closing():
                     writer.write(rewrite(data))

@@ -7,6 +7,7 @@ import signal
 import openai
 import pytest
 
+from tests.fleet.proxy import Proxy
 from tests.harness import metric, until_metric
 from tests.http.callers import ENDLESS, OTHER_KEY, greedy, greedy_text, read_text, start, texts
 
@@ -112,6 +113,15 @@ async def test_a_router_that_was_only_silent_reports_the_cut_answer_as_an_error(
         with pytest.raises(openai.APIError, match="router fell silent"):
             async for _ in stream:
                 pass
+
+
+async def test_a_router_that_lags_behind_keeps_its_calls(fleet, callers, tokenizer):
+    async with Proxy(fleet.url) as proxy:
+        router = await fleet.router("--nats", proxy.url)
+        await fleet.worker("--orphan-timeout", 4, "--sim-step-ms", 20)
+        stream = await callers.sdk(router).completions.create(**greedy(350), stream=True)
+        proxy.lag_s = 0.45  # Each way, so every answer comes after the next ping.
+        assert await read_text(stream) == greedy_text(tokenizer, 350)
 
 
 async def test_a_killed_routers_calls_are_cancelled_unless_they_have_a_key(fleet, callers, keyed):

@@ -1,20 +1,11 @@
-"""The chores that keep long requests safe: progress acks, checkpoints, trimming, and cancelling orphans."""
+"""The chores that keep long requests safe: progress acks, checkpoints and trimming."""
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from segue_schemas.errors import Unavailable
-from segue_schemas.frames import ErrorInfo
-from segue_schemas.records import Ending
 from segue_worker.context import Context
 from segue_worker.slots import Slot
-
-log = logging.getLogger(__name__)
-
-_REMEMBERED_ROUTERS = 256
-_ORPHANED = Ending("cancelled", error=ErrorInfo("unavailable", "the request was cancelled as its router fell silent"))
-"""With an error, so that a router that comes back does not pass off the cut answer as whole."""
 
 
 class Upkeep:
@@ -60,31 +51,3 @@ class Upkeep:
                 with suppress(Unavailable):
                     await self._broker.journals.trim(context.info.id, keep_from)
                     trimmed = keep_from
-
-    async def cancel_orphans(self) -> None:
-        """Cancels requests whose only reader was a router that has gone."""
-        context, settings = self._context, self._context.settings
-        silent_s: dict[str, float] = {}
-        period_s = settings.orphan_timeout_s / 5
-        while True:
-            await asyncio.sleep(period_s / 2)
-            routers = list(dict.fromkeys(lease for run in context.slots.runs() if (lease := run.audience.lease)))
-            pings = (self._answers(router, period_s / 2) for router in routers)
-            _, *answers = await asyncio.gather(asyncio.sleep(period_s / 2), *pings)
-            for router, answered in zip(routers, answers, strict=True):
-                before = silent_s.pop(router, 0.0)
-                if not answered and context.calm:
-                    silent_s[router] = before + period_s
-            silent_s = dict(list(silent_s.items())[-_REMEMBERED_ROUTERS:])
-            gone = {router for router in routers if silent_s.get(router, 0.0) >= settings.orphan_timeout_s}
-            for run in context.slots.runs() if gone else ():
-                if run.audience.lease in gone:
-                    log.info("cancelling request %s: its router is gone", run.work.id)
-                    run.stop(_ORPHANED)
-
-    async def _answers(self, router: str, timeout_s: float) -> bool:
-        try:
-            await self._broker.bus.request(router, b"", timeout_s)
-        except Unavailable:
-            return False
-        return True

@@ -18,6 +18,7 @@ from segue_worker.context import Context
 from segue_worker.engines.base import Engine
 from segue_worker.intake import Intake
 from segue_worker.metrics import WorkerMetrics
+from segue_worker.orphans import Orphans
 from segue_worker.prompts import Prompts
 from segue_worker.settings import Settings
 from segue_worker.slots import Slot, Slots
@@ -123,7 +124,7 @@ class Worker:
         spawn(self._watcher.run(), "watching other workers")
         spawn(upkeep.tend_slots(), "tending requests")
         spawn(upkeep.trim_journal(), "trimming the journal")
-        spawn(upkeep.cancel_orphans(), "watching routers")
+        spawn(Orphans(context).watch(), "watching routers")
         spawn(vitals.keep_canary(context), "the engine")
         spawn(self._repair(), "repairing the streams")
         spawn(self._intake.run(), "pulling from the queue")
