@@ -179,13 +179,13 @@ class _Call:
         self._stream = stream
         self._owned = owned
         self._to_submit = request is not None
-        self._submitted_last = False
+        self._submitted_last = self._unanswered = False
         self._under_way = False
         """The fleet may have the request, so a passing failure must not end the call."""
         self._misses = 0
 
     async def ask(self, follower: Follower) -> None:
-        self._submitted_last, self._to_submit = self._to_submit, False
+        self._submitted_last, self._to_submit, self._unanswered = self._to_submit, False, True
         if self._submitted_last and self._request:
             self._bus.publish(self._subjects.generate, self._request, self._subject)
         else:
@@ -224,15 +224,16 @@ class _Call:
                 )
 
     def _passes(self, code: str) -> bool:
-        """Whether a refusal concerns only our latest attach, and not the request."""
-        if self._submitted_last or not self._under_way:
+        """Whether a refusal may concern only an attach. Those that waited out an election come late and together."""
+        if not self._under_way:
             return False
         if code != "not_found":
-            return code in ("unavailable", "overloaded")
+            return code == "unavailable" or (code == "overloaded" and not self._submitted_last)
         if self._request:  # Nothing has been heard of it: its router died before it was queued.
-            self._to_submit = True
+            self._to_submit = not self._submitted_last
             return True
-        self._misses += 1
+        self._misses += self._unanswered
+        self._unanswered = False
         return self._misses < _TRIES_FOR_A_LOST_ID
 
 

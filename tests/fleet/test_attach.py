@@ -1,6 +1,7 @@
 """Attaching, joining by id, and what the client heals."""
 
 import asyncio
+import json
 import signal
 from contextlib import aclosing
 
@@ -143,3 +144,24 @@ async def test_walking_away_cancels_a_request_unless_it_has_an_id(fleet, client)
             await anext(frames)
     await until_metric(worker, "segue_requests_finished_total", 1, reason="cancelled")
     await until_metric(worker, "segue_num_requests_running", 1)
+
+
+async def test_late_refusals_of_attaches_do_not_end_a_request(publisher, client):
+    """The test plays a router that loses the first submission, and answers old attaches after the second."""
+    submissions, attaches = [await publisher.nc.subscribe(f"segue.v1.{name}") for name in ("generate", "attach")]
+    await publisher.nc.flush()
+    call = asyncio.create_task(client.generate([300], max_tokens=2, id="r"))
+
+    async def answer(subscription, *frames):
+        message = await subscription.next_msg(30)
+        for frame in frames:
+            await publisher.nc.publish(message.reply, json.dumps({"id": "r", "offset": 0} | frame).encode())
+
+    def refusal(code):
+        return {"finish_reason": "error", "error": {"code": code, "message": ""}}
+
+    await answer(submissions)
+    await answer(attaches, refusal("not_found"))
+    late = [refusal("not_found"), refusal("unavailable"), {"token_ids": [1]}, *[refusal("not_found")] * 3]
+    await answer(submissions, *late, {"offset": 1, "token_ids": [2], "finish_reason": "length"})
+    assert (await call).token_ids == [1, 2]
