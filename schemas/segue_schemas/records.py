@@ -141,7 +141,7 @@ class Entry(Struct, frozen=True, gc=False, array_like=True):
     tokens: list[int]
     text: str
     lengths: list[int] | None = None
-    """How many characters of the text each token freed, if there are several."""
+    """How many characters of the text each token freed. It may be left out for a single token."""
 
     @property
     def pieces(self) -> list[str]:

@@ -12,8 +12,7 @@ MAX_FRAME_TOKENS = 256
 class Stream:
     """Tokens go from `job.tokens` into `output` as frames, and count as `sent` once journalled and published.
 
-    Between two steps a stream leaves the CPU's caches, so a token costs about as much as the number of objects that
-    it touches. An ordinary one is therefore only listed, and reaches `transcript` and `output` when they are read.
+    An ordinary token is only listed. It reaches `transcript` and `output` when they are read, which is cheaper in bulk.
     """
 
     __slots__ = (

@@ -1,4 +1,4 @@
-"""Writes response bodies to clients' sockets, which is about half of what a router spends on a token."""
+"""Writes response bodies to clients' sockets, which is the largest part of what a router spends on a token."""
 
 import asyncio
 import os
