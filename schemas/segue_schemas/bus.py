@@ -7,6 +7,7 @@ retries it.
 import asyncio
 import itertools
 import logging
+import math
 import random
 import secrets
 import ssl
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 _HEADER_BYTES = 512
+_ALARM_GAP_S = 0.005
 _LINK_ERRORS = (OSError, nats.errors.Error, TimeoutError)
 
 
@@ -69,7 +71,10 @@ class Bus:
         self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Message]] = {}
+        self._waiting: dict[str, tuple[asyncio.Future[Message], float]] = {}
+        """Each request's answer and deadline."""
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._subscriptions: dict[str, tuple[Callable[[Message], None], str]] = {
             self._replies + "*": (self._answer, "")
         }
@@ -137,13 +142,14 @@ class Bus:
             raise Unavailable("not connected to NATS")
         loop, token = asyncio.get_running_loop(), f"{self._replies}{next(self._serial)}"
         answer: asyncio.Future[Message] = loop.create_future()
-        self._waiting[token] = answer
-        timer = loop.call_later(timeout_s, self._give_up, token, "no answer in time")
+        deadline = loop.time() + timeout_s
+        self._waiting[token] = answer, deadline
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
         self.publish(subject, data, token, headers)
         try:
             return await answer
         finally:
-            timer.cancel()
             del self._waiting[token]
 
     def _send(self) -> None:
@@ -152,7 +158,7 @@ class Bus:
             self._client.send(outbox)
 
     def _answer(self, message: Message) -> None:
-        answer = self._waiting.get(message.subject)
+        answer, _ = self._waiting.get(message.subject, (None, 0))
         if answer is None or answer.done():
             return
         if message.headers and message.status == b"503":
@@ -160,9 +166,23 @@ class Bus:
         else:
             answer.set_result(message)
 
-    def _give_up(self, token: str, why: str) -> None:
-        if not (answer := self._waiting[token]).done():
-            answer.set_exception(Unavailable(why))
+    def _set_alarm(self, at: float) -> None:
+        """One timer serves all requests, as nearly all are answered long before their deadline."""
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = at
+        self._alarm = asyncio.get_running_loop().call_at(at, self._ring) if at < math.inf else None
+
+    def _ring(self) -> None:
+        now = asyncio.get_running_loop().time()
+        self._give_up(now, "no answer in time")
+        deadlines = (deadline for answer, deadline in self._waiting.values() if not answer.done())
+        self._set_alarm(max(min(deadlines, default=math.inf), now + _ALARM_GAP_S))
+
+    def _give_up(self, due_by: float, why: str) -> None:
+        for answer, deadline in self._waiting.values():
+            if deadline <= due_by and not answer.done():
+                answer.set_exception(Unavailable(why))
 
     async def _stay_connected(self) -> None:
         while True:
@@ -180,8 +200,8 @@ class Bus:
     async def _drop(self) -> None:
         self.connected = False
         self._outbox = []
-        for token in self._waiting:
-            self._give_up(token, "lost the connection to NATS")
+        self._give_up(math.inf, "lost the connection to NATS")
+        self._set_alarm(math.inf)
         await self._hang_up()
 
     async def _hang_up(self) -> None:
