@@ -60,10 +60,7 @@ class Admission:
         if not fresh and await persist(lambda: self._join(request_id, essence, listener), within_s=PATIENCE_S):
             return None
         envelope = Envelope(request, (listener,) if listener else (), fresh)
-        async with self._backlog.room(name):
-            delivery = await self._broker.queue.put(
-                subject_token(name), lane_for(request.urgency), envelope, PATIENCE_S
-            )
+        delivery = await self._backlog.put(name, lane_for(request.urgency), envelope, PATIENCE_S)
         work = Work(delivery, request_id, essence, envelope)
         claim = work.first_claim()
         self._sweeper.watch_deadline(claim)

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -13,6 +12,7 @@ from segue_schemas.errors import RequestError
 from segue_schemas.queue import LaneDepth
 from segue_schemas.subjects import LANES, ROLE_LANES, Lane, subject_token
 from segue_schemas.tasks import persist
+from segue_schemas.work import Delivery, Envelope
 
 _RECOUNTS = 50
 _STALE_S = 30.0
@@ -37,9 +37,8 @@ class Backlog:
         self._limit = limit
         self._models: defaultdict[str, _Model] = defaultdict(_Model)
 
-    @asynccontextmanager
-    async def room(self, name: str) -> AsyncIterator[None]:
-        """Holds a place in the queue while a request is put there. NATS is asked only near the limit."""
+    async def put(self, name: str, lane: Lane, envelope: Envelope, within_s: float) -> Delivery:
+        """Queues a request if there is room. NATS is asked about that only near the limit."""
         model = self._models[name]
         for _ in range(_RECOUNTS):
             if model.waiting + model.added + model.adding < self._limit:
@@ -51,8 +50,9 @@ class Backlog:
             raise self._overloaded(name)
         model.adding += 1
         try:
-            yield
+            delivery = await self._broker.queue.put(subject_token(name), lane, envelope, within_s)
             model.added += 1
+            return delivery
         finally:
             model.adding -= 1
 

@@ -96,11 +96,14 @@ class Healer:
     async def _watch_for_silence(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            for follower in self.followers:
-                if follower.count != follower.seen:
-                    follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
-                    continue
-                follower.quiet += 1
-                if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
-                    follower.patience = min(2 * follower.patience, _MAX_PATIENCE_TICKS)
-                    self.heal(follower)
+            self._tick()
+
+    def _tick(self) -> None:
+        for follower in self.followers:
+            if follower.count != follower.seen:
+                follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
+                continue
+            follower.quiet += 1
+            if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
+                follower.patience = min(2 * follower.patience, _MAX_PATIENCE_TICKS)
+                self.heal(follower)

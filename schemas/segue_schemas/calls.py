@@ -10,6 +10,9 @@ from segue_schemas.errors import Unavailable
 from segue_schemas.records import WorkerInfo, pack
 from segue_schemas.subjects import Subjects
 
+KNOCK = b"."
+"""Gets no answer, except from NATS if the worker is gone."""
+
 
 class Sync(Struct, frozen=True, tag=True):
     """The claim has changed: read it."""

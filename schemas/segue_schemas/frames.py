@@ -37,12 +37,24 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     error: ErrorInfo | None = None
 
 
+class Texts(Struct, frozen=True, gc=False, array_like=True):
+    """One step's frames as a router gets them: in columns, as MessagePack, and without token ids. None is a last."""
+
+    ids: list[str]
+    offsets: list[int]
+    ends: list[int]
+    """The offset of each request's next frame."""
+    texts: list[str]
+
+
 def error_frame(request_id: str, error: RequestError) -> Frame:
     return Frame(request_id, 0, finish_reason="error", error=ErrorInfo.of(error))
 
 
 _encoder = msgspec.json.Encoder()
 decode_frames = msgspec.json.Decoder(Frame).decode_lines
+encode_texts = msgspec.msgpack.Encoder().encode
+decode_texts = msgspec.msgpack.Decoder(Texts).decode
 
 
 def encode_frames(frames: list[Frame]) -> bytes:

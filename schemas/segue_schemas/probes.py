@@ -1,6 +1,7 @@
 """The routes that workers and routers both serve, and the metrics that they have in common."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import get_args
 
 from aiohttp import web
@@ -33,11 +34,12 @@ class ProcessMetrics(Observer, Collector):
         self._bus = bus
         ProcessCollector(registry=self.registry)
         self.registry.register(Sampled(self._connection))
-        self._endings = self.counter(
+        endings = self.counter(
             "requests_finished",
             "Requests that this process ended, by finish reason or error code.",
             reason=("stop", "length", "cancelled", *get_args(ErrorCode)),
         )
+        self._endings = cache(endings.labels)
         self._poisoned = self.counter("poisoned_requests", "Requests ended because workers kept failing under them.")
         self._cancels = self.counter(
             "cancels",
@@ -59,7 +61,7 @@ class ProcessMetrics(Observer, Collector):
             yield metric
 
     def ended(self, ending: Ending) -> None:
-        self._endings.labels(ending.error.code if ending.error and ending.reason == "error" else ending.reason).inc()
+        self._endings(ending.error.code if ending.error and ending.reason == "error" else ending.reason).inc()
         if ending.error and ending.error.code == "too_many_crashes":
             self._poisoned.inc()
 

@@ -1,6 +1,7 @@
 """Every subject and stream name. `<namespace>.v1.` is for publishers; `<namespace>.internal.` is the fleet's own."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 from segue_schemas.errors import RequestError, SetupError
@@ -19,6 +20,7 @@ _PRINTABLE = re.compile(r"[!-~]+")
 _ANY_FLEET = re.compile(r"[^.]+\.(v1\.(generate$|attach$|cancel$|queue\.)|internal\.(claim|journal|fleet|worker)\.)")
 
 
+@lru_cache(maxsize=64)
 def subject_token(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
@@ -39,7 +41,8 @@ class Subjects:
         self.cancel = f"{self._public}cancel"
         self.routers = f"{self._internal}routers"
         self.membership = f"{self._internal}membership"
-        self._router_inbox = re.compile(re.escape(self.router("")) + "[0-9a-f]{1,32}")
+        self._any_router = self.router("")
+        self._router_inbox = re.compile(re.escape(self._any_router) + "[0-9a-f]{1,32}")
 
     def stream(self, store: str) -> str:
         return f"{self.namespace}_{store}"
@@ -63,7 +66,7 @@ class Subjects:
         return f"{self._internal}router.{router}"
 
     def is_router(self, subject: str) -> bool:
-        return self._router_inbox.fullmatch(subject) is not None
+        return subject.startswith(self._any_router) and self._router_inbox.fullmatch(subject) is not None
 
     def check_reply(self, subject: str) -> None:
         """Workers publish to reply subjects with the fleet's permissions, so these are held to strict rules."""

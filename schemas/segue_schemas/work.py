@@ -5,7 +5,6 @@ Anyone who may publish can forge an envelope, so nothing in it reaches a client 
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
@@ -42,8 +41,7 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     hand_off: HandOff | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Delivery:
+class Delivery(Struct, frozen=True):
     """A queue message as the broker handed it over."""
 
     model: str
@@ -68,8 +66,7 @@ class Delivery:
         return f"q{self.stored_ns:x}-{self.sequence}"
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     """A delivery that holds a valid request."""
 
     delivery: Delivery

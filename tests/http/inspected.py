@@ -42,7 +42,7 @@ def _report(file):
     sockets = [each.get_extra_info("socket") for each in transports]
     report = {
         "objects": Counter(type(each).__name__ for each in objects),
-        "paused": sum(each.paused for each in objects if type(each).__name__ == "Follower"),
+        "paused": sum(each.paused for each in objects if type(each).__name__ == "Leg"),
         "unsent_bytes": sum(each.get_write_buffer_size() for each in transports),
         "no_delay": [bool(each.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)) for each in sockets],
     }

@@ -13,7 +13,7 @@ from tests.http.callers import ENDLESS, greedy, greedy_text, start, texts
 from tests.http.inspected import launch_inspected, look_inside
 
 FINISHED, RUNNING = "segue_requests_finished_total", "segue_num_requests_running"
-PER_CALL = ("_Leg", "EventStream", "WholeAnswer", "Cursor", "Outlet")
+PER_CALL = ("Leg", "EventStream", "WholeAnswer", "Cursor", "Outlet")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -63,8 +63,7 @@ async def test_nothing_piles_up_in_the_router_after_cancels(shared, callers):
 
     async def nothing_is_left():
         objects = (await look_inside(shared.router))["objects"]
-        # The healer's loop variable may hold one follower.
-        return not objects.keys() & PER_CALL and objects.get("Follower", 0) <= 1 and objects.get("Task", 0) < 10
+        return not objects.keys() & PER_CALL and objects.get("Task", 0) < 10
 
     finished = await metric(shared.worker, FINISHED, reason="length")
     await asyncio.gather(*map(abandon, range(60)))

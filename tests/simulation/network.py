@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import json
-from types import SimpleNamespace
 
+from segue_schemas.connection import Message
 from segue_schemas.errors import NoResponders, Unavailable
 from tests.simulation.stores import JetStream, fault
 
@@ -38,8 +38,8 @@ class Network:
         """`answer` takes the reply to a request."""
         if subject.startswith("$JS.") or self.jetstream.stream_for(subject):
             self._store_call(subject, data, reply, headers, answer)
-        elif not self.deliver(subject, SimpleNamespace(subject=subject, reply=reply, data=data, headers=None)):
-            answer(None)
+        elif not self.deliver(subject, Message(subject, reply, data)) and reply:
+            self.deliver(reply, Message(reply, "", b"", b"NATS/1.0 503\r\n\r\n"))
 
     def _store_call(self, subject, data, reply, headers, answer):
         def apply():
@@ -119,13 +119,13 @@ class Link:
         def settle(message):
             if future.done():
                 return
-            if message.data is None:
+            if message.status == b"503":
                 future.set_exception(NoResponders())
             else:
                 future.set_result(message)
 
         self.subscriptions[inbox] = settle
-        self.publish(subject, data, inbox, headers, lambda data: self.receive(settle, SimpleNamespace(data=data)))
+        self.publish(subject, data, inbox, headers, lambda data: self.receive(settle, Message(inbox, "", data)))
         try:
             async with asyncio.timeout(timeout_s):
                 return await future

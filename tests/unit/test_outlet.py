@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet, Outlets
+from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet
 
 
 @pytest.fixture
@@ -29,52 +29,78 @@ async def read(client, size):
 
 async def test_a_backlog_leaves_as_one_chunk(connection):
     transport, client = connection
-    outlets, outlet = Outlets(), Outlet(transport, pytest.fail, chunked=True)
+    outlet = Outlet(transport, [], pytest.fail, chunked=True)
     for event in (b"one", b"two", b"three"):
-        outlets.write(outlet, event)
+        outlet.write(event)
     assert await read(client, 16) == b"b\r\nonetwothree\r\n"
+    assert outlet.close() == b""
+
+
+async def test_closing_gives_back_what_has_not_left_and_lets_the_connection_end(connection):
+    transport, client = connection
+    outlet = Outlet(transport, [], pytest.fail, chunked=True)
+    outlet.write(b"last")
+    assert outlet.close() == b"last"
+    transport.close()
+    assert await asyncio.wait_for(asyncio.get_running_loop().sock_recv(client, 100), 10) == b""
 
 
 async def test_nothing_overtakes_what_a_full_socket_left_over(connection):
     transport, client = connection
     full, first = [], os.urandom(32 * MAX_UNSENT_BYTES)
-    outlet = Outlet(transport, lambda: full.append(True), chunked=False)
-    outlet.send(first)
+    outlet = Outlet(transport, [], lambda: full.append(True), chunked=False)
+    outlet.write(first)
+    await asyncio.sleep(0)
     assert full
     received = client.recv(len(first))  # The socket has room again, and the transport has not noticed yet.
-    outlet.send(b"second")
-    assert received + await read(client, len(first) + 6 - len(received)) == first + b"second"
+    second = os.urandom(MAX_UNSENT_BYTES)
+    outlet.write(second[:1])
+    outlet.write(second[1:])  # Too much to gather, so it is sent at once.
+    assert received + await read(client, len(first + second) - len(received)) == first + second
+    outlet.close()
 
 
 async def test_a_closed_connection_sends_nothing_to_the_next_holder_of_its_descriptor(connection):
     transport, _ = connection
-    outlet, descriptor = Outlet(transport, pytest.fail, chunked=False), transport.get_extra_info("socket").fileno()
+    outlet, descriptor = Outlet(transport, [], pytest.fail, chunked=False), transport.get_extra_info("socket").fileno()
     ours, stranger = socket.socketpair()
     transport.abort()
     await asyncio.sleep(0)
     with ours, stranger, socket.socket(fileno=os.dup2(ours.fileno(), descriptor)):
-        outlet.send(b"private")
+        outlet.write(b"private")
+        await asyncio.sleep(0)
+        outlet.close()
         with pytest.raises(BlockingIOError):
             stranger.recv(100, socket.MSG_DONTWAIT)
+
+
+async def test_it_works_with_no_descriptor_to_spare(connection, monkeypatch):
+    transport, client = connection
+    monkeypatch.setattr(socket, "dup", lambda _: os.dup(-1))
+    Outlet(transport, [], pytest.fail, chunked=False).write(b"event")
+    assert await read(client, 5) == b"event"
 
 
 def test_a_broken_connection_costs_the_others_nothing():
     """On the router's own kind of event loop."""
 
     async def scenario():
-        outlets, transports, clients = Outlets(), [], []
-        for _ in range(2):
+        due, outlets, transports, clients = [], [], [], []
+        for _ in range(3):
             ours, theirs = socket.socketpair()
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, sock=ours)
+            outlets.append(Outlet(transport, due, pytest.fail, chunked=False))
             transports.append(transport)
             clients.append(theirs)
-        clients[0].shutdown(socket.SHUT_RD)  # Only a write can find this out.
-        for transport in transports:
-            outlets.write(Outlet(transport, pytest.fail, chunked=False), b"event")
+        for client in clients[:2]:
+            client.shutdown(socket.SHUT_RD)  # Only a write can find this out.
+        transports[1].abort()
         await asyncio.sleep(0)
-        with clients[0], clients[1]:
-            assert clients[1].recv(100, socket.MSG_DONTWAIT) == b"event"
-        for transport in transports:
-            transport.abort()
+        for outlet in outlets:
+            outlet.write(b"event")
+        await asyncio.sleep(0)
+        assert clients[2].recv(100, socket.MSG_DONTWAIT) == b"event"
+        for each in (*outlets, *transports, *clients):
+            each.close()
 
     uvloop.run(scenario())

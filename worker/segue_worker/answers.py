@@ -28,6 +28,8 @@ class Answers:
         self._drain = drain
 
     def receive(self, message: Message) -> None:
+        if message.data == calls.KNOCK:
+            return
         if not message.data:
             self._reply(message, b"")
             return

@@ -1,12 +1,18 @@
 """Which reply subjects a running stream feeds, and how one that comes late catches up."""
 
-import sys
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from segue_schemas.records import Claim, Listener
 from segue_schemas.replay import Replayer, frames_between
 from segue_worker.stream import Stream
+
+
+@lru_cache(maxsize=256)
+def _shared(routes: tuple[str, ...]) -> tuple[str, ...]:
+    """One object for all the streams of a router, so that it stays in the processor's cache through a step."""
+    return routes
 
 
 class Audience:
@@ -44,8 +50,8 @@ class Audience:
                     continue
                 self._send(listener, listener.owed_from)
                 self._served.add(listener)
-            routes.append(sys.intern(listener.subject))
-        self._stream.routes = tuple(routes)
+            routes.append(listener.subject)
+        self._stream.routes = _shared(tuple(routes))
 
     def for_claim(self) -> tuple[Listener, ...]:
         return tuple(replace(each, owed_from=None) if each in self._served else each for each in self._listeners)

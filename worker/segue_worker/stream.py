@@ -1,5 +1,6 @@
 """The part of a running request that the token path touches. Nothing here waits, locks or starts a task."""
 
+from array import array
 from collections.abc import Callable
 
 from segue_schemas.records import Claim, Ending, Entry, Output
@@ -55,7 +56,7 @@ class Stream:
         self.ending = Ending(transcript.reason, text=transcript.flush()) if transcript.reason else None
         self._transcript = transcript
         self._output = claim.output.copy()
-        self._unfiled: list[int] = []
+        self._unfiled = array("i")
         self._texts = transcript.texts
         self._stop_ids = job.sampling.stop_token_ids or ()
         self._plain_below = transcript.plain_below
@@ -100,8 +101,8 @@ class Stream:
             self.cut()
 
     def _file(self) -> None:
-        if tokens := self._unfiled:
-            self._unfiled = []
+        if tokens := self._unfiled.tolist():
+            del self._unfiled[:]
             self._output.add_single_tokens(tokens, self._transcript.feed(tokens))
 
     def _conclude(self, last_tokens: int) -> None:

@@ -17,11 +17,12 @@ from segue_schemas.records import Hold
 from segue_schemas.tasks import Tasks, persist, wait_for_event
 from segue_schemas.work import read_work
 from segue_worker.context import Context
+from segue_worker.probe import Probe
 from segue_worker.rules import PROBATION_CRASHES, kept_by_another
 
 log = logging.getLogger(__name__)
 
-_WATCHED = 2
+_KNOCKS = 3
 _SECOND_IN_LINE_S = 0.5
 _RELIST_S = 10.0
 _DOUBT_S = 0.5
@@ -44,8 +45,15 @@ class Watcher:
         self._watches: dict[tuple[int, str], asyncio.Task[None]] = {}
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
+        self._probes = (
+            Probe(context.broker, context.settings.probe_interval_s, _KNOCKS, self._answered),
+            Probe(context.broker, _SECOND_IN_LINE_S, 0, self._answered),
+        )
+        context.writer.before_append = self._probes[0].ride_along
 
     async def run(self) -> None:
+        for probe in self._probes:
+            await probe.open()
         await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
         while True:
             self._changed.clear()
@@ -66,7 +74,7 @@ class Watcher:
         elif not self._context.leaving_now:
             await registry.add_worker(me)  # At the start, and after a watcher took this worker for dead.
         at = bisect_right(others, me.id)
-        wanted = list(enumerate((others[at:] + others[:at])[:_WATCHED]))
+        wanted = list(enumerate((others[at:] + others[:at])[: len(self._probes)]))
         for key in [key for key in self._watches if key not in wanted]:
             self._watches.pop(key).cancel()
         for key in wanted:
@@ -75,12 +83,11 @@ class Watcher:
         self._answered.intersection_update(others)
 
     async def _watch(self, rank: int, worker: str) -> None:
-        interval_s = self._context.settings.probe_interval_s + rank * _SECOND_IN_LINE_S
         while True:
-            if await self._ping(worker, interval_s / 2) is not _Echo.ANSWER:
-                await asyncio.sleep(rank * _SECOND_IN_LINE_S)
-                await self.investigate(worker)
-            await asyncio.sleep(interval_s)
+            await self._probes[rank].until_missed(worker)
+            await asyncio.sleep(rank * _SECOND_IN_LINE_S)
+            await self.investigate(worker)
+            await asyncio.sleep(self._context.settings.probe_interval_s)
 
     async def _ping(self, worker: str, timeout_s: float) -> _Echo:
         try:

@@ -8,14 +8,14 @@ and what the engine makes meanwhile joins the next.
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from segue_schemas.broker import Broker
 from segue_schemas.errors import Conflict
-from segue_schemas.frames import Frame
+from segue_schemas.frames import Frame, Texts, encode_frames, encode_texts
 from segue_schemas.records import FORMAT, Entry, Hold, JournalRecord, Revoke
-from segue_schemas.replay import Replayer
 from segue_schemas.tasks import persist
 from segue_worker.batch import Batch
 from segue_worker.metrics import WorkerMetrics
@@ -36,7 +36,6 @@ class JournalWriter:
         self._batch = batch
         self._slots = slots
         self._metrics = metrics
-        self._replayer = Replayer(broker.bus, broker.subjects)
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
@@ -50,6 +49,8 @@ class JournalWriter:
         """Set while there is a record for claims to name."""
         self.floor = 0
         """Positions below this were lost with the journal."""
+        self.before_append: Callable[[float], None] = lambda now: None
+        """What this publishes leaves in one packet with the record."""
 
     def pin(self, slot: Slot) -> None:
         """Moves a slot's position to the journal's end."""
@@ -108,6 +109,7 @@ class JournalWriter:
         self.count += 1
         started, entries = self._broker.now(), list(self._staged.values())
         self._record = JournalRecord(FORMAT, self.count, started, self.needed_from, entries, holds, drops)
+        self.before_append(started)
         await persist(self._append)
         self.written_at = self._broker.now()
         self._metrics.append_time.observe(self.written_at - started)
@@ -166,31 +168,44 @@ class JournalWriter:
 
     def _publish(self) -> None:
         now, tokens = self.written_at, 0
-        messages: defaultdict[str, list[Frame]] = defaultdict(list)
-        last_spoke: defaultdict[float, int] = defaultdict(int)
-        watched = []
-        for stream, entry in self._staged.items():
-            if not stream.live:
-                continue
-            frame = Frame(stream.id, entry.offset, entry.tokens, entry.text)
+        streams = [stream for stream in self._staged if stream.live]
+        by_subject: defaultdict[str, list[Stream]] = defaultdict(list)
+        for stream in streams:
             for subject in stream.routes:
-                messages[subject].append(frame)
-            tokens += len(entry.tokens)
+                by_subject[subject].append(stream)
+        for subject, speakers in by_subject.items():
+            self._send(subject, speakers)
+        self._staged.clear()
+        self._record.entries.clear()  # Freeing them is cheaper now than a step later.
+        last_spoke: defaultdict[float, int] = defaultdict(int)
+        for stream in streams:
+            tokens += stream.made - stream.sent
             stream.sent = stream.made
             last_spoke[stream.spoke_at] += 1
             stream.spoke_at = now
             if stream.on_sent:
-                watched.append(stream.on_sent)
-        for subject, frames in messages.items():
-            self._replayer.send(subject, frames)
-        self._staged.clear()
-        self._record.entries.clear()  # Freeing them is cheaper now than a step later.
-        for callback in watched:
-            callback()
-        self._metrics.generation_tokens.inc(tokens)
+                stream.on_sent()
+        if tokens:
+            self._metrics.generation_tokens.inc(tokens)
         for spoke_at, frames_sent in last_spoke.items():
             if spoke_at:
                 self._metrics.inter_token.observe(now - spoke_at, frames_sent)
+
+    def _send(self, subject: str, streams: list[Stream]) -> None:
+        """Sends the streams' staged frames in as few messages as they fit."""
+        staged, bus = self._staged, self._broker.bus
+        if self._broker.subjects.is_router(subject):
+            ids, texts = [each.id for each in streams], [staged[each].text for each in streams]
+            data = encode_texts(Texts(ids, [each.sent for each in streams], [each.made for each in streams], texts))
+        else:
+            data = encode_frames(
+                [Frame(each.id, each.sent, staged[each].tokens, staged[each].text) for each in streams]
+            )
+        if len(data) <= bus.max_payload or len(streams) == 1:
+            bus.publish(subject, data)
+        else:
+            self._send(subject, streams[: len(streams) // 2])
+            self._send(subject, streams[len(streams) // 2 :])
 
 
 def _revoke(slot: Slot) -> None:

@@ -15,7 +15,7 @@ from segue_router.catalog import Catalog
 from segue_router.metrics import RouterMetrics
 from segue_router.openai.body import choice, parse_body
 from segue_router.openai.events import Cursor, EventStream, WholeAnswer
-from segue_router.openai.outlet import Outlets
+from segue_router.openai.outlet import Outlet
 from segue_router.openai.wire import Format, encode, error_response, json_response
 from segue_router.relay import Relay
 from segue_schemas.errors import RequestError, Unavailable
@@ -47,7 +47,7 @@ class OpenAiApi:
         self._obstacle = obstacle
         self._key_hashes = [_hash(key) for key in api_keys]
         self._keep_alive_s = keep_alive_s
-        self._outlets = Outlets()
+        self._due: list[Outlet] = []
         self.calls: set[EventStream | WholeAnswer] = set()
         self.busy: set[web.RequestHandler] = set()
         """The connections that have a request in progress."""
@@ -83,7 +83,7 @@ class OpenAiApi:
                 raise
             finally:
                 self.busy.discard(request.protocol)
-                self._metrics.responses.labels(status).inc()
+                self._metrics.responses(status).inc()
             if self._obstacle():  # The client's next call should find another router.
                 response.force_close()
             return response
@@ -125,22 +125,24 @@ class OpenAiApi:
             raise RequestError("invalid_request", "`Last-Event-ID` needs the call's `Idempotency-Key`")
         cursor = Cursor(len(prompts) * body.n, resume_after)
         shapes = Format(call_id, prompts[0].model or "", body.n, chat=chat)
-        call: EventStream | WholeAnswer = WholeAnswer(shapes)
-        if body.stream:
-            call = EventStream(request, shapes, cursor, self._outlets, keyed=bool(key), usage=body.include_usage)
+        call = (
+            EventStream(request, shapes, cursor, self._due, keyed=bool(key), usage=body.include_usage)
+            if body.stream
+            else WholeAnswer(shapes)
+        )
         self.calls.add(call)
         try:
             for index, offset in enumerate(cursor.counts):
                 one = choice(prompts[index // body.n], f"{call_id}-{index}" if index else call_id, index % body.n)
                 receiver = call.receiver(index)
-                call.followers.append(self._relay.follow(one, offset, receiver, stream=body.stream, keyed=bool(key)))
-            for follower in call.followers:
-                await self._relay.submit(follower)
+                call.legs.append(self._relay.follow(one, offset, receiver, stream=body.stream, keyed=bool(key)))
+            for leg in call.legs:
+                await self._relay.submit(leg)
             return await call.respond({"X-Request-Id": call_id})
         finally:
             self.calls.discard(call)
-            for follower in call.followers:
-                self._relay.leave(follower)
+            for leg in call.legs:
+                self._relay.leave(leg)
 
     async def _models(self, _: web.Request) -> web.StreamResponse:
         with suppress(Unavailable):

@@ -1,6 +1,5 @@
 """From an OpenAI request body to requests. A field that would change the answer is honoured or refused by name."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -66,8 +65,7 @@ class _Extras(Struct):
     nvext: _NvExt | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(Struct, frozen=True):
     prompts: list[Request]
     n: int
     stream: bool

@@ -11,9 +11,9 @@ from functools import partial
 
 from aiohttp import web
 
-from segue_router.following import Follower
-from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet, Outlets
-from segue_router.openai.wire import Format, encode, error_body, error_response
+from segue_router.leg import Leg
+from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet
+from segue_router.openai.wire import Format, error_body, error_response
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import ErrorInfo, Frame
 
@@ -29,10 +29,14 @@ class Cursor:
     """How far the client has got, as an SSE id: tokens for each choice, `e` once it has ended, `u` after usage."""
 
     def __init__(self, choices: int, last_event_id: str | None) -> None:
-        text = last_event_id or ".".join("0" * choices)
-        self.past_usage = text.endswith(".u")
-        marks = [_MARK.fullmatch(mark) for mark in text.removesuffix(".u").split(".")]
-        if len(marks) != choices or None in marks:
+        self.counts, self.ended, self.past_usage = [0] * choices, [False] * choices, False
+        if last_event_id:
+            self._move_to(last_event_id)
+
+    def _move_to(self, event_id: str) -> None:
+        self.past_usage = event_id.endswith(".u")
+        marks = [_MARK.fullmatch(mark) for mark in event_id.removesuffix(".u").split(".")]
+        if len(marks) != len(self.counts) or None in marks:
             raise RequestError("invalid_request", "`Last-Event-ID` is not an id from this call's stream")
         self.counts = [int(mark[1]) for mark in marks if mark]
         self.ended = [bool(mark[2]) for mark in marks if mark]
@@ -46,36 +50,17 @@ class _Response(web.StreamResponse):
     _send_headers_immediately = False  # They leave in one packet with the first event.
 
 
-class _Choice:
-    """The short cut for a choice's ordinary events. It touches little memory, as that is most of a token's cost."""
-
-    __slots__ = ("outlet", "outlets", "slow_way", "template")
-
-    def __init__(self, before: bytes, after: bytes, outlets: Outlets, slow_way: Callable[[Frame], None]) -> None:
-        self.template = before.replace(b"%", b"%%") + b"%b" + after
-        self.outlets = outlets
-        self.slow_way = slow_way
-        self.outlet: Outlet | None = None
-
-    def deliver(self, frame: Frame) -> None:
-        if self.outlet is None or frame.finish_reason or not frame.text:
-            self.slow_way(frame)
-        else:
-            self.outlets.write(self.outlet, self.template % encode(frame.text))
-
-
 class EventStream:
     def __init__(
-        self, request: web.Request, shapes: Format, cursor: Cursor, outlets: Outlets, *, keyed: bool, usage: bool
+        self, request: web.Request, shapes: Format, cursor: Cursor, due: list[Outlet], *, keyed: bool, usage: bool
     ) -> None:
-        self.followers: list[Follower] = []
+        self.legs: list[Leg] = []
         self._request = request
         self._shapes = shapes
         self._cursor = cursor
-        self._outlets = outlets
+        self._due = due
         self._keyed = keyed
         self._usage = usage
-        self._choices: dict[int, _Choice] = {}
         self._endings: dict[int, Frame] = {}
         self._error: ErrorInfo | None = None
         self._changed = asyncio.Event()
@@ -87,9 +72,7 @@ class EventStream:
         self._unsent_bytes = 0
 
     def receiver(self, index: int) -> Callable[[Frame], None]:
-        before, after = self._shapes.around_text(index)
-        choice = self._choices[index] = _Choice(before, after, self._outlets, partial(self._deliver, index))
-        return choice.deliver
+        return partial(self._deliver, index)
 
     def fail(self, error: ErrorInfo) -> None:
         self._error = self._error or error
@@ -120,7 +103,6 @@ class EventStream:
             await self._relay_events()
         finally:
             self._close_outlet()
-            self._choices.clear()
         await response.write_eof(self._take_held() + self._tail())
         return response
 
@@ -128,33 +110,33 @@ class EventStream:
         transport = self._request.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has left")
-        self._outlet = Outlet(transport, self._block, chunked=self._request.version >= (1, 1))
+        self._outlet = Outlet(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
         if self._held:
             self._write(self._take_held())
-        while self._error is None and len(self._endings) < len(self.followers):
+        while self._error is None and len(self._endings) < len(self.legs):
             self._changed.clear()
             await (self._wait_for_reader() if self._blocked else self._changed.wait())
 
     def _close_outlet(self) -> None:
         if self._outlet:
-            self._held += self._outlets.take_back(self._outlet)
+            self._held += self._outlet.close()
         self._outlet = None
-        for choice in self._choices.values():
-            choice.outlet = None
+        for leg in self.legs:
+            leg.outlet = None
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
         return bytes(held)
 
     def _deliver(self, index: int, frame: Frame) -> None:
-        cursor = self._cursor
+        cursor, leg = self._cursor, self.legs[index]
         if frame.error:
             self.fail(frame.error)
             return
         if frame.finish_reason:
             self._endings[index] = frame
             self._changed.set()
-            if len(self._endings) == len(self.followers):
+            if len(self._endings) == len(self.legs):
                 self._close_outlet()  # The last event leaves with the tail.
             if cursor.ended[index]:
                 return
@@ -162,15 +144,15 @@ class EventStream:
         elif not frame.text:
             return
         event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
-        cursor.counts[index] = frame.offset + len(frame.token_ids)
+        cursor.counts[index] = leg.count
         self._write(cursor.line() + event if self._keyed else event)
-        if self._outlet and not self._keyed:
-            self._choices[index].outlet = self._outlet
+        if self._outlet and not (self._keyed or leg.outlet):
+            leg.outlet, leg.template = self._outlet, self._shapes.template(index)
 
     def _write(self, data: bytes) -> None:
         self._silent_s = 0.0
         if self._outlet:
-            self._outlets.write(self._outlet, data)
+            self._outlet.write(data)
             return
         self._held += data
         self._changed.set()
@@ -183,20 +165,20 @@ class EventStream:
 
     def _pause(self, paused: bool) -> None:
         self._blocked = paused
-        for follower in self.followers:
-            follower.paused = paused
+        for leg in self.legs:
+            leg.paused = paused
 
     async def _wait_for_reader(self) -> None:
         while not (self._error or self._can_read_on()):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         self._pause(False)
-        for follower in self.followers:
-            if not follower.done:
-                follower.healer.heal(follower)
+        for leg in self.legs:
+            if not leg.done:
+                leg.healer.heal(leg)
 
     def _can_read_on(self) -> bool:
         # An attach asked for during another would be put off for seconds.
-        return not any(follower.healing for follower in self.followers) and self._unsent() < MAX_UNSENT_BYTES // 4
+        return not any(leg.healing for leg in self.legs) and self._unsent() < MAX_UNSENT_BYTES // 4
 
     def _unsent(self) -> int:
         transport = self._request.transport
@@ -217,7 +199,7 @@ class WholeAnswer:
     """The same interface, for a call that is not streamed."""
 
     def __init__(self, shapes: Format) -> None:
-        self.followers: list[Follower] = []
+        self.legs: list[Leg] = []
         self._shapes = shapes
         self._frames: dict[int, list[Frame]] = {}
         self._error: ErrorInfo | None = None
@@ -242,5 +224,5 @@ class WholeAnswer:
         frames.append(frame)
         if frame.error:
             self.fail(frame.error)
-        elif all(follower.done for follower in self.followers):
+        elif all(leg.done for leg in self.legs):
             self._over.set()

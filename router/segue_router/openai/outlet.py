@@ -1,62 +1,80 @@
 """Writes response bodies to clients' sockets, which is the largest part of what a router spends on a token."""
 
 import asyncio
-import os
+import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 MAX_UNSENT_BYTES = 128 << 10
 _MAX_GATHERED_BYTES = 8 << 10
 
 
-class Outlets:
-    """Gathers writes until the event loop has read what was waiting, so that a backlog costs one write a client."""
-
-    def __init__(self) -> None:
-        self._gathered: dict[Outlet, bytes] = {}
-
-    def write(self, outlet: "Outlet", data: bytes) -> None:
-        gathered = self._gathered
-        if not gathered:
-            asyncio.get_running_loop().call_soon(self._send_all)
-        data = gathered[outlet] = gathered.get(outlet, b"") + data
-        if len(data) > _MAX_GATHERED_BYTES:
-            outlet.send(gathered.pop(outlet))
-
-    def take_back(self, outlet: "Outlet") -> bytes:
-        """What was written and has not been sent."""
-        return self._gathered.pop(outlet, b"")
-
-    def _send_all(self) -> None:
-        gathered, self._gathered = self._gathered, {}
-        for outlet, data in gathered.items():
-            outlet.send(data)
-
-
 class Outlet:
-    """The plain TCP connection of a response whose headers have left."""
+    """The plain TCP connection of a response whose headers have left.
 
-    __slots__ = ("_chunked", "_descriptor", "_on_full", "_transport", "used")
+    Writes are gathered until the event loop has read what was waiting, so that a backlog costs one send a client.
+    They go past the transport, through a descriptor of the outlet's own: the transport's may be closed and given to
+    another client at any time.
+    """
 
-    def __init__(self, transport: asyncio.Transport, on_full: Callable[[], None], *, chunked: bool) -> None:
+    __slots__ = ("_backed_up", "_chunked", "_due", "_gathered", "_on_full", "_socket", "_transport", "used")
+
+    def __init__(
+        self, transport: asyncio.Transport, due: list["Outlet"], on_full: Callable[[], None], *, chunked: bool
+    ) -> None:
+        """`due` is shared by all outlets, and lists those that have gathered something."""
         self._transport = transport
-        self._descriptor: int = transport.get_extra_info("socket").fileno()
+        self._due = due
         self._on_full = on_full
         self._chunked = chunked
+        self._gathered = b""
+        self._backed_up = True
+        """The transport may hold bytes, which nothing may overtake."""
+        self._socket: socket.SocketType | None = None
+        with suppress(OSError):  # With no descriptor to spare, the transport does all the writing.
+            self._socket = socket.SocketType(fileno=socket.dup(transport.get_extra_info("socket").fileno()))
         self.used = False
         """Set by each send."""
 
-    def send(self, data: bytes) -> None:
-        transport, self.used = self._transport, True
-        if transport.is_closing():  # The descriptor may be another client's by now.
+    def write(self, data: bytes) -> None:
+        if self._gathered:
+            self._gathered += data
+            if len(self._gathered) > _MAX_GATHERED_BYTES:
+                self._send()
             return
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._send_due)
+        self._due.append(self)
+        self._gathered = data
+
+    def close(self) -> bytes:
+        """Gives what was written and has not been sent."""
+        if self._socket:
+            self._socket.close()
+        unsent, self._gathered = self._gathered, b""
+        return unsent
+
+    def _send_due(self) -> None:
+        due = self._due.copy()
+        self._due.clear()
+        for outlet in due:
+            outlet._send()
+
+    def _send(self) -> None:
+        data = self._gathered
+        if not data:
+            return
+        self._gathered, self.used = b"", True
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data)
-        if not transport.get_write_buffer_size():
+        if self._socket and not (self._backed_up and self._transport.get_write_buffer_size()):
+            self._backed_up = False
             try:  # noqa: SIM105
-                data = data[os.write(self._descriptor, data) :]
+                data = data[self._socket.send(data) :]
             except OSError:
                 pass  # The socket is full or broken. The transport deals with either.
-        if data:
-            transport.write(data)
-            if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+        if data and not self._transport.is_closing():
+            self._backed_up = True
+            self._transport.write(data)
+            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
                 self._on_full()

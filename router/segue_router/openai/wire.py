@@ -70,10 +70,10 @@ class Format:
         choice = {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
         return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
 
-    def around_text(self, index: int) -> tuple[bytes, bytes]:
-        """What stands before and after the text in a choice's ordinary events, so that each costs one encoding."""
+    def template(self, index: int) -> bytes:
+        """A choice's ordinary event, with `%b` for its text."""
         before, _, after = self.event(index, _TEXT, None, first=False).rpartition(encode(_TEXT))
-        return before, after
+        return before.replace(b"%", b"%%") + b"%b" + after
 
     def usage_event(self, endings: list[Frame]) -> bytes:
         return b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": self._usage(endings)})
