@@ -1,5 +1,6 @@
 """The transformers engine, beyond the contract. It runs on CUDA or MPS where there is one."""
 
+import asyncio
 import json
 import shutil
 import threading
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions, create_engine
 from segue_worker.engines.base import Sampling
+from segue_worker.engines.hf import engine as hf_engine
 from segue_worker.engines.hf.attention import KvBuffer, Network
 from segue_worker.model import Model
 from tests.engines.conftest import Start
@@ -247,3 +249,14 @@ def test_stats_and_close_work_without_a_model_loaded(tiny_model: Model) -> None:
     engine = create_engine("transformers", tiny_model, EngineOptions())
     engine.close()
     assert engine.stats().kv_usage == 0
+
+
+async def test_an_idle_cpu_starts_a_burst_in_one_step(start_engine: Start, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(hf_engine, "_BURST_GAP_S", 60)
+    monkeypatch.setattr(hf_engine, "_BURST_S", 2)
+    driver = await start_engine(device="cpu")
+    first = driver.submit(PROMPT, greedy(1))
+    await asyncio.sleep(0.1)
+    await driver.generate(prompt_of(40, 1), greedy(1))
+    assert await driver.collect(first)
+    assert driver.engine.stats().progress == 1

@@ -9,6 +9,7 @@ import logging
 import queue
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 1 / 8
 """The most that the prefix cache may take of the device's memory, and uncollected caches of the host's."""
+_BURST_GAP_S = 0.005
+_BURST_S = 0.025
 
 
 class TransformersEngine:
@@ -153,11 +156,19 @@ class TransformersEngine:
 
     def _take_commands(self, batch: Batch) -> bool:
         """Waits until there is a step to take. False means stop."""
-        while not (batch.busy and self._commands.empty()):
-            if (command := self._commands.get()) is None:
+        burst_ends_at = 0.0
+        while True:
+            # Jobs that miss the first step of an idle CPU are prefilled a few tokens a step, so it waits for a burst.
+            wait_s = max(0.0, min(_BURST_GAP_S, burst_ends_at - time.monotonic())) if batch.busy else None
+            try:
+                command = self._commands.get(timeout=wait_s)
+            except queue.Empty:
+                return True
+            if command is None:
                 return False
+            if wait_s is None and self._layout.device.type == "cpu":
+                burst_ends_at = time.monotonic() + _BURST_S
             command(batch)
-        return True
 
     def _apply(self, outcome: Outcome) -> Job | None:
         if (job := self._jobs.get(outcome.order)) is None:
