@@ -8,6 +8,8 @@ import signal
 import pytest
 
 from segue import Client, RequestError
+from segue_schemas.bus import Bus, NatsOptions
+from segue_schemas.errors import Unavailable
 from tests.fleet.load import Followed
 from tests.fleet.proxy import Proxy
 from tests.harness import Publisher, metric, until, until_metric
@@ -185,3 +187,16 @@ async def test_replicated_streams_are_refused_on_an_old_server(bare_fleet):
         assert await worker.exited() == 1
     assert "nats-server 2.10.25" in worker.log.read_text()
     assert "2.10.26 or later" in worker.log.read_text()
+
+
+async def test_each_unanswered_call_to_nats_ends_at_its_own_deadline(fleet):
+    bus = Bus(NatsOptions(fleet.url), "test")
+    await bus.subscribe("silent", lambda _: None)
+    await bus.connect(patient=False)
+    late, soon, next_one = (asyncio.create_task(bus.request("silent", b"", limit_s)) for limit_s in (600, 0.05, 0.3))
+    await asyncio.wait([soon, next_one], timeout=30)
+    assert [str(each.exception()) for each in (soon, next_one)] == ["no answer in time"] * 2
+    assert not late.done()
+    await bus.close()
+    with pytest.raises(Unavailable, match="lost the connection"):
+        await late

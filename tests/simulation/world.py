@@ -220,7 +220,7 @@ class World:
     async def _purge(self, worker, link):
         """A journal that ages out, revokes and all, while its worker is frozen."""
         link.process.frozen = True
-        await asyncio.sleep(self.rng.choice([0.1, 1.5]))
+        await asyncio.sleep(self.rng.choice([0.1, 2.5]))
         stream = self.network.jetstream.streams["segue_journal"]
         for message in stream.on(f"segue.internal.journal.{worker.context.info.id}"):
             del stream.messages[message.seq]

@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 from segue_router.following import Follower
+from segue_router.leg import Leg
 from segue_schemas.frames import ErrorInfo, Frame
+from segue_schemas.request import Request
 
 
 def follow(*frames):
@@ -28,3 +30,15 @@ def test_an_error_counts_at_any_earlier_offset_and_repeats_no_token():
     error = Frame("r", 0, [1], "a", "error", error=ErrorInfo("not_resumable", ""))
     seen, _ = follow(Frame("r", 0, [1], "a"), error)
     assert [(frame.text, frame.error) for frame in seen] == [("a", None), ("", error.error)]
+
+
+def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
+    written, healed = [], []
+    healer = SimpleNamespace(heal=lambda each: healed.append(each.count))
+    leg = Leg(healer, Request(id="r"), 0, None, None, stream=True, keyed=False)
+    leg.outlet, leg.template = SimpleNamespace(write=written.append), b"<%b>"
+    for row in [(0, 2, "a\n"), (0, 2, "a\n"), (3, 4, "early"), (2, 3, ""), (3, 4, "b")]:
+        leg.receive_text(*row)
+    leg.paused = True
+    leg.receive_text(4, 5, "unread")
+    assert (written, healed, leg.count) == ([b'<"a\\n">', b'<"b">'], [2], 4)
