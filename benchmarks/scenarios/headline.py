@@ -52,11 +52,12 @@ async def crowd(bench: Bench) -> Section:
     few, many = Load(bench.scaled(512), waves=2), Load(bench.scaled(4096))
     before: Rounds = {}
     after: Rounds = {}
-    for system in bench.systems:
+    # Only Segue's ratio has a target, and a round of the peer takes a minute.
+    for system in [bench.segue] * (bench.rounds - 1) + bench.systems:
         async with system.deploy(Setup(many.streams)) as deployment:
             await bench.burst(system, deployment, replace(few, waves=1), seed="warm-up")
-            before[system.name] = [await bench.burst(system, deployment, few, seed="few")]
-            after[system.name] = [await bench.burst(system, deployment, many)]
+            before.setdefault(system.name, []).append(await bench.burst(system, deployment, few, seed="few"))
+            after.setdefault(system.name, []).append(await bench.burst(system, deployment, many))
     memory: dict[str, Figure] = {"Peak memory of all servers, MiB": lambda run: run.peak_bytes / 2**20}
     table = comparison(after, CPU_FIGURES | memory | LOAD_FIGURES)
     cost: dict[str, Figure] = {f"CPU a token at {few.streams} streams, µs": lambda run: run.us_per_token}
@@ -64,7 +65,7 @@ async def crowd(bench: Bench) -> Section:
     title, ours = f"{many.streams:,} streams", after[bench.segue.name]
     growth = median_ratio(ours, before[bench.segue.name], lambda run: run.us_per_token)
     targets = [
-        Target.at_most(f"{title}: failed requests", ours[0].failures, 0),
+        Target.at_most(f"{title}: failed requests", sum(run.failures for run in ours), 0),
         Target.at_most(f"{title}: CPU a token / that at {few.streams}", growth, 1.3),
     ]
     if bench.peer:

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import math
 import statistics
 import sys
 import time
-from dataclasses import replace
+from typing import NamedTuple
 
 from benchmarks.answers import read_answer
 from benchmarks.baselines.child import Child, baseline
@@ -16,43 +17,54 @@ from benchmarks.report import Section, Table, Target, number
 from benchmarks.systems import Deployment, Segue, Setup
 from benchmarks.workload import Load
 from segue.local.fleet import DEFAULT_MODEL
+from segue_schemas.errors import SetupError
 from segue_worker.model import download
 
 _MOST_THREADS = 8
+_PAIRS = 32
+"""A shared machine's speed changes within seconds, so the two ways take many short turns."""
+
+
+class _Pair(NamedTuple):
+    served_s: float
+    direct_s: float
+    same: int
+    """How many texts agree. Rounding depends on which requests share a step, so a different one is no fault."""
 
 
 async def real_model(bench: Bench) -> Section:
     folder = await asyncio.to_thread(download, DEFAULT_MODEL, weights=True)
-    load = Load(8, prompt_tokens=32, max_tokens=bench.scaled(64))
+    load = Load(8, prompt_tokens=32, max_tokens=4 if bench.quick else 16)
     threads = bench.scaled(min(cores(), _MOST_THREADS))
     segue = Segue(folder, ("--engine", "transformers", "--threads", str(threads)))
     async with (
         segue.deploy(Setup(load.streams, workers=1)) as deployment,
         baseline("engine", folder, threads, load.streams) as engine,
     ):
-        await _round(bench, deployment, engine, replace(load, max_tokens=4), 0)
-        rounds = [await _round(bench, deployment, engine, load, 1 + number) for number in range(2 * bench.rounds)]
-    served, direct, same = zip(*rounds, strict=True)
+        count = 2 if bench.quick else _PAIRS
+        _warm_up, *pairs = [await _pair(bench, deployment, engine, load, index) for index in range(1 + count)]
+    served, direct, same = zip(*pairs, strict=True)
+    tokens = load.requests * load.max_tokens
     rows = [
-        [name, *(number(pick(rates)) for pick in (statistics.median, min, max))]
-        for name, rates in (("Through the fleet", served), ("Driven directly", direct))
+        [name, *(number(tokens / pick(seconds)) for pick in (statistics.mean, max, min))]
+        for name, seconds in (("Through the fleet", served), ("Driven directly", direct))
     ]
+    share = 100 * sum(direct) / sum(served)
+    error = statistics.stdev(100 * each.direct_s / each.served_s for each in pairs) / math.sqrt(count)
     method = (
-        f"{DEFAULT_MODEL} on the transformers engine (threads: {threads}): batches of {load.streams}, "
+        f"{DEFAULT_MODEL} on the transformers engine (threads: {threads}): {count} batches of {load.streams} each way, "
         f"{load.prompt_tokens} tokens in and {load.max_tokens} out, greedy. The fleet is one worker, a router and "
-        f"nats-server. {sum(same)} of {load.requests * len(rounds)} answers were the same both ways."
+        f"nats-server. {sum(same)} of {load.requests * count} answers were the same both ways. The share has a "
+        f"standard error of {number(error)} points."
     )
-    share = 100 * statistics.median(served) / statistics.median(direct)
     target = Target.at_least("Real model: tokens a second through the fleet, % of direct", share, 95)
-    return Section("A real model", method, [Table(["Tokens a second", "Median", "Lowest", "Highest"], rows)], [target])
+    return Section("A real model", method, [Table(["Tokens a second", "Overall", "Lowest", "Highest"], rows)], [target])
 
 
-async def _round(
-    bench: Bench, deployment: Deployment, engine: Child, load: Load, index: int
-) -> tuple[float, float, int]:
-    """Tokens a second both ways, and how many texts agree. Prompts are new each round, so no prefix is cached."""
-    print(f"  round {index}" if index else "  warm-up", file=sys.stderr)
-    client = await bench.client(deployment, load, seed=f"round {index}")
+async def _pair(bench: Bench, deployment: Deployment, engine: Child, load: Load, index: int) -> _Pair:
+    """One batch both ways. Its prompts are new, so no prefix is cached."""
+    print(f"  pair {index}" if index else "  warm-up", file=sys.stderr)
+    client = await bench.client(deployment, load, seed=f"pair {index}")
     with collector_paused():
         started = time.perf_counter()
         await client.run()
@@ -60,8 +72,8 @@ async def _round(
         engine.tell(json.dumps([load.max_tokens, [exchange.question.prompt for exchange in client.exchanges]]))
         outputs: list[list[int]] = json.loads(await engine.hear())
         ended = time.perf_counter()
-    answers = [read_answer(exchange) for exchange in client.exchanges]
-    # Rounding depends on which requests share a step, so a different text is reported and is no fault.
-    served = load.max_tokens * sum(not bench.fault(bench.segue, answer, None) for answer in answers)
+    answers = [answer for answer in map(read_answer, client.exchanges) if not bench.fault(bench.segue, answer, None)]
+    if len(answers) < load.requests:
+        raise SetupError("a request through the fleet failed, so its batch cannot be timed")
     same = sum(not each.fault(bench.workload.decode(tokens)) for each, tokens in zip(answers, outputs, strict=True))
-    return served / (served_at - started), sum(map(len, outputs)) / (ended - served_at), same
+    return _Pair(served_at - started, ended - served_at, same)
