@@ -80,7 +80,9 @@ class JournalWriter:
             if self._staged or self._holds or self._must_write:
                 await self._commit()
                 self._publish()
-            if not batch.changed and not self._holds:
+            if batch.changed or self._holds:
+                await asyncio.sleep(0)  # The frames leave at the loop's next turn, and should not wait for a record.
+            else:
                 await batch.news.wait()
 
     def _collect(self) -> None:
