@@ -44,7 +44,8 @@ class Bench:
 
     @property
     def paced_load(self) -> Load:
-        return Load(self.scaled(256), waves=2, max_tokens=64 if self.quick else 256)
+        """The two waves after the warm-up take 10 s, which is one round of the workers' slowest chore, trimming."""
+        return Load(32, waves=2, max_tokens=64) if self.quick else Load(256, waves=3)
 
     @property
     def saturated_load(self) -> Load:
