@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from segue_worker.writer import MAX_ENTRIES
 from tests.fleet.load import MOVES, Streams
 from tests.fleet.proxy import Proxy
 from tests.harness import metric, until, until_metric
@@ -57,6 +58,17 @@ async def test_a_later_worker_rescues_the_streams_of_the_only_one(fleet, publish
     first.kill()
     await fleet.worker("--sim-step-ms", 0)
     await streams.end_whole(tokenizer)
+
+
+@one_server
+async def test_more_streams_than_fit_one_journal_record_outlive_their_worker(fleet, publisher, tokenizer):
+    count = MAX_ENTRIES + 64
+    first = await fleet.worker("--max-concurrency", count, "--sim-step-ms", 400, "--ack-wait", 600)
+    streams = await Streams(count, 200).start(publisher.enqueue)
+    first.kill()
+    await fleet.worker("--max-concurrency", count, "--sim-step-ms", 0)
+    await streams.end_whole(tokenizer)
+    assert streams.migrations == {1}
 
 
 @one_server

@@ -116,6 +116,12 @@ def test_every_request_ends_once_and_no_token_is_lost_or_rewritten(first):
             pytest.fail(f"{violation}. Replay it with: python -m tests.simulation.world {seed}")
 
 
+def test_the_same_holds_when_a_step_takes_several_records(monkeypatch):
+    monkeypatch.setattr("segue_worker.writer.MAX_ENTRIES", 1)
+    for seed in range(A_SHARE):
+        World(seed).run()
+
+
 def test_a_seed_replays():
     first, second = [], []
     for seed in range(20):

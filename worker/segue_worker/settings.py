@@ -23,7 +23,8 @@ class Settings:
     tick_s: float = 1.0
     trim_s: float = 10.0
     checkpoint_records: int = 256
-    """A takeover reads the journal from the checkpoint on, so checkpoints go by its length."""
+    """A takeover reads the journal from the checkpoint on, so checkpoints go by its length.
+    A step that takes several records counts as one."""
     checkpoint_s: float = 15.0
     progress_tokens: int = 16
     """So many tokens under one owner clear a request's crashes, and expose it to pre-emption again."""

@@ -1,11 +1,13 @@
 """The chores that keep long requests safe: progress acks, checkpoints and trimming."""
 
 import asyncio
+import math
 from contextlib import suppress
 
 from segue_schemas.errors import Unavailable
 from segue_worker.context import Context
 from segue_worker.slots import Slot
+from segue_worker.writer import MAX_ENTRIES
 
 
 class Upkeep:
@@ -34,7 +36,8 @@ class Upkeep:
         if slot.ack and not slot.revoked and now - slot.kept_at >= self._keep_alive_s:
             slot.kept_at = now
             self._broker.queue.keep_alive(slot.ack)
-        behind = context.writer.count - slot.pinned_count
+        records_a_step = math.ceil(len(context.slots) / MAX_ENTRIES)
+        behind = (context.writer.count - slot.pinned_count) // records_a_step
         if behind >= context.settings.checkpoint_records or now - slot.pinned_at >= self._checkpoint_s:
             if slot.run:
                 slot.run.checkpoint()

@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -24,6 +25,9 @@ from segue_worker.stream import Stream
 
 log = logging.getLogger(__name__)
 
+MAX_ENTRIES = 512
+"""A larger batch takes several records a step, oldest news first. Each holds up the event loop only briefly, and
+routers send one while the next is made."""
 _ENTRY_BYTES = 32
 _TOKEN_BYTES = 10
 _HOLD_BYTES = 640
@@ -88,9 +92,8 @@ class JournalWriter:
     def _collect(self) -> None:
         changed, streams, staged = self._batch.changed, self._batch.streams, self._staged
         room = self._broker.bus.max_payload // 2
-        jobs = list(changed)
-        changed.clear()
-        for index, job in enumerate(jobs):
+        for job in list(islice(changed, MAX_ENTRIES)):
+            del changed[job]
             stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
@@ -100,7 +103,6 @@ class JournalWriter:
                 if job.tokens:
                     changed[job] = None
                 if room <= 0:
-                    self._batch.changed = dict.fromkeys(jobs[index + 1 :]) | changed
                     break
 
     async def _commit(self) -> None:

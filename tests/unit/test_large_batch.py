@@ -1,0 +1,57 @@
+"""A batch that does not fit one journal record."""
+
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from segue_schemas.records import FORMAT, Claim, JournalRecord, pack, unpack
+from segue_schemas.work import Delivery
+from segue_worker.batch import Batch
+from segue_worker.engines.base import Job, Sampling
+from segue_worker.settings import Settings
+from segue_worker.slots import Slots
+from segue_worker.stream import Stream
+from segue_worker.text import Transcript
+from segue_worker.upkeep import Upkeep
+from segue_worker.writer import MAX_ENTRIES, JournalWriter
+
+STREAMS = 3 * MAX_ENTRIES
+
+
+async def test_streams_take_turns_although_all_have_news_for_every_record():
+    batch, records = Batch(Mock(), Mock()), asyncio.Queue()
+    for slot in range(STREAMS):
+        job, claim = Job([1], Sampling(100)), Claim(v=FORMAT, id=f"r{slot}", state="running", slot=slot)
+        batch.start(Stream(claim, job, Transcript(SimpleNamespace(texts=["a"]), job.sampling, [])))
+
+    def step():
+        for job in batch.streams:
+            job.tokens.append(0)
+        batch._report(batch.streams)
+
+    async def append(worker, record, after):
+        records.put_nowait(unpack(pack(record), JournalRecord))
+        step()
+        return after + 1
+
+    broker = Mock(bus=Mock(max_payload=1 << 20), now=lambda: 1.0, journals=Mock(append=append))
+    step()
+    writing = asyncio.create_task(JournalWriter("w", broker, batch, Slots(STREAMS), Mock()).run())
+    written = [(await records.get()).entries for _ in range(6)]
+    writing.cancel()
+    assert [len(entries) for entries in written] == [MAX_ENTRIES] * 6
+    assert [entry.slot for entries in written for entry in entries] == [*range(STREAMS)] * 2
+
+
+@pytest.mark.parametrize(("streams", "records"), [(MAX_ENTRIES, 256), (STREAMS, 3 * 256)])
+def test_a_request_is_checkpointed_no_more_often_in_a_large_batch(streams, records):
+    slots = Slots(streams)
+    slot, *_ = [slots.add(Delivery("m", "normal", number, 0, b""), 0.0) for number in range(streams)]
+    slot.run = Mock()
+    context = Mock(settings=Settings(), slots=slots, broker=Mock(claims=Mock(retention_s=3600)))
+    for count, checkpoints in ((records - 1, 0), (records, 1)):
+        context.writer.count = count
+        Upkeep(context, 8.0)._tend(slot, 0.0)
+        assert slot.run.checkpoint.call_count == checkpoints
