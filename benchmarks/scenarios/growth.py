@@ -67,19 +67,24 @@ def _dimensions(bench: Bench) -> list[_Dimension]:
 
 
 async def growth(bench: Bench) -> Section:
-    table = Table(["What grows", "Load", "From", "To", "CPU before, s", "CPU after, s", "Growth"], [])
-    method = f"CPU of all servers. Growth of {_FACTOR} is linear; the target allows {_NOISE:g} times that for noise."
+    table = Table(["What grows", "Load", "From", "To", "CPU when small, s", "CPU when large, s", "Growth"], [])
+    method = (
+        "CPU of all servers. The small load runs before and after the large one, and its mean counts. "
+        f"Growth of {_FACTOR} is linear; the target allows {_NOISE:g} times that for noise."
+    )
     section = Section("Growth", method, [table])
     for dimension in _dimensions(bench):
         print(f"  {dimension.name}", file=sys.stderr)
         sizes = dimension.small, _FACTOR * dimension.small
-        small, large = [await dimension.measure(size) for size in sizes]
-        factor = ratio(large.total_cpu_s, small.total_cpu_s)
-        figures = (*sizes, small.total_cpu_s, large.total_cpu_s, factor)
+        before, large, after = [await dimension.measure(size) for size in (*sizes, dimension.small)]
+        small_cpu_s = (before.total_cpu_s + after.total_cpu_s) / 2
+        factor = ratio(large.total_cpu_s, small_cpu_s)
+        figures = (*sizes, small_cpu_s, large.total_cpu_s, factor)
         table.rows.append([dimension.name, dimension.load, *map(number, figures)])
         what = f"Growth: CPU for {_FACTOR} times the {dimension.name.lower()}"
         section.targets.append(Target.at_most(what, factor, _FACTOR * _NOISE))
-        section.measurements |= {f"{dimension.name}: {sizes[0]}": [small], f"{dimension.name}: {sizes[1]}": [large]}
+        section.measurements[f"{dimension.name}: {sizes[0]}"] = [before, after]
+        section.measurements[f"{dimension.name}: {sizes[1]}"] = [large]
     return section
 
 
