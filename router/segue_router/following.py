@@ -15,6 +15,8 @@ _TICK_S = 0.5
 _FIRST_PATIENCE_TICKS = 6
 """Longer than the takeover from a hung worker, which an attach would only get in the way of."""
 _MAX_PATIENCE_TICKS = 20
+_ATTACHES_A_TICK = 50
+"""A waiting request is silent too. So patience grows with their number, or a backlog would cost its square."""
 _BETWEEN_ATTACHES_S = 0.2
 
 
@@ -99,11 +101,12 @@ class Healer:
             self._tick()
 
     def _tick(self) -> None:
+        max_patience = max(_MAX_PATIENCE_TICKS, len(self.followers) // _ATTACHES_A_TICK)
         for follower in self.followers:
             if follower.count != follower.seen:
                 follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
                 continue
             follower.quiet += 1
             if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
-                follower.patience = min(2 * follower.patience, _MAX_PATIENCE_TICKS)
+                follower.patience = min(2 * follower.patience, max_patience)
                 self.heal(follower)

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from segue_router.following import Follower
+from segue_router.following import Follower, Healer
 from segue_router.leg import Leg
 from segue_schemas.frames import ErrorInfo, Frame
 from segue_schemas.request import Request
@@ -42,3 +42,28 @@ def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     leg.paused = True
     leg.receive_text(4, 5, "unread")
     assert (written, healed, leg.count) == ([b'<"a\\n">', b'<"b">'], [2], 4)
+
+
+async def test_a_larger_backlog_is_asked_after_no_more_often_but_at_once_after_a_reconnect():
+    async def attaches(waiting):
+        bus, asked = SimpleNamespace(on_reconnect=[]), []
+        healer = Healer(bus)
+        await healer.close()
+
+        def heal(follower):
+            follower.quiet = 0
+            asked.append(follower)
+
+        healer.heal = heal
+        healer.followers = {Follower(healer, "r", 0, None, None) for _ in range(waiting)}
+        for tick in range(400):
+            if tick == 200:
+                asked.clear()
+            healer._tick()
+        steady = len(asked)
+        bus.on_reconnect[0]()
+        healer._tick()
+        assert set(asked[steady:]) == healer.followers
+        return steady
+
+    assert await attaches(5000) == await attaches(1000) > 0
