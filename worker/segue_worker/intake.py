@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from segue_schemas.queue import Pull
-from segue_schemas.subjects import LANES, ROLE_LANES, Lane, lane_for, subject_token
+from segue_schemas.subjects import ROLE_LANES, Lane, subject_token
 from segue_schemas.tasks import wait_for_event
 from segue_schemas.work import Delivery
 from segue_worker.context import Context
@@ -69,7 +69,7 @@ class Intake:
     def make_room(self, run: Run) -> None:
         """Displaces one request for one that was taken beyond capacity, now that it is sure to run."""
         if run.slot.borrowed and self._slots.free < 0:
-            victims = [each for each in self._slots.runs() if _yields_to(each, run.work.delivery.lane)]
+            victims = [each for each in self._slots.runs_below(run.work.delivery.lane) if each.displaceable]
             if victims:
                 min(victims, key=lambda each: (each.work.priority, each.stream.sent)).stop("preempted")
                 self._context.metrics.preemptions.inc()
@@ -98,7 +98,7 @@ class Intake:
             tap.empty = False
         for tap in self._taps:
             eligible = tap.lane in ("high", "normal") and self._slots.free == 0 and not self._is_open(tap)
-            if eligible and any(_yields_to(run, tap.lane) for run in self._slots.runs()):
+            if eligible and any(run.displaceable for run in self._slots.runs_below(tap.lane)):
                 tap.borrowing = True
                 taken = await self._fetch(tap, 1)
                 tap.borrowing = False
@@ -143,7 +143,3 @@ class Intake:
             self._failed = True
             self._on_failure()
         self._wake.set()
-
-
-def _yields_to(run: Run, lane: Lane) -> bool:
-    return LANES.index(lane_for(run.work.priority)) > LANES.index(lane) and run.displaceable

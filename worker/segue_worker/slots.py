@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from segue_schemas.subjects import LANES, Lane, lane_for
 from segue_schemas.work import Delivery
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Slots:
         self.freed = asyncio.Event()
         self._lent = 0
         self._slots: dict[int, Slot] = {}
+        self._runs: dict[Lane, dict[Run, None]] = {lane: {} for lane in LANES}
         self.taken = 0
         self._probation = asyncio.Lock()
 
@@ -64,13 +66,23 @@ class Slots:
     def runs(self) -> Iterator["Run"]:
         return (slot.run for slot in self.owned.values() if slot.run)
 
+    def runs_below(self, lane: Lane) -> Iterator["Run"]:
+        """Those of lower priority. A full worker asks after each request, so this must not visit the others."""
+        return (run for lower in LANES[LANES.index(lane) + 1 :] for run in self._runs[lower])
+
     def add(self, delivery: Delivery, now: float) -> Slot:
         self.taken += 1
         slot = Slot(self.taken, delivery, delivery.sequence, delivery.ack, now)
         self._slots[slot.number] = slot
         return slot
 
+    def start(self, run: "Run") -> None:
+        run.slot.run = run
+        self._runs[lane_for(run.work.priority)][run] = None
+
     def remove(self, slot: Slot) -> None:
+        if slot.run:
+            del self._runs[lane_for(slot.run.work.priority)][slot.run]
         self.disown(slot)
         self.end_probation(slot)
         del self._slots[slot.number]

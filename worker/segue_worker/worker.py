@@ -163,11 +163,11 @@ class Worker:
         slot.task.add_done_callback(lambda task: self._vacate(slot, task))
 
     async def _serve(self, slot: Slot) -> None:
-        slot.run = await self._taker.claim(slot)
-        if slot.run:
-            self._intake.make_room(slot.run)
+        if run := await self._taker.claim(slot):
+            self.context.slots.start(run)
+            self._intake.make_room(run)
             with suppress(UnknownFormat):  # A later release has taken the request.
-                await slot.run.live()
+                await run.live()
 
     def _vacate(self, slot: Slot, task: asyncio.Task[None]) -> None:
         if task.cancelled() and slot.ack and not slot.epoch:
