@@ -6,6 +6,7 @@ import signal
 import statistics
 import time
 from collections import Counter
+from contextlib import suppress
 
 import click
 import psutil
@@ -59,7 +60,8 @@ class Soak:
             tokens = self._rng.choice([1, 8, 32, 32, 64, 64, 128, 400])
             witness = Witness(random_prompt(self._rng.randint(1, 200)), tokens)
             try:
-                await asyncio.wait_for(witness.follow(self._client, priority=self._rng.randint(-1, 1)), _STREAM_LIMIT_S)
+                async with asyncio.timeout(_STREAM_LIMIT_S):
+                    await witness.follow(self._client, priority=self._rng.randint(-1, 1))
             except TimeoutError:
                 witness.error = "it hung"
             if not witness.frames and (witness.error or "").startswith(_CANNOT_START):
@@ -88,8 +90,9 @@ class Soak:
     async def _measure(self, steady: Process) -> None:
         """The steady worker is never signalled. The journal counts as its files on disk."""
         self.memory.append(psutil.Process(steady.pid).memory_info().rss / 1e6)
-        files = (self._fleet.folder / self._fleet.servers[0].name).rglob("segue_journal/msgs/*.blk")
-        self.journal.append(sum(file.stat().st_size for file in files if file.exists()) / 1e6)
+        store = self._fleet.folder / self._fleet.servers[0].name
+        with suppress(FileNotFoundError):  # The server removes files and folders as it goes. One sample is lost.
+            self.journal.append(sum(file.stat().st_size for file in store.rglob("segue_journal/msgs/*.blk")) / 1e6)
 
 
 def _growth(name: str, samples: list[float], limit: float) -> bool:

@@ -118,7 +118,8 @@ async def _bare(messages: int, tokens_per_frame: int) -> _Delivery:
             await connection.flush()
             async with metered({"publisher": publisher.process.pid, "nats-1": fleet.servers[0].pid}) as window:
                 publisher.tell("start")
-                await asyncio.wait_for(complete.wait(), TIME_LIMIT_S)
+                async with asyncio.timeout(TIME_LIMIT_S):
+                    await complete.wait()
     return _Delivery(messages * tokens_per_frame, messages, window)
 
 

@@ -207,7 +207,8 @@ class Bus:
     async def _hang_up(self) -> None:
         if self._client.is_connected or self._client.is_connecting:
             with suppress(*_LINK_ERRORS):
-                await asyncio.wait_for(self._client.close(), 1.0)
+                async with asyncio.timeout(1.0):
+                    await self._client.close()
 
     async def _connect(self, stop: Any, *, first: bool) -> None:
         wait = wait_random_exponential(0.02, max=0.5)

@@ -93,7 +93,8 @@ class Process:
             reader, writer = await asyncio.open_connection(self.host, self.port)
             try:
                 writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-                head, _, body = (await asyncio.wait_for(reader.read(), 5)).decode().partition("\r\n\r\n")
+                async with asyncio.timeout(5):
+                    head, _, body = (await reader.read()).decode().partition("\r\n\r\n")
             finally:
                 writer.close()
             return int(head.split()[1]), body

@@ -140,7 +140,8 @@ class WorkerService:
         if self._engine is None:
             return
         try:
-            await asyncio.wait_for(_on_daemon_thread(self._engine.close), _CLOSE_ENGINE_S)
+            async with asyncio.timeout(_CLOSE_ENGINE_S):
+                await _on_daemon_thread(self._engine.close)
         except TimeoutError:
             log.warning("the engine did not shut down within %g s", _CLOSE_ENGINE_S)
         except Exception:
