@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from segue import Client
 from segue.cli.options import run
 from segue.local.fleet import DEFAULT_MODEL, LocalFleet
+from segue.local.nats_cluster import rejoin
 from segue.local.process import Process
 from segue.local.witness import Witness, random_prompt
 from segue_worker.model import download
@@ -85,7 +86,7 @@ class Soak:
         victim.signal(signal.SIGTERM if fault == "drain" else signal.SIGKILL)
         await victim.exited()
         victim.start()
-        await victim.ready("/healthz" if fault == "restart broker" else "/readyz")
+        await (rejoin(victim) if fault == "restart broker" else victim.ready())
 
     async def _measure(self, steady: Process) -> None:
         """The steady worker is never signalled. The journal counts as its files on disk."""

@@ -1,8 +1,9 @@
-"""Sees a new NATS cluster through its first election."""
+"""Sees a new NATS cluster through its first election, and a restarted server back into it."""
 
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
 from segue.local.process import Process
 from segue_schemas.errors import SetupError
@@ -10,6 +11,8 @@ from segue_schemas.errors import SetupError
 _POLL_S = 0.1
 _POLLS_TO_JOIN = 30
 _ROUNDS = 20
+_CATCH_UP_S = 15.0
+_RESTARTS = 3
 
 
 async def form_cluster(servers: Sequence[Process]) -> None:
@@ -30,6 +33,20 @@ async def form_cluster(servers: Sequence[Process]) -> None:
                 server.kill()
                 server.start()
     raise SetupError("the NATS servers did not form a cluster")
+
+
+async def rejoin(server: Process) -> None:
+    """Returns once a server that has just been started again is healthy.
+
+    Now and then one of 2.10.27 stalls while it catches up with its cluster, until it restarts once more.
+    """
+    for _ in range(_RESTARTS):
+        with suppress(SetupError):
+            await server.ready("/healthz", _CATCH_UP_S)
+            return
+        server.kill()
+        server.start()
+    await server.ready("/healthz")
 
 
 async def _members(servers: Sequence[Process]) -> set[str]:

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from segue import Client, RequestError
+from segue.local.nats_cluster import rejoin
 from segue_schemas.bus import Bus, NatsOptions
 from segue_schemas.errors import Unavailable
 from tests.fleet.load import Followed
@@ -105,7 +106,7 @@ async def test_each_node_of_a_cluster_restarts_under_load(bare_fleet, tokenizer)
             server.kill()
             await batches[-1].flow()
             server.start()
-            await server.ready("/healthz")
+            await rejoin(server)
         for streams in batches:
             await streams.end_whole(tokenizer)
     assert sum([await metric(worker, "segue_prompt_tokens_total") for worker in workers]) == 36 * 8
