@@ -6,12 +6,14 @@ import shutil
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from segue import Client, RequestError
 from segue.local.nats_cluster import rejoin
 from segue_schemas.bus import Bus, NatsOptions
 from segue_schemas.errors import Unavailable
-from tests.fleet.load import Followed
+from segue_schemas.records import Claim, pack, unpack
+from tests.fleet.load import Followed, Streams
 from tests.fleet.proxy import Proxy
 from tests.harness import Publisher, metric, until, until_metric
 
@@ -110,6 +112,25 @@ async def test_each_node_of_a_cluster_restarts_under_load(bare_fleet, tokenizer)
         for streams in batches:
             await streams.end_whole(tokenizer)
     assert sum([await metric(worker, "segue_prompt_tokens_total") for worker in workers]) == 36 * 8
+
+
+async def test_streams_end_although_the_store_goes_back_to_older_claims(fleet, publisher, tokenizer):
+    """As when a replica that has missed writes becomes the leader."""
+    worker, js = await fleet.worker(*FLAGS), publisher.nc.jetstream()
+    for _ in range(50):
+        await js.publish("segue.internal.claim.filler", b"")
+    streams = await Streams(4, 200).start(publisher.enqueue)
+    worker.signal(signal.SIGSTOP)
+    info = await js.stream_info("segue_claims", subjects_filter="segue.internal.claim.>")
+    stored = [await js.get_last_msg("segue_claims", each) for each in info.state.subjects]
+    await js.delete_stream("segue_claims")
+    await js.add_stream(info.config)
+    for each in stored:
+        if each.data:
+            await js.publish(each.subject, pack(replace(unpack(each.data, Claim), state="queued", owner="", epoch=0)))
+    worker.signal(signal.SIGCONT)
+    await streams.end_whole(tokenizer)
+    assert worker.log.read_text().count("its claim is restored") == 4
 
 
 async def test_a_leader_election_causes_no_takeover(bare_fleet, tokenizer):

@@ -327,7 +327,7 @@ class Run:
         try:
             stored = await self._broker.claims.read(self.stream.id)
             if stored and stored.revision < self._stored.revision:
-                raise Unavailable("a deposed leader answered")
+                stored = await self._restore(stored)
         except Unavailable:
             self.slot.stale = True
             raise
@@ -341,3 +341,22 @@ class Run:
         else:
             self._lost = True
             self.revoke()
+
+    async def _restore(self, older: Versioned) -> Versioned:
+        """Deals with a claim from before one that was acknowledged, and gives the one that stands.
+
+        Either a deposed leader has answered, and the real one refuses this write. Or a cluster has lost writes.
+        """
+        claim, found = self._stored.claim, older.claim
+        if self._lost:
+            return self._stored
+        ours = (found.state, found.owner, found.epoch) == ("running", claim.owner, claim.epoch)
+        if not ours and (found.state == "finished" or found.epoch >= claim.epoch):
+            return older  # No forerunner of this run's claim: someone has taken the request since the loss.
+        claim = replace(claim, listeners=found.listeners, cancelled=claim.cancelled or found.cancelled)
+        try:
+            restored = await self._broker.claims.write(claim, older.revision)
+        except Conflict:
+            raise Unavailable("a deposed leader answered") from None
+        log.warning("NATS had lost acknowledged writes of request %s; its claim is restored", claim.id)
+        return restored
