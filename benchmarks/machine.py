@@ -14,7 +14,7 @@ import psutil
 from benchmarks.peer.install import peer_version
 from segue.local.nats_binary import find_nats_server
 
-_LIBRARIES = ("segue", "aiohttp", "msgspec", "nats-py", "tokenizers", "uvloop", "torch", "transformers")
+_LIBRARIES = ("segue", "aiohttp", "fastokens", "msgspec", "nats-py", "tokenizers", "uvloop", "torch", "transformers")
 
 
 @dataclass(frozen=True)

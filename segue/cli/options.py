@@ -132,6 +132,7 @@ worker_flags = group(
     _seconds("--orphan-timeout", "Calls without a key are cancelled when their router is silent for so long."),
     _seconds("--canary-interval", "The engine is tested when no tokens have flowed for so long."),
     _seconds("--transfer-timeout", "How long a KV cache waits for a decode worker, and may take to fetch."),
+    flag("--no-fastokens", is_flag=True, help="Tokenize with Hugging Face's slower library alone."),
     _engine("--device", "transformers: auto, cpu, cuda, cuda:N or mps."),
     _engine("--dtype", "transformers: auto is float32 on a CPU, else the model's own."),
     _engine("--threads", "transformers: CPU threads.", type=COUNT),

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,10 +9,10 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_schemas.request import Message, Request, check_fits
+from segue_worker.encoder import Encoder
 from segue_worker.engines.base import Sampling
 from segue_worker.model import Model, read_json
 from segue_worker.text import Vocabulary
@@ -33,20 +32,14 @@ class Prepared:
 
 
 class Prompts:
-    def __init__(self, model: Model) -> None:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    def __init__(self, model: Model, *, fastokens: bool = True) -> None:
         self._model = model
-        try:
-            self._tokenizer = Tokenizer.from_file(str(model.path / "tokenizer.json"))
-        except Exception as error:
-            raise SetupError(f"cannot read tokenizer.json in {model.path}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._encoder = Encoder(model.path / "tokenizer.json", fast=fastokens)
         config = read_json(model.path / "tokenizer_config.json")
         self._template = _load_template(model, config)
         self._special = {name: _content(value) for name, value in config.items() if name.endswith("_token") and value}
         self._threads = ThreadPoolExecutor(2, "tokenizer")
-        self.vocabulary = Vocabulary(self._tokenizer, max(model.vocab_size, _SIM_VOCABULARY))
+        self.vocabulary = Vocabulary(self._encoder.tokenizer, max(model.vocab_size, _SIM_VOCABULARY))
 
     async def prepare(self, request: Request, queued_at: float) -> Prepared:
         model = self._model
@@ -68,14 +61,13 @@ class Prompts:
         text = str(request.prompt) if request.messages is None else self._render(request.messages, queued_at)
         context_length, chars = self._model.context_length, _FIRST_SLICE_CHARS
         while True:
-            # Of the library's calls, those for a batch let go of the interpreter lock.
-            [encoding] = self._tokenizer.encode_batch_fast([text[:chars]], add_special_tokens=request.messages is None)
+            ids = self._encoder.encode(text[:chars], add_special_tokens=request.messages is None)
             if chars >= len(text):
-                return list(encoding.ids)
-            if len(encoding) > context_length + 1:
+                return ids
+            if len(ids) > context_length + 1:
                 raise RequestError(
                     "invalid_request",
-                    f"the prompt has {len(encoding)} tokens in its first {chars} of {len(text)} characters, "
+                    f"the prompt has {len(ids)} tokens in its first {chars} of {len(text)} characters, "
                     f"but the model's context holds {context_length}",
                 )
             chars *= 4

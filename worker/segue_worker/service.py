@@ -46,6 +46,7 @@ class WorkerConfig:
     port: int
     settings: Settings
     engine_options: EngineOptions
+    no_fastokens: bool = False
 
 
 class WorkerService:
@@ -117,7 +118,7 @@ class WorkerService:
         engine.load()
         self._engine = engine
         model = replace(model, context_length=engine.context_length)
-        return model, Prompts(model), engine
+        return model, Prompts(model, fastokens=not self._config.no_fastokens), engine
 
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:
         if self._worker is None:
