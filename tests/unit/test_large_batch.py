@@ -1,4 +1,4 @@
-"""A batch that does not fit one journal record."""
+"""A worker with very many requests."""
 
 import asyncio
 from types import SimpleNamespace
@@ -53,5 +53,16 @@ def test_a_request_is_checkpointed_no_more_often_in_a_large_batch(streams, recor
     context = Mock(settings=Settings(), slots=slots, broker=Mock(claims=Mock(retention_s=3600)))
     for count, checkpoints in ((records - 1, 0), (records, 1)):
         context.writer.count = count
-        Upkeep(context, 8.0)._tend(slot, 0.0)
+        Upkeep(context, 8.0)._tend(0.0)
         assert slot.run.checkpoint.call_count == checkpoints
+
+
+def test_a_search_for_work_to_displace_meets_only_lower_lanes():
+    slots, runs = Slots(4), {}
+    for priority in (1, 0, -1, -2):
+        slot = slots.add(Delivery("m", "resume", 0, 0, b""), 0.0)
+        runs[priority] = Mock(slot=slot, work=Mock(priority=priority))
+        slots.start(runs[priority])
+    slots.remove(runs[-2].slot)
+    below = [list(slots.runs_below(lane)) for lane in ("high", "normal", "low")]
+    assert below == [[runs[0], runs[-1]], [runs[-1]], []]

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from segue_schemas.errors import Unavailable
 from segue_worker.context import Context
-from segue_worker.slots import Slot
 from segue_worker.writer import MAX_ENTRIES
 
 
@@ -24,25 +23,25 @@ class Upkeep:
         while True:
             await asyncio.sleep(self._tick_s)
             now = self._broker.now()
-            for slot in self._context.slots:
-                self._tend(slot, now)
+            self._tend(now)
             pinned = (slot.position for slot in self._context.slots if slot.id)
             writer.needed_from = min(pinned, default=writer.position)
             if now - writer.written_at >= 4 * self._checkpoint_s:
                 writer.touch()  # An idle worker's last record must not age out.
 
-    def _tend(self, slot: Slot, now: float) -> None:
+    def _tend(self, now: float) -> None:
         context = self._context
-        if slot.ack and not slot.revoked and now - slot.kept_at >= self._keep_alive_s:
-            slot.kept_at = now
-            self._broker.queue.keep_alive(slot.ack)
         records_a_step = math.ceil(len(context.slots) / MAX_ENTRIES)
-        behind = (context.writer.count - slot.pinned_count) // records_a_step
-        if behind >= context.settings.checkpoint_records or now - slot.pinned_at >= self._checkpoint_s:
-            if slot.run:
-                slot.run.checkpoint()
-            elif not slot.epoch:
-                context.writer.pin(slot)
+        due_count = context.writer.count - context.settings.checkpoint_records * records_a_step
+        for slot in context.slots:
+            if slot.ack and not slot.revoked and now - slot.kept_at >= self._keep_alive_s:
+                slot.kept_at = now
+                self._broker.queue.keep_alive(slot.ack)
+            if slot.pinned_count <= due_count or now - slot.pinned_at >= self._checkpoint_s:
+                if slot.run:
+                    slot.run.checkpoint()
+                elif not slot.epoch:
+                    context.writer.pin(slot)
 
     async def trim_journal(self) -> None:
         """Seldom, as a purge holds up every worker's appends for some milliseconds."""
