@@ -68,7 +68,7 @@ async def _benchmark(names: Sequence[str], results: Path, chart: Path | None, *,
         against = f" Dynamo {machine.versions['dynamo']}." if peer else ""
         footnote = f"{rounds} on {machine.hardware}.{against} Each panel has its own scale."
         _write(chart, draw_chart([sections[name] for name in _CHARTED], footnote))
-    return len(sections) == len(names) and all(system != bench.segue.name for system, _ in bench.faults)
+    return len(sections) == len(names) and not any(system.startswith(bench.segue.name) for system, _ in bench.faults)
 
 
 async def _attempt(name: str, bench: Bench) -> Section | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from benchmarks.measurement import Measurement
-from benchmarks.report import Section, number
+from benchmarks.report import Section, median, number
 
 _WIDTH = 840
 _MARGIN = 24
@@ -68,7 +68,7 @@ def _panel(section: Section, y: int) -> Iterator[str]:
             yield f'<rect class="{role}" x="{x:.1f}" y="{top}" width="{width:.1f}" height="{_BAR_HEIGHT}"/>'
             x += width
         yield _text(x + 8, top + 16, f"{number(run.us_per_token)} µs", "strong")
-        merged = f"{run.tokens_per_event:.1f}".removesuffix(".0")
+        merged = f"{median(section.measurements[name], lambda each: each.tokens_per_event):.1f}".removesuffix(".0")
         yield _text(x + 78, top + 16, f"{merged} {'token' if merged == '1' else 'tokens'} an event", "note")
 
 

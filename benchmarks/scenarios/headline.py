@@ -9,12 +9,13 @@ from benchmarks.systems import Setup, System
 from benchmarks.workload import Load
 
 _BATCHED_TOKENS = 8
+_PLAIN = "Segue, --no-fastokens"
 
 
 async def paced(bench: Bench) -> Section:
     load = bench.paced_load
     setup = Setup(load.streams, STEP_MS)
-    rounds = await bench.alternate(bench.systems, lambda system: bench.paced(system, setup, load))
+    rounds = await bench.alternate(_with_plain_tokenizer(bench), lambda system: bench.paced(system, setup, load))
     gaps: dict[str, Figure] = {
         "Gap between events, p99, ms": lambda run: run.gap_p99_ms,
         "Gap between events, longest, ms": lambda run: run.longest_gap_ms,
@@ -23,7 +24,7 @@ async def paced(bench: Bench) -> Section:
     method = f"{STEP_MS:g} ms steps, {load.streams} staggered streams, {_shape(load)}."
     section = Section("Paced", method, [comparison(rounds, CPU_FIGURES | gaps | LOAD_FIGURES)], [], rounds)
     if bench.peer:
-        ours, theirs = rounds.values()
+        ours, theirs = rounds[bench.segue.name], rounds[bench.peer.name]
         saving = median_ratio(theirs, ours, lambda run: run.us_per_token)
         gap = median_ratio(ours, theirs, lambda run: run.gap_p99_ms)
         section.targets += [
@@ -34,7 +35,7 @@ async def paced(bench: Bench) -> Section:
 
 
 async def saturated(bench: Bench) -> Section:
-    load, systems = bench.saturated_load, bench.systems
+    load, systems = bench.saturated_load, _with_plain_tokenizer(bench)
     if bench.peer:
         name = f"Dynamo at {_BATCHED_TOKENS} tokens a message"
         systems.append(replace(bench.peer, tokens_per_message=_BATCHED_TOKENS, name=name))
@@ -99,6 +100,12 @@ async def first_token(bench: Bench) -> Section:
 
 def lone_requests(bench: Bench) -> Load:
     return Load(1, waves=bench.scaled(200))
+
+
+def _with_plain_tokenizer(bench: Bench) -> list[System]:
+    """Adds Segue on the peer's library, as the peer's own fastokens cannot load this model's tokenizer."""
+    plain = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--no-fastokens"), name=_PLAIN)
+    return [bench.segue, plain, bench.peer] if bench.peer else [bench.segue]
 
 
 def _shape(load: Load) -> str:
