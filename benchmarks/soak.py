@@ -6,6 +6,7 @@ import signal
 import statistics
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 
 import click
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer
 from segue import Client
 from segue.cli.options import run
 from segue.local.fleet import DEFAULT_MODEL, LocalFleet
-from segue.local.nats_cluster import rejoin
+from segue.local.nats_cluster import diverged_streams, rejoin
 from segue.local.process import Process
 from segue.local.witness import Witness, random_prompt
 from segue_worker.model import download
@@ -41,7 +42,7 @@ class Soak:
         self.memory: list[float] = []
         self.journal: list[float] = []
 
-    async def run(self, streams: int, faults: int) -> None:
+    async def run(self, streams: int, faults: int, kinds: Sequence[str]) -> None:
         fleet = self._fleet
         routers = [await fleet.router() for _ in range(2)]
         steady, *victims = [await fleet.worker() for _ in range(3)]
@@ -50,11 +51,13 @@ class Soak:
                 tasks.create_task(self._keep_asking())
             while (self.streams < streams or self.faults.total() < faults) and not self.harms:
                 await asyncio.sleep(self._rng.uniform(0.2, 1.0))
-                await self._inflict(self._rng.choice(victims), self._rng.choice(routers))
+                await self._inflict(kinds, self._rng.choice(victims), self._rng.choice(routers))
                 await self._measure(steady)
                 if self.faults.total() % 20 == 0:
                     click.echo(f"{self.faults.total()} faults, {self.streams} streams")
             self._over = True
+        if diverged := await diverged_streams(fleet.servers):
+            self.harms.append(f"NATS's replicas end at different sequences: {diverged}")
 
     async def _keep_asking(self) -> None:
         while not self._over:
@@ -74,8 +77,8 @@ class Soak:
             if harm := witness.harm(self._tokenizer):
                 self.harms.append(harm)
 
-    async def _inflict(self, worker: Process, router: Process) -> None:
-        [fault] = self._rng.choices(list(_FAULTS), list(_FAULTS.values()))
+    async def _inflict(self, kinds: Sequence[str], worker: Process, router: Process) -> None:
+        [fault] = self._rng.choices(kinds, [_FAULTS[kind] for kind in kinds])
         self.faults[fault] += 1
         if fault == "freeze":
             worker.signal(signal.SIGSTOP)
@@ -108,13 +111,13 @@ def _growth(name: str, samples: list[float], limit: float) -> bool:
 @click.option("--streams", default=20_000, show_default=True, help="At least so many.")
 @click.option("--faults", default=200, show_default=True, help="At least so many.")
 @click.option("--cluster", is_flag=True, help="Use three NATS servers.")
+@click.option("--only", multiple=True, type=click.Choice(list(_FAULTS)), help="Inflict only this. May be repeated.")
 @click.option("--seed", default=0, show_default=True, help="Chooses the faults.")
-def main(streams: int, faults: int, cluster: bool, seed: int) -> None:
-    """Exits 1 if a stream is harmed, or if memory or the journal grows."""
+def main(streams: int, faults: int, cluster: bool, only: tuple[str, ...], seed: int) -> None:
+    """Exits 1 if a stream is harmed, if NATS's replicas diverge, or if memory or the journal grows."""
     folder = download(DEFAULT_MODEL, weights=False)
     env = {"SEGUE_MODEL": str(folder), "SEGUE_SERVED_MODEL_NAME": "soak", "SEGUE_ENGINE": "sim"}
     env |= {"SEGUE_SIM_STEP_MS": "10", "SEGUE_SIM_PREFILL_MS_PER_1K": "100", "SEGUE_MAX_CONCURRENCY": "40"}
-
     env["SEGUE_RETENTION"] = "45"  # Short enough for dead workers' journals to age out within the run.
 
     async def soak() -> Soak:
@@ -122,7 +125,7 @@ def main(streams: int, faults: int, cluster: bool, seed: int) -> None:
             await fleet.start_nats(3 if cluster else 1)
             async with Client(fleet.url) as client:
                 result = Soak(fleet, client, Tokenizer.from_file(str(folder / "tokenizer.json")), random.Random(seed))
-                await result.run(streams, faults)
+                await result.run(streams, faults, only or list(_FAULTS))
             for process in fleet.processes if result.harms else ():
                 click.echo(f"--- {process.name}\n{process.log.read_text()[-3000:] if process.log else ''}")
             return result

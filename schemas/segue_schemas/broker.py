@@ -1,5 +1,6 @@
 """Everything that a process reaches through NATS, in one place."""
 
+import logging
 import time
 from dataclasses import dataclass
 
@@ -7,12 +8,15 @@ from segue_schemas.bus import Bus
 from segue_schemas.calls import Workers
 from segue_schemas.claims import Claims
 from segue_schemas.errors import SetupError, Unavailable
+from segue_schemas.jetstream import version_of
 from segue_schemas.journals import Journals
 from segue_schemas.queue import Queue
 from segue_schemas.records import ModelInfo
 from segue_schemas.registry import Registry
 from segue_schemas.subjects import Subjects, subject_token
 from segue_schemas.tasks import persist
+
+log = logging.getLogger(__name__)
 
 _SETUP_S = 60.0
 
@@ -50,6 +54,12 @@ class Broker:
                 f"cannot set up the streams: {error}. NATS needs JetStream on (`nats-server -js`), "
                 "and a cluster of fewer than three servers needs --replicas 1"
             ) from None
+        if self.bus.clustered and version_of(self.bus.server_version) < (2, 11):
+            log.warning(
+                "a cluster of nats-server %s can lose acknowledged writes, and so streams, when its servers are "
+                "killed in turn: upgrade to 2.15.1 or later",
+                self.bus.server_version,
+            )
 
     async def ensure_stores(self) -> None:
         replicas = self.options.replicas or (3 if self.bus.clustered else 1)

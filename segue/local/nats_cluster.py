@@ -1,9 +1,8 @@
-"""Sees a new NATS cluster through its first election, and a restarted server back into it."""
+"""Sees a new NATS cluster through its first election, and a restarted server back into it. Compares replicas."""
 
 import asyncio
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 
 from segue.local.process import Process
 from segue_schemas.errors import SetupError
@@ -41,12 +40,35 @@ async def rejoin(server: Process) -> None:
     Now and then one of 2.10.27 stalls while it catches up with its cluster, until it restarts once more.
     """
     for _ in range(_RESTARTS):
-        with suppress(SetupError):
+        try:
             await server.ready("/healthz", _CATCH_UP_S)
             return
+        except SetupError:
+            if server.exit_status is not None:
+                raise
         server.kill()
         server.start()
     await server.ready("/healthz")
+
+
+async def diverged_streams(servers: Sequence[Process], within_s: float = _CATCH_UP_S) -> dict[str, list[int]]:
+    """The streams of an idle cluster whose replicas do not come to the same last sequence, with each one's."""
+    for _ in range(int(within_s / _POLL_S)):
+        ends = await asyncio.gather(*map(_last_sequences, servers))
+        by_stream = {name: [each.get(name, 0) for each in ends] for name in set().union(*ends)}
+        diverged = {name: sequences for name, sequences in by_stream.items() if len(set(sequences)) > 1}
+        if not diverged:
+            break
+        await asyncio.sleep(_POLL_S)
+    return diverged
+
+
+async def _last_sequences(server: Process) -> dict[str, int]:
+    status, body = await server.get("/jsz?streams=true")
+    accounts = json.loads(body).get("account_details", []) if status == 200 else []
+    return {
+        each["name"]: each["state"]["last_seq"] for account in accounts for each in account.get("stream_detail", [])
+    }
 
 
 async def _members(servers: Sequence[Process]) -> set[str]:

@@ -4,12 +4,14 @@ import asyncio
 import re
 import shutil
 import signal
+from functools import partial
 
+import nats
 import pytest
 from msgspec.structs import replace
 
 from segue import Client, RequestError
-from segue.local.nats_cluster import rejoin
+from segue.local.nats_cluster import diverged_streams, rejoin
 from segue_schemas.bus import Bus, NatsOptions
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import Claim, pack, unpack
@@ -209,6 +211,27 @@ async def test_replicated_streams_are_refused_on_an_old_server(bare_fleet):
         assert await worker.exited() == 1
     assert "nats-server 2.10.25" in worker.log.read_text()
     assert "2.10.26 or later" in worker.log.read_text()
+
+
+async def test_a_cluster_of_a_release_that_can_lose_writes_gets_a_warning(bare_fleet):
+    await bare_fleet.start_nats(3)
+    for version, warnings in ((b"2.10.29", 1), (b"2.15.1", 0)):
+        claim = partial(re.sub, rb'"version":"[^"]*"', b'"version":"%b"' % version)
+        async with Proxy(bare_fleet.urls[0], claim) as server:
+            router = await bare_fleet.router("--nats", server.url)
+        assert router.log.read_text().count("can lose acknowledged writes") == warnings
+
+
+async def test_the_soak_notices_replicas_that_end_differently(fleet, publisher):
+    await fleet.start_nats()  # Two separate servers stand for two replicas.
+    other = await nats.connect(fleet.urls[1])
+    for connection in (publisher.nc, other):
+        await connection.jetstream().add_stream(name="s", subjects=["s"])
+    await other.jetstream().publish("s", b"")
+    assert await diverged_streams(fleet.servers, 0.2) == {"s": [0, 1]}
+    await publisher.nc.jetstream().publish("s", b"")
+    assert await diverged_streams(fleet.servers) == {}
+    await other.close()
 
 
 async def test_each_unanswered_call_to_nats_ends_at_its_own_deadline(fleet):
