@@ -26,6 +26,8 @@ _FAULTS = {"drain": 30, "kill": 30, "freeze": 25, "kill router": 9, "restart bro
 _TIME_LIMIT_S = 3600
 _STREAM_LIMIT_S = 120
 _FLAT_MEMORY, _FLAT_JOURNAL = 1.1, 1.5
+_BLOCK_MB = 8.4
+"""NATS fills a file of this size before it frees any of it, so growth below that says nothing."""
 _CANNOT_START = ("unavailable", "overloaded")
 
 
@@ -104,7 +106,7 @@ def _growth(name: str, samples: list[float], limit: float) -> bool:
     quarter = max(1, len(samples) // 4)
     early, late = statistics.median(samples[quarter : 2 * quarter] or samples), statistics.median(samples[-quarter:])
     click.echo(f"{name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last")
-    return late <= early * limit
+    return late <= max(early * limit, _BLOCK_MB)
 
 
 @click.command()
