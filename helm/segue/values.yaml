@@ -180,7 +180,7 @@ nats:
     # A Secret with `tls.crt` and `tls.key`, if the servers ask for a client certificate.
     clientSecret: ""
   builtin:
-    # A cluster needs 2.10.26 or later.
+    # A cluster needs 2.10.26 or later, and should have 2.15.1: replicas of 2.10 can lose writes.
     image: nats:2.15.1-alpine
     # 1, 3 or 5. Choose before installing: streams keep the replicas that they were created with.
     replicas: 3
