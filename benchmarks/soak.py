@@ -101,12 +101,12 @@ class Soak:
             self.journal.append(sum(file.stat().st_size for file in store.rglob("segue_journal/msgs/*.blk")) / 1e6)
 
 
-def _growth(name: str, samples: list[float], limit: float) -> bool:
+def _growth(name: str, samples: list[float], limit: float, floor_mb: float = 0.0) -> bool:
     """Compares the last quarter of the run with the second, as the first is warm-up."""
     quarter = max(1, len(samples) // 4)
     early, late = statistics.median(samples[quarter : 2 * quarter] or samples), statistics.median(samples[-quarter:])
     click.echo(f"{name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last")
-    return late <= max(early * limit, _BLOCK_MB)
+    return late <= max(early * limit, floor_mb)
 
 
 @click.command()
@@ -137,7 +137,10 @@ def main(streams: int, faults: int, cluster: bool, only: tuple[str, ...], seed: 
     click.echo(f"{time.monotonic() - began:.0f} s, {result.faults.total()} faults: {dict(result.faults)}")
     click.echo(f"{result.streams} streams, {result.moved} moved, {len(result.harms)} harmed {result.harms[:5] or ''}")
     click.echo(f"{result.refused} requests were refused at the door while NATS was away")
-    flat = [_growth("worker memory", result.memory, _FLAT_MEMORY), _growth("journal", result.journal, _FLAT_JOURNAL)]
+    flat = [
+        _growth("worker memory", result.memory, _FLAT_MEMORY),
+        _growth("journal", result.journal, _FLAT_JOURNAL, _BLOCK_MB),
+    ]
     raise SystemExit(1 if result.harms or not all(flat) else 0)
 
 

@@ -9,7 +9,6 @@ from benchmarks.systems import Setup, System
 from benchmarks.workload import Load
 
 _BATCHED_TOKENS = 8
-_PLAIN = "Segue, --no-fastokens"
 
 
 async def paced(bench: Bench) -> Section:
@@ -104,8 +103,9 @@ def lone_requests(bench: Bench) -> Load:
 
 def _with_plain_tokenizer(bench: Bench) -> list[System]:
     """Adds Segue on the peer's library, as the peer's own fastokens cannot load this model's tokenizer."""
-    plain = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--no-fastokens"), name=_PLAIN)
-    return [bench.segue, plain, bench.peer] if bench.peer else [bench.segue]
+    segue, flag = bench.segue, "--no-fastokens"
+    plain = replace(segue, engine_flags=(*segue.engine_flags, flag), name=f"{segue.name}, {flag}")
+    return [segue, plain, bench.peer] if bench.peer else [segue]
 
 
 def _shape(load: Load) -> str:
