@@ -1,7 +1,7 @@
 """Segue: a fleet of LLM workers behind NATS that never loses a stream."""
 
-from segue_router.client import Answer, Client, Options
-from segue_schemas.bus import NatsOptions
+from segue.client import Answer, Client, Options
+from segue_fleet.nats.bus import NatsOptions
 from segue_schemas.errors import RequestError, SetupError
 from segue_schemas.frames import Frame, Usage
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from segue_schemas.broker import Broker
+from segue_fleet.broker import Broker
 from segue_schemas.subjects import LANES, subject_token
 
 

@@ -16,8 +16,8 @@ from benchmarks.systems import Setup, running_requests
 from benchmarks.workload import Load
 from segue.local.process import Process
 from segue_schemas.transitions import verdict
-from segue_worker.answers import Answers
-from segue_worker.orphans import Orphans
+from segue_worker.health.routers import Orphans
+from segue_worker.requests.rpc import Answers
 from segue_worker.worker import Worker
 
 _TOP = 12

@@ -10,21 +10,21 @@ from functools import partial
 
 from aiohttp import web
 
-from segue_router.admission import Admission
-from segue_router.backlog import Backlog
-from segue_router.catalog import Catalog
+from segue_fleet.broker import Broker
+from segue_fleet.control import Desk
+from segue_fleet.health import Sampled, add_probes, listen
+from segue_fleet.nats.connection import Message
+from segue_fleet.operations import Ledger
+from segue_fleet.tasks import Tasks, persist
+from segue_router.apis.openai.routes import OpenAiApi
 from segue_router.metrics import RouterMetrics
-from segue_router.openai.api import OpenAiApi
-from segue_router.relay import Relay
-from segue_router.sweeper import Sweeper
-from segue_schemas.broker import Broker
-from segue_schemas.connection import Message
-from segue_schemas.desk import Desk
+from segue_router.queueing.admission import Admission
+from segue_router.queueing.backlog import Backlog
+from segue_router.queueing.catalog import Catalog
+from segue_router.queueing.sweeper import Sweeper
+from segue_router.streaming.relay import Relay
 from segue_schemas.frames import ErrorInfo
-from segue_schemas.ledger import Ledger
-from segue_schemas.probes import Sampled, add_probes, listen
 from segue_schemas.records import FORMAT, ModelInfo
-from segue_schemas.tasks import Tasks, persist
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,11 @@
 """What the fleet asks of one worker, over core NATS. An empty message is a ping, and its answer is empty."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from segue_schemas.bus import Bus
-from segue_schemas.errors import Unavailable
-from segue_schemas.records import WorkerInfo, pack
-from segue_schemas.subjects import Subjects
+from segue_schemas.records import WorkerInfo
 
 KNOCK = b"."
 """Gets no answer, except from NATS if the worker is gone."""
@@ -74,33 +71,3 @@ class WorkerStatus(Struct, frozen=True):
     running: int = 0
     requests: list[str] = []
     """The ids of the first of them."""
-
-
-_T = TypeVar("_T")
-
-
-class Workers:
-    """Calls to workers by id. Each raises `Unavailable` if there is no answer."""
-
-    def __init__(self, bus: Bus, subjects: Subjects) -> None:
-        self._bus = bus
-        self._subjects = subjects
-
-    async def ping(self, worker: str, timeout_s: float) -> None:
-        await self._bus.request(self._subjects.worker(worker), b"", timeout_s)
-
-    async def ask(self, worker: str, call: Call, timeout_s: float = 1.0) -> Answer:
-        return await self._call(worker, call, timeout_s, Answer)
-
-    async def describe(self, info: WorkerInfo) -> WorkerStatus:
-        try:
-            return await self._call(info.id, Describe(), 1.0, WorkerStatus)
-        except Unavailable:
-            return WorkerStatus(info, "silent")
-
-    def tell(self, worker: str, call: Call) -> None:
-        self._bus.publish(self._subjects.worker(worker), pack(call))
-
-    async def _call(self, worker: str, call: Call, timeout_s: float, kind: type[_T]) -> _T:
-        reply = await self._bus.request(self._subjects.worker(worker), pack(call), timeout_s)
-        return msgspec.msgpack.decode(reply.data, type=kind)

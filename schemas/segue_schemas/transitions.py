@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from segue_schemas.envelope import Work
 from segue_schemas.errors import RequestError
 from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener
-from segue_schemas.work import Work
 
 MAX_CRASHES = 3
 MAX_LISTENERS = 64

@@ -28,5 +28,5 @@ def configure_logs(level: str, style: str, source: str) -> None:
     handler.setFormatter(_Json() if style == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for package in ("segue", "segue_router", "segue_schemas", "segue_worker"):
+    for package in ("segue", "segue_fleet", "segue_router", "segue_schemas", "segue_worker"):
         logging.getLogger(package).setLevel(level.upper())

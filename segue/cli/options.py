@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import click
 import uvloop
 
-from segue_schemas.broker import Broker, StoreOptions
-from segue_schemas.bus import DEFAULT_URL, Bus, NatsOptions
+from segue_fleet.broker import Broker, StoreOptions
+from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_schemas.errors import RequestError, SetupError, Unavailable
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
 from segue_worker.engines import ENGINES, EngineOptions

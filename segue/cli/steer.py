@@ -13,11 +13,11 @@ from segue import Client
 from segue.cli import options
 from segue.cli.options import COUNT, NOT_NEGATIVE, Flags, broker_from, build, flag, run
 from segue.status import read_status, render
-from segue_schemas.broker import Broker
-from segue_schemas.bus import NatsOptions
+from segue_fleet.broker import Broker
+from segue_fleet.nats.bus import NatsOptions
+from segue_fleet.nats.jetstream import Missing
 from segue_schemas.calls import Drain
 from segue_schemas.errors import SetupError, Unavailable
-from segue_schemas.jetstream import Missing
 
 
 @click.command()

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from segue_fleet.nats.jetstream import OLDEST_FOR_REPLICAS, version_of
 from segue_schemas.errors import SetupError
-from segue_schemas.jetstream import OLDEST_FOR_REPLICAS, version_of
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.deploy.node", "tests.deploy.prometheus")
 
 from segue import Client  # noqa: E402
-from segue_schemas.bus import NatsOptions  # noqa: E402
+from segue_fleet.nats.bus import NatsOptions  # noqa: E402
 from tests.deploy.node import Node  # noqa: E402
 from tests.deploy.programs import find  # noqa: E402
 from tests.deploy.prometheus import Prometheus  # noqa: E402

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from segue import Client, RequestError
 from segue.local.nats_cluster import diverged_streams, rejoin
-from segue_schemas.bus import Bus, NatsOptions
+from segue_fleet.nats.bus import Bus, NatsOptions
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import Claim, pack, unpack
 from tests.fleet.load import Followed, Streams

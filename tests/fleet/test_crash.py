@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from segue_worker.writer import MAX_ENTRIES
+from segue_worker.tokens.journal import MAX_ENTRIES
 from tests.fleet.load import MOVES, Streams
 from tests.fleet.proxy import Proxy
 from tests.harness import metric, until, until_metric

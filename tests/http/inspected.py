@@ -13,7 +13,7 @@ from aiohttp import web
 
 from segue.cli import main
 from segue.local.process import Process, free_port
-from segue_router.openai import events
+from segue_router.apis.openai import events
 
 
 def launch_inspected(fleet, *arguments, max_unread_s=events._MAX_UNREAD_S):

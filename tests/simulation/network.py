@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 
-from segue_schemas.connection import Message
+from segue_fleet.nats.connection import Message
 from segue_schemas.errors import NoResponders, Unavailable
 from tests.simulation.stores import JetStream, fault
 

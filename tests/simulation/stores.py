@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from segue_schemas import connection
+from segue_fleet.nats import connection
 
 
 @dataclass

@@ -7,12 +7,12 @@ import textwrap
 
 import pytest
 
-from segue_schemas.ledger import Ledger
-from segue_worker import take
-from segue_worker.run import Run
-from segue_worker.take import _Take
-from segue_worker.upkeep import Upkeep
-from segue_worker.writer import JournalWriter
+from segue_fleet.operations import Ledger
+from segue_worker.requests import acquire as take
+from segue_worker.requests.acquire import _Take
+from segue_worker.requests.checkpoints import Upkeep
+from segue_worker.requests.owner import Run
+from segue_worker.tokens.journal import JournalWriter
 from tests.simulation.promises import Violation
 from tests.simulation.world import World
 
@@ -117,7 +117,7 @@ def test_every_request_ends_once_and_no_token_is_lost_or_rewritten(first):
 
 
 def test_the_same_holds_when_a_step_takes_several_records(monkeypatch):
-    monkeypatch.setattr("segue_worker.writer.MAX_ENTRIES", 1)
+    monkeypatch.setattr("segue_worker.tokens.journal.MAX_ENTRIES", 1)
     for seed in range(A_SHARE):
         World(seed).run()
 

@@ -13,18 +13,18 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from segue_schemas.broker import Broker, StoreOptions
+from segue_fleet.broker import Broker, StoreOptions
+from segue_fleet.operations import Ledger, Observer
+from segue_fleet.tasks import persist
+from segue_schemas.envelope import read_work
 from segue_schemas.errors import Conflict, RequestError, Unavailable
-from segue_schemas.ledger import Ledger, Observer
 from segue_schemas.records import FORMAT, Claim, Listener, ModelInfo, WorkerInfo, unpack
 from segue_schemas.subjects import Subjects
-from segue_schemas.tasks import persist
-from segue_schemas.work import read_work
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.sim import SimEngine
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model
-from segue_worker.prompts import Prepared, sampling_for
+from segue_worker.model.prompts import Prepared, sampling_for
 from segue_worker.settings import Settings
 from segue_worker.worker import Worker
 from tests.simulation.loop import Process, SimLoop

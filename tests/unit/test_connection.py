@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from segue_schemas.connection import Message, MessageReader
+from segue_fleet.nats.connection import Message, MessageReader
 
 WIRE = (
     b'INFO {"max_payload": 1}\r\n'

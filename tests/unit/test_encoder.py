@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from segue_worker.encoder import Encoder
+from segue_worker.model.encoder import Encoder
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 PARTS = [*"ab Z1 23\n\t\r'.,/é\u0301ß中😀\u00a0\u2028\x85\x00²½", "'s", "'LL", " the", "<|im_start|>", "<|im_end|"]

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from segue_router.following import Follower, Healer
-from segue_router.leg import Leg
+from segue_fleet.following import Follower, Healer
+from segue_router.streaming.subscription import Leg
 from segue_schemas.frames import ErrorInfo, Frame
 from segue_schemas.request import Request
 

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from segue_schemas import records
+from segue_schemas.envelope import Delivery, read_work
 from segue_schemas.errors import UnknownFormat
 from segue_schemas.subjects import Subjects
-from segue_schemas.work import Delivery, read_work
 
 FORMATS = range(1, records.FORMAT + 1)
 

@@ -6,16 +6,16 @@ from unittest.mock import Mock
 
 import pytest
 
+from segue_schemas.envelope import Delivery
 from segue_schemas.records import FORMAT, Claim, JournalRecord, pack, unpack
-from segue_schemas.work import Delivery
-from segue_worker.batch import Batch
 from segue_worker.engines.base import Job, Sampling
+from segue_worker.model.detokenizer import Transcript
+from segue_worker.requests.checkpoints import Upkeep
+from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
-from segue_worker.slots import Slots
-from segue_worker.stream import Stream
-from segue_worker.text import Transcript
-from segue_worker.upkeep import Upkeep
-from segue_worker.writer import MAX_ENTRIES, JournalWriter
+from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.journal import MAX_ENTRIES, JournalWriter
+from segue_worker.tokens.stream import Stream
 
 STREAMS = 3 * MAX_ENTRIES
 

@@ -5,10 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from segue_schemas.claims import Versioned
+from segue_fleet.stores.claims import Versioned
 from segue_schemas.errors import Conflict, Unavailable
 from segue_schemas.records import FORMAT, Claim
-from segue_worker.run import Run
+from segue_worker.requests.owner import Run
 
 
 def claim(state, owner, epoch, revision):

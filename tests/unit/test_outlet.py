@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from segue_router.openai.outlet import MAX_UNSENT_BYTES, Outlet
+from segue_router.http.socket_writer import MAX_UNSENT_BYTES, Outlet
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from segue_fleet.nats.connection import Message
 from segue_schemas.calls import KNOCK
-from segue_schemas.connection import Message
 from segue_schemas.subjects import Subjects
-from segue_worker.probe import Probe
+from segue_worker.health.probe import Probe
 
 HOUR = 3600
 ECHOES = {

@@ -8,7 +8,7 @@ import pytest
 from segue_schemas.errors import RequestError, SetupError
 from segue_schemas.request import Request, decode
 from segue_worker.model import load_model
-from segue_worker.prompts import Prompts
+from segue_worker.model.prompts import Prompts
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from segue_schemas.records import FORMAT, Claim, Output
 from segue_worker.engines.base import Job, Sampling
-from segue_worker.stream import Stream
-from segue_worker.text import Transcript, Vocabulary, whole_characters
+from segue_worker.model.detokenizer import Transcript, Vocabulary, whole_characters
+from segue_worker.tokens.stream import Stream
 
 PIECES = [b"a", b"b", b"ab", b"ba", b"aab", b" ", b"", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"\xa0a", b"\xff"]
 EOS = 6

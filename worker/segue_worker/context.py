@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from segue_schemas.broker import Broker
-from segue_schemas.ledger import Ledger
+from segue_fleet.broker import Broker
+from segue_fleet.operations import Ledger
 from segue_schemas.records import WorkerInfo
-from segue_worker.batch import Batch
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.prompts import Prompts
+from segue_worker.model.prompts import Prompts
+from segue_worker.requests.kv_transfer import Transfers
+from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
-from segue_worker.slots import Slots
-from segue_worker.transfers import Transfers
-from segue_worker.writer import JournalWriter
+from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.journal import JournalWriter
 
 
 @dataclass

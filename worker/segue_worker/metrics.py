@@ -10,11 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from segue_schemas.bus import Bus
-from segue_schemas.probes import ProcessMetrics, Sampled
+from segue_fleet.health import ProcessMetrics, Sampled
+from segue_fleet.nats.bus import Bus
 from segue_schemas.records import Cause
 from segue_worker.engines.base import Engine
-from segue_worker.slots import Slots
+from segue_worker.requests.slots import Slots
 
 # fmt: off
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,

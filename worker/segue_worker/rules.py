@@ -2,9 +2,9 @@
 
 from enum import Enum, auto
 
+from segue_schemas.envelope import Work
 from segue_schemas.records import Claim
 from segue_schemas.transitions import claim_for, verdict
-from segue_schemas.work import Work
 
 PROBATION_CRASHES = 2
 

@@ -16,18 +16,18 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from segue_schemas.broker import Broker
-from segue_schemas.probes import add_probes, listen
+from segue_fleet.broker import Broker
+from segue_fleet.health import add_probes, listen
+from segue_fleet.tasks import persist
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import Role, subject_token
-from segue_schemas.tasks import persist
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
+from segue_worker.health.engine import guard_event_loop
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model, load_model
-from segue_worker.prompts import Prompts
+from segue_worker.model.prompts import Prompts
 from segue_worker.settings import Settings
-from segue_worker.vitals import guard_event_loop
 from segue_worker.worker import Worker
 
 log = logging.getLogger(__name__)

@@ -5,28 +5,28 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from segue_schemas.broker import Broker
-from segue_schemas.desk import Desk
+from segue_fleet.broker import Broker
+from segue_fleet.control import Desk
+from segue_fleet.operations import Ledger
+from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import Unavailable, UnknownFormat
-from segue_schemas.ledger import Ledger
 from segue_schemas.records import Cause, ModelInfo, WorkerInfo
-from segue_schemas.tasks import Tasks, persist
-from segue_worker import vitals
-from segue_worker.answers import Answers
-from segue_worker.batch import Batch
 from segue_worker.context import Context
 from segue_worker.engines.base import Engine
-from segue_worker.intake import Intake
+from segue_worker.health import engine as vitals
+from segue_worker.health.peers import Watcher
+from segue_worker.health.routers import Orphans
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.orphans import Orphans
-from segue_worker.prompts import Prompts
+from segue_worker.model.prompts import Prompts
+from segue_worker.requests.acquire import Taker
+from segue_worker.requests.checkpoints import Upkeep
+from segue_worker.requests.intake import Intake
+from segue_worker.requests.kv_transfer import Transfers
+from segue_worker.requests.rpc import Answers
+from segue_worker.requests.slots import Slot, Slots
 from segue_worker.settings import Settings
-from segue_worker.slots import Slot, Slots
-from segue_worker.take import Taker
-from segue_worker.transfers import Transfers
-from segue_worker.upkeep import Upkeep
-from segue_worker.watcher import Watcher
-from segue_worker.writer import JournalWriter
+from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.journal import JournalWriter
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.hf.attention import ATTENTION, KvLayout, Network
-from segue_worker.model import read_json
+from segue_worker.model.files import read_json
 
 ARCHITECTURES = ("gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")

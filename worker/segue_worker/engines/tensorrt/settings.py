@@ -1,13 +1,10 @@
 """The arguments that TensorRT-LLM starts with: Segue's own, overlaid with the user's YAML file."""
 
-from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
+from segue_worker.engines.options_file import read_options
 
 _FIXED: dict[str, tuple[object, str]] = {
     "model": (None, "name the model on the command line"),
@@ -23,7 +20,7 @@ def engine_arguments(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
     arguments = _defaults(options, legacy=legacy)
     if options.engine_options is None:
         return arguments
-    typed = _read(options.engine_options)
+    typed = read_options(options.engine_options)
     _check(typed, options)
     for key, value in typed.items():
         # TensorRT-LLM's own merge replaces whole sections, so one scheduler setting would undo priority.
@@ -68,34 +65,3 @@ def _check(typed: dict[str, Any], options: EngineOptions) -> None:
             f"{file} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
             f"{options.tensor_parallel_size}: give it in one place"
         )
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        # From bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
-        typed = yaml.load(file.expanduser().read_bytes(), _Loader)
-    except OSError as error:
-        raise SetupError(f"cannot read the engine options in {file}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{file}{line} is not valid YAML: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise SetupError(f"{file} is not text that YAML allows: save it as UTF-8") from error
-    if typed is None:
-        return {}
-    if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
-        raise SetupError(f"{file} must hold `name: value` lines, such as `max_batch_size: 64`")
-    return typed
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is repeated", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

@@ -1,0 +1,1 @@
+"""Each API is a translation in and an encoder out."""

@@ -1,0 +1,1 @@
+"""Requests on their way into the queue, and while they wait there."""

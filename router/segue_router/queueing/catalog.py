@@ -1,0 +1,52 @@
+"""The fleet's models, as a router last saw them."""
+
+import asyncio
+
+from segue_fleet.broker import Broker
+from segue_fleet.tasks import persist, wait_for_event
+from segue_schemas.errors import RequestError
+from segue_schemas.records import ModelInfo
+
+_RELIST_S = 5.0
+_RECENT_S = 0.05
+
+
+class Catalog:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._changed = asyncio.Event()
+        self._listing = asyncio.Lock()
+        self._listed_at = 0.0
+        self.models: dict[str, ModelInfo] = {}
+
+    async def run(self) -> None:
+        await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
+        while True:
+            self._changed.clear()
+            await persist(lambda: self.refresh(0))
+            await wait_for_event(self._changed, _RELIST_S)
+
+    async def refresh(self, recent_s: float = _RECENT_S) -> None:
+        """Callers share a listing, so a flood of unknown names puts no load on NATS."""
+        asked_at = self._broker.now()
+        async with self._listing:
+            if self._listed_at < asked_at - recent_s:
+                started = self._broker.now()
+                self.models = {model.name: model for model in await self._broker.registry.models()}
+                self._listed_at = started
+
+    async def resolve(self, name: str | None) -> ModelInfo:
+        if not self._find(name):
+            await persist(self.refresh, within_s=2.0)
+        if model := self._find(name):
+            return model
+        served = ", ".join(sorted(self.models)) or "none yet, as no worker has started"
+        if name is None and self.models:
+            raise RequestError("invalid_request", f"give `model`: this fleet serves {served}")
+        problem = f"unknown model {name!r}" if name else "there is no model"
+        raise RequestError("unknown_model", f"{problem}; this fleet serves {served}")
+
+    def _find(self, name: str | None) -> ModelInfo | None:
+        if name is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        return self.models.get(name or "")

@@ -1,0 +1,1 @@
+"""The I/O that workers, routers and the client share."""

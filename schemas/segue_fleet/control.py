@@ -1,0 +1,97 @@
+"""Answers `attach` and `cancel`. Routers do, and workers stand in while there is no router."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import msgspec
+
+from segue_fleet.broker import Broker
+from segue_fleet.nats.connection import Message
+from segue_fleet.operations import Ledger
+from segue_fleet.tasks import Tasks, persist
+from segue_schemas.envelope import salvage
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.frames import error_frame
+from segue_schemas.records import Listener
+from segue_schemas.request import Attach, Cancel, decode
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 10.0
+"""How long a caller's write is retried: longer than a leader election takes."""
+_MAX_CALLS = 8192
+_SECOND_LOOK_S = 0.1
+
+
+class Desk:
+    def __init__(self, broker: Broker, ledger: Ledger, *, stand_in: bool) -> None:
+        self._broker = broker
+        self._ledger = ledger
+        self._stand_in = stand_in
+        self._subjects: list[str] = []
+        self._calls = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
+
+    async def open(self) -> None:
+        await self.serve(self._broker.subjects.attach, self._attach)
+        await self.serve(self._broker.subjects.cancel, self._cancel)
+
+    async def serve(self, subject: str, handler: Callable[[Message], Awaitable[None]]) -> None:
+        """Calls `handler` for a share of the subject's requests, and turns its errors into error frames."""
+
+        def receive(message: Message) -> None:
+            try:
+                if message.reply:
+                    self._broker.subjects.check_reply(message.reply)
+            except RequestError as error:
+                log.warning("ignored a call to %s: %s", subject, error.message)
+                return
+            if len(self._calls) < _MAX_CALLS:
+                self._calls.spawn(self._answer(message, handler), subject)
+            else:
+                self._refuse(message, RequestError("overloaded", "too many calls at once: try again"))
+
+        self._subjects.append(subject)
+        await self._broker.bus.subscribe(subject, receive, "workers" if self._stand_in else "routers")
+
+    async def close(self, timeout_s: float) -> None:
+        while self._subjects:
+            await self._broker.bus.unsubscribe(self._subjects.pop())
+        await self._calls.wait(timeout_s)
+        await self._calls.close()
+
+    async def _answer(self, message: Message, handler: Callable[[Message], Awaitable[None]]) -> None:
+        if self._stand_in:
+            with suppress(Unavailable):
+                await self._broker.bus.request(self._broker.subjects.routers, b"", 0.5)
+                return
+        try:
+            await handler(message)
+        except RequestError as error:
+            self._refuse(message, error)
+        except Unavailable as error:
+            self._refuse(message, RequestError("unavailable", str(error)))
+
+    def _refuse(self, message: Message, error: RequestError) -> None:
+        if message.reply:
+            request_id, _ = salvage(message.data, self._broker.subjects)
+            self._ledger.replayer.send(message.reply, [error_frame(request_id or "", error)])
+
+    async def _attach(self, message: Message) -> None:
+        call = decode(message.data, Attach)
+        if not message.reply:
+            return
+        listener = Listener(message.reply, call.stream, call.offset)
+        # The request itself may be only a moment ahead, on its way through another router.
+        for delay_s in (0, _SECOND_LOOK_S):
+            await asyncio.sleep(delay_s)
+            if await persist(lambda: self._ledger.attach(call.id, listener), within_s=PATIENCE_S):
+                return
+        raise RequestError("not_found", f"no request has the id {call.id!r}, or its result has expired")
+
+    async def _cancel(self, message: Message) -> None:
+        call = decode(message.data, Cancel)
+        await persist(lambda: self._ledger.cancel(call.id), within_s=PATIENCE_S)
+        if message.reply:
+            self._broker.bus.publish(message.reply, msgspec.json.encode({"id": call.id, "cancelled": True}))

@@ -1,0 +1,112 @@
+"""Turns frames that may repeat, skip or stop into each token once, in order, and one ending."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from segue_fleet.nats.bus import Bus
+from segue_fleet.tasks import Tasks
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.frames import Frame, error_frame
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.5
+_FIRST_PATIENCE_TICKS = 6
+"""Longer than the takeover from a hung worker, which an attach would only get in the way of."""
+_MAX_PATIENCE_TICKS = 20
+_ATTACHES_A_TICK = 50
+"""A waiting request is silent too. So patience grows with their number, or a backlog would cost its square."""
+_BETWEEN_ATTACHES_S = 0.2
+
+
+class Follower:
+    """One reader of one request."""
+
+    __slots__ = ("attach", "count", "deliver", "done", "healer", "healing", "id", "patience", "paused", "quiet", "seen")
+
+    def __init__(
+        self,
+        healer: "Healer",
+        request_id: str,
+        offset: int,
+        deliver: Callable[[Frame], None],
+        attach: Callable[["Follower"], Awaitable[None]],
+    ) -> None:
+        """`attach` asks for the frames from `count` on."""
+        self.healer = healer
+        self.id = request_id
+        self.deliver = deliver
+        self.attach = attach
+        self.count = self.seen = offset
+        self.done = self.healing = False
+        self.paused = False
+        """While set, frames are dropped. They can be had again, so a slow reader needs no buffer."""
+        self.quiet = 0
+        self.patience = _FIRST_PATIENCE_TICKS
+
+    def receive(self, frame: Frame) -> None:
+        if self.paused or self.done:
+            return
+        if frame.offset > self.count:
+            self.healer.heal(self)
+        elif frame.offset == self.count:
+            self.count += len(frame.token_ids)
+            self.done = frame.finish_reason is not None
+            self.deliver(frame)
+        elif frame.error:
+            self.done = True
+            self.deliver(Frame(frame.id, self.count, finish_reason="error", usage=frame.usage, error=frame.error))
+        elif frame.finish_reason and (total := frame.offset + len(frame.token_ids)) < self.count:
+            beyond = RequestError("invalid_request", f"cannot go on from token {self.count}: the answer has {total}")
+            self.receive(error_frame(frame.id, beyond))
+
+
+class Healer:
+    """Attaches again for followers that saw a gap, have heard nothing for long, or lost their connection."""
+
+    def __init__(self, bus: Bus) -> None:
+        self.followers: set[Follower] = set()
+        self._tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
+        self._tasks.spawn(self._watch_for_silence(), "watching for silence")
+        bus.on_reconnect.append(self._reconnected)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def heal(self, follower: Follower) -> None:
+        follower.quiet = 0
+        if follower.healing:
+            follower.patience = 1
+        else:
+            follower.healing = True
+            self._tasks.spawn(self._attach(follower), "attaching")
+
+    async def _attach(self, follower: Follower) -> None:
+        try:
+            await follower.attach(follower)
+            await asyncio.sleep(_BETWEEN_ATTACHES_S)
+        except Unavailable:
+            follower.patience = 1
+        finally:
+            follower.healing = False
+
+    def _reconnected(self) -> None:
+        for follower in self.followers:
+            follower.patience = 1
+
+    async def _watch_for_silence(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._tick()
+
+    def _tick(self) -> None:
+        max_patience = max(_MAX_PATIENCE_TICKS, len(self.followers) // _ATTACHES_A_TICK)
+        for follower in self.followers:
+            if follower.count != follower.seen:
+                follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
+                continue
+            follower.quiet += 1
+            if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
+                follower.patience = min(2 * follower.patience, max_patience)
+                self.heal(follower)

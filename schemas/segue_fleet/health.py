@@ -1,0 +1,101 @@
+"""The routes that workers and routers both serve, and the metrics that they have in common."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import get_args
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from segue_fleet.nats.bus import Bus
+from segue_fleet.operations import Observer
+from segue_schemas.errors import ErrorCode, SetupError
+from segue_schemas.records import Ending
+
+
+class Sampled(Collector):
+    """Metrics that are read when Prometheus asks, and cost nothing in between."""
+
+    def __init__(self, sample: Callable[[], Iterator[Metric]]) -> None:
+        self._sample = sample
+
+    def collect(self) -> Iterator[Metric]:
+        return self._sample()
+
+
+class ProcessMetrics(Observer, Collector):
+    def __init__(self, bus: Bus, **labels: str) -> None:
+        """`labels` go on every sample."""
+        self._labels = labels
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self._bus = bus
+        ProcessCollector(registry=self.registry)
+        self.registry.register(Sampled(self._connection))
+        endings = self.counter(
+            "requests_finished",
+            "Requests that this process ended, by finish reason or error code.",
+            reason=("stop", "length", "cancelled", *get_args(ErrorCode)),
+        )
+        self._endings = cache(endings.labels)
+        self._poisoned = self.counter("poisoned_requests", "Requests ended because workers kept failing under them.")
+        self._cancels = self.counter(
+            "cancels",
+            "Cancels that this process recorded, by the state of the request.",
+            state=("unknown", "queued", "running", "released"),
+        )
+
+    def counter(self, name: str, meaning: str, **label: tuple[str, ...]) -> Counter:
+        """A counter with at most one label. Its values start at 0, so that `rate` sees the first event."""
+        counter = Counter(f"segue_{name}", meaning, list(label), registry=self.registry)
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self.registry.collect():
+            metric.samples = [each._replace(labels=self._labels | each.labels) for each in metric.samples]
+            yield metric
+
+    def ended(self, ending: Ending) -> None:
+        self._endings(ending.error.code if ending.error and ending.reason == "error" else ending.reason).inc()
+        if ending.error and ending.error.code == "too_many_crashes":
+            self._poisoned.inc()
+
+    def cancelled(self, state: str) -> None:
+        self._cancels.labels(state).inc()
+
+    def _connection(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("segue_nats_connected", "1 while connected to NATS.", self._bus.connected)
+        yield CounterMetricFamily("segue_nats_reconnects", "Connections to NATS made anew.", self._bus.reconnects)
+
+
+def add_probes(app: web.Application, collector: Collector, obstacle: Callable[[], str | None]) -> None:
+    """`obstacle` says why the process takes no work, if it does not."""
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        reason = obstacle()
+        return web.Response(text=f"{reason or 'ready'}\n", status=503 if reason else 200)
+
+    async def metrics(_: web.Request) -> web.Response:
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=generate_latest(collector), headers={"Content-Type": kind})
+
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+
+
+async def listen(runner: web.AppRunner, host: str, port: int) -> int:
+    """Starts serving, and gives the port: 0 asks for any free one."""
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=8192).start()
+    except OSError as error:
+        await runner.cleanup()
+        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port") from None
+    return int(runner.addresses[0][1])

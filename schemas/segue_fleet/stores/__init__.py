@@ -1,0 +1,1 @@
+"""The four streams that hold all of a fleet's state."""

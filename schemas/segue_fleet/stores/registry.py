@@ -1,0 +1,73 @@
+"""The fleet's models and workers. A model stays listed with no workers; a dead worker until it is rescued."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from segue_fleet.nats.bus import Bus
+from segue_fleet.nats.jetstream import Stream
+from segue_schemas.errors import SetupError
+from segue_schemas.records import ModelInfo, Record, WorkerInfo, pack, unpack
+from segue_schemas.subjects import Subjects, subject_token
+
+_MAX_NAME_CHARS = 200
+_R = TypeVar("_R", bound=Record)
+
+
+class Registry:
+    def __init__(self, bus: Bus, subjects: Subjects) -> None:
+        self._bus = bus
+        self._subjects = subjects
+        self._stream = Stream(bus, subjects.stream("fleet"))
+
+    async def ensure(self, replicas: int) -> None:
+        await self._stream.ensure(replicas, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
+
+    async def add_model(self, model: ModelInfo) -> None:
+        if not 0 < len(model.name) <= _MAX_NAME_CHARS:
+            raise SetupError(f"a model's name needs 1 to {_MAX_NAME_CHARS} characters: set --served-model-name")
+        subject = self._model(model.name)
+        stored = await self._stream.last(subject)
+        if stored:
+            known = unpack(stored.data, ModelInfo)
+            if known.name != model.name:
+                raise SetupError(f"the model names {model.name!r} and {known.name!r} would share one queue: rename one")
+            model = replace(model, created=known.created)
+            if model == known or not model.vocab_size:
+                return
+        await self._stream.append(subject, pack(model), after=stored.seq if stored else 0)
+        self._announce()
+
+    async def remove_model(self, name: str) -> None:
+        await self._stream.purge(self._model(name))
+        self._announce()
+
+    async def models(self) -> list[ModelInfo]:
+        return await self._all("model", ModelInfo)
+
+    async def add_worker(self, worker: WorkerInfo) -> None:
+        await self._stream.append(self._subjects.fleet(f"worker.{worker.id}"), pack(worker))
+        self._announce()
+
+    async def remove_worker(self, worker: str) -> None:
+        await self._stream.purge(self._subjects.fleet(f"worker.{worker}"))
+        self._announce()
+
+    async def worker_ids(self) -> list[str]:
+        return [subject.rpartition(".")[2] for subject in await self._listed("worker")]
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await self._all("worker", WorkerInfo)
+
+    def _model(self, name: str) -> str:
+        return self._subjects.fleet(f"model.{subject_token(name)}")
+
+    def _announce(self) -> None:
+        self._bus.publish(self._subjects.membership, b"")
+
+    async def _listed(self, kind: str) -> list[str]:
+        return sorted((await self._stream.info(self._subjects.fleet(f"{kind}.*"))).state.subjects)
+
+    async def _all(self, kind: str, record: type[_R]) -> list[_R]:
+        stored = [await self._stream.last(subject) for subject in await self._listed(kind)]
+        return [unpack(each.data, record) for each in stored if each]

@@ -1,0 +1,242 @@
+"""The Python client. It needs only the public subjects."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict, Unpack, cast
+
+import msgspec
+
+from segue_fleet.following import Follower, Healer
+from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
+from segue_fleet.nats.connection import Message
+from segue_fleet.tasks import persist
+from segue_schemas.envelope import check_size
+from segue_schemas.errors import ErrorCode, RequestError, Unavailable
+from segue_schemas.frames import FinishReason, Frame, Usage, decode_frames, error_frame
+from segue_schemas.request import Attach, Cancel
+from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
+
+_TRIES_FOR_A_ROUTER = 4
+_TRIES_FOR_A_LOST_ID = 3
+_CANCEL_S = 12.0
+
+
+class Options(TypedDict, total=False):
+    """The fields of a request; docs/protocol.md describes them."""
+
+    id: str | None
+    model: str | None
+    messages: Sequence[Mapping[str, Any]] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    response_format: Mapping[str, Any] | None
+    priority: int | None
+    timeout_s: float | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    usage: Usage
+    migrations: int
+
+
+class Client:
+    """Gives each token once and in order, through hand-offs, crashes and broker faults.
+
+    A request that fails raises `RequestError`. One that its caller walks away from is cancelled, unless it was
+    given an `id` to come back to.
+    """
+
+    def __init__(self, nats: str | NatsOptions = DEFAULT_URL, *, namespace: str = DEFAULT_NAMESPACE) -> None:
+        self._bus = Bus(NatsOptions(nats) if isinstance(nats, str) else nats, "segue client")
+        self._subjects = Subjects(namespace)
+        self._inbox = self._bus.new_inbox()
+        self._serial = itertools.count()
+        self._calls: dict[str, _Call] = {}
+        self._healer: Healer | None = None
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def connect(self) -> None:
+        await self._bus.subscribe(f"{self._inbox}.*", self._receive)
+        await self._bus.connect(patient=False)
+        self._healer = Healer(self._bus)
+
+    async def close(self) -> None:
+        for call in self._calls.values():
+            call.abandon(RequestError("unavailable", "the client was closed"))
+        if self._healer:
+            await self._healer.close()
+        await self._bus.close()
+
+    async def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Answer:
+        """The whole answer."""
+        async with aclosing(self._submit(prompt, options, stream=False)) as stream:
+            frames = [frame async for frame in stream]
+        last, tokens = frames[-1], [token for frame in frames for token in frame.token_ids]
+        text, usage = "".join(frame.text for frame in frames), last.usage or Usage(0, len(tokens))
+        return Answer(last.id, text, tokens, last.finish_reason or "stop", usage, last.migrations or 0)
+
+    def stream(
+        self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Frame, None]:
+        """The answer frame by frame. The last has `finish_reason` and `usage`."""
+        return self._submit(prompt, options, stream=True)
+
+    def attach(self, request_id: str, offset: int = 0) -> AsyncGenerator[Frame, None]:
+        """The frames of a request that is waiting, running or finished, from token `offset` on."""
+        if offset < 0:
+            raise RequestError("invalid_request", "`offset` must not be negative")
+        return self._follow(request_id, offset, None, stream=True, owned=False)
+
+    async def cancel(self, request_id: str) -> None:
+        """Returns once the cancel is recorded."""
+        data = msgspec.json.encode(Cancel(request_id))
+        try:
+            reply = await persist(lambda: self._bus.request(self._subjects.cancel, data, 3.0), within_s=_CANCEL_S)
+        except Unavailable as error:
+            raise RequestError("unavailable", f"no router or worker answered the cancel: {error}") from None
+        if b'"finish_reason"' in reply.data:
+            _raise_if_error(decode_frames(reply.data)[0])
+
+    def _submit(
+        self, prompt: str | Sequence[int] | None, options: Options, *, stream: bool
+    ) -> AsyncGenerator[Frame, None]:
+        chosen = options.get("id")
+        request_id = secrets.token_hex(16) if chosen is None else chosen
+        fields = {**options, "id": request_id, "prompt": prompt, "stream": stream}
+        try:
+            data = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+        except (TypeError, UnicodeError) as error:
+            raise RequestError("invalid_request", f"the request cannot be written as JSON: {error}") from None
+        return self._follow(request_id, 0, data, stream=stream, owned=chosen is None)
+
+    async def _follow(
+        self, request_id: str, offset: int, request: bytes | None, *, stream: bool, owned: bool
+    ) -> AsyncGenerator[Frame, None]:
+        if self._healer is None or not self._bus.connected:
+            raise RequestError("unavailable", "the client is not connected to NATS")
+        check_size(len(request or b""), self._bus.max_payload)
+        subject = f"{self._inbox}.{next(self._serial)}"
+        call = self._calls[subject] = _Call(self._bus, self._subjects, subject, request, stream=stream, owned=owned)
+        follower = call.follower = Follower(self._healer, request_id, offset, call.frames.put_nowait, call.ask)
+        self._healer.followers.add(follower)
+        try:
+            await call.ask(follower)
+            while True:
+                frame = await call.frames.get()
+                _raise_if_error(frame)
+                yield frame
+                if frame.finish_reason:
+                    return
+        finally:
+            call.abandon(None)
+            self._healer.followers.discard(follower)
+            del self._calls[subject]
+
+    def _receive(self, message: Message) -> None:
+        if call := self._calls.get(message.subject):
+            call.receive(message)
+
+
+class _Call:
+    """One request's exchange with the fleet. `frames` is bounded by the request's own `max_tokens`."""
+
+    follower: Follower
+
+    def __init__(
+        self, bus: Bus, subjects: Subjects, subject: str, request: bytes | None, *, stream: bool, owned: bool
+    ) -> None:
+        self.frames: asyncio.Queue[Frame] = asyncio.Queue()
+        self._bus = bus
+        self._subjects = subjects
+        self._subject = subject
+        self._request = request
+        self._stream = stream
+        self._owned = owned
+        self._to_submit = request is not None
+        self._submitted_last = self._unanswered = False
+        self._under_way = False
+        """The fleet may have the request, so a passing failure must not end the call."""
+        self._misses = 0
+
+    async def ask(self, follower: Follower) -> None:
+        self._submitted_last, self._to_submit, self._unanswered = self._to_submit, False, True
+        if self._submitted_last and self._request:
+            self._bus.publish(self._subjects.generate, self._request, self._subject)
+        else:
+            self._under_way |= self._request is not None
+            attach = Attach(follower.id, follower.count, self._stream)
+            self._bus.publish(self._subjects.attach, msgspec.json.encode(attach), self._subject)
+
+    def receive(self, message: Message) -> None:
+        if message.status == b"503":
+            self._nobody_there()
+            return
+        for frame in decode_frames(message.data):
+            if frame.error is None or frame.usage is not None:
+                self._under_way, self._request, self._misses = True, None, 0
+            elif self._passes(frame.error.code):
+                self.follower.patience = 1
+                continue
+            self.follower.receive(frame)
+
+    def abandon(self, error: RequestError | None) -> None:
+        if self.follower.done:
+            return
+        if self._owned:
+            self._bus.publish(self._subjects.cancel, msgspec.json.encode(Cancel(self.follower.id)))
+        if error:
+            self.follower.receive(error_frame(self.follower.id, error))
+        self.follower.done = True
+
+    def _nobody_there(self) -> None:
+        self._to_submit, self.follower.patience = self._submitted_last, 1
+        if self._submitted_last or not self._under_way:
+            self._misses += 1
+            if self._misses >= _TRIES_FOR_A_ROUTER:
+                self.abandon(
+                    RequestError("unavailable", f"no router answers in namespace {self._subjects.namespace!r}")
+                )
+
+    def _passes(self, code: str) -> bool:
+        """Whether a refusal may concern only an attach. Those that waited out an election come late and together."""
+        if not self._under_way:
+            return False
+        if code != "not_found":
+            return code == "unavailable" or (code == "overloaded" and not self._submitted_last)
+        if self._request:  # Nothing has been heard of it: its router died before it was queued.
+            self._to_submit = not self._submitted_last
+            return True
+        self._misses += self._unanswered
+        self._unanswered = False
+        return self._misses < _TRIES_FOR_A_LOST_ID
+
+
+def _raise_if_error(frame: Frame) -> None:
+    if frame.error:
+        raise RequestError(cast(ErrorCode, frame.error.code), frame.error.message)

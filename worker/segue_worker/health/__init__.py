@@ -1,0 +1,1 @@
+"""What a worker watches: its engine, other workers and routers."""

@@ -1,0 +1,88 @@
+"""Checks that the engine and the event loop still work.
+
+Each counts its own ticks rather than time, so that a process that was frozen and thawed is not taken for stalled.
+"""
+
+import asyncio
+import faulthandler
+import logging
+import os
+import sys
+import threading
+
+from segue_fleet.tasks import wait_for_event
+from segue_worker.context import Context
+from segue_worker.engines.base import Job, Sampling
+
+log = logging.getLogger(__name__)
+
+_TICKS = 10
+_CANARY_PROMPT = [100, 101, 102, 103]
+_CANARY_FAILURES = 3
+
+
+class EngineFailure(Exception):
+    """The engine no longer works, though it has raised nothing itself."""
+
+
+async def watch_for_stall(context: Context) -> None:
+    timeout_s, batch = context.settings.stall_timeout_s, context.batch
+    progress, idle_ticks = -1, 0
+    while idle_ticks < _TICKS:
+        await asyncio.sleep(timeout_s / _TICKS)
+        previous, progress = progress, batch.engine.stats().progress
+        idle_ticks = idle_ticks + 1 if progress == previous and batch.busy else 0
+    raise EngineFailure(f"the engine stalled: no progress for {timeout_s:g} s (--stall-timeout)")
+
+
+async def pass_canary(context: Context) -> None:
+    """Returns once a one-token request has succeeded."""
+    for _ in range(_CANARY_FAILURES):
+        failure = await _canary(context)
+        context.metrics.canaries.labels("failed" if failure else "ok").inc()
+        if failure is None:
+            return
+        log.warning("the canary failed: %s", failure)
+        await asyncio.sleep(min(1.0, context.settings.canary_interval_s))
+    raise EngineFailure(f"the canary failed {_CANARY_FAILURES} times in a row: {failure}")
+
+
+async def keep_canary(context: Context) -> None:
+    """Tests the engine whenever no tokens have flowed for a while."""
+    while True:
+        seen = context.batch.reports
+        await asyncio.sleep(context.settings.canary_interval_s)
+        if context.batch.reports == seen and not context.draining:
+            await pass_canary(context)
+
+
+async def _canary(context: Context) -> str | None:
+    job = Job(list(_CANARY_PROMPT), Sampling(1, temperature=0), canary=True)
+    with context.batch.trial(job) as done:
+        for _ in range(_TICKS):
+            if await wait_for_event(done, context.settings.stall_timeout_s / _TICKS):
+                return job.error.message if job.error else None if job.tokens else "no token"
+    return "no answer"
+
+
+async def guard_event_loop(timeout_s: float) -> None:
+    """Ends the process from a thread if the event loop is blocked. Other workers take its requests."""
+    beat, over = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        missed = 0
+        while not over.wait(timeout_s / _TICKS):
+            missed = 0 if beat.is_set() else missed + 1
+            beat.clear()
+            if missed >= _TICKS:
+                log.critical("the event loop has been blocked for %g s (--stall-timeout)", timeout_s)
+                faulthandler.dump_traceback(sys.stderr)
+                os._exit(1)
+
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()
+    try:
+        while True:
+            beat.set()
+            await asyncio.sleep(timeout_s / _TICKS / 2)
+    finally:
+        over.set()

@@ -1,0 +1,183 @@
+"""Finds dead and hung workers, and frees their requests.
+
+Workers form a ring by id, and each probes the next two, so the cost for each does not grow with the fleet. A wrong
+suspicion costs a pause and nothing else, because a revoke is safe against a live owner.
+"""
+
+import asyncio
+import logging
+from bisect import bisect_right
+from contextlib import suppress
+from enum import Enum, auto
+
+from segue_fleet.stores.claims import Versioned
+from segue_fleet.stores.journals import Records
+from segue_fleet.tasks import Tasks, persist, wait_for_event
+from segue_schemas.envelope import read_work
+from segue_schemas.errors import NoResponders, RequestError, Unavailable, UnknownFormat
+from segue_schemas.records import Hold
+from segue_worker.context import Context
+from segue_worker.health.probe import Probe
+from segue_worker.rules import PROBATION_CRASHES, kept_by_another
+
+log = logging.getLogger(__name__)
+
+_KNOCKS = 3
+_SECOND_IN_LINE_S = 0.5
+_RELIST_S = 10.0
+_DOUBT_S = 0.5
+"""How long "no responders" is doubted on a cluster, where it is also said of a client that is changing servers."""
+_PROMOTE_AFTER_S = 1.0
+
+
+class _Echo(Enum):
+    ANSWER = auto()
+    NOBODY = auto()
+    SILENCE = auto()
+
+
+class Watcher:
+    def __init__(self, context: Context, tasks: Tasks) -> None:
+        self._context = context
+        self._broker = context.broker
+        self._tasks = tasks
+        self._changed = asyncio.Event()
+        self._watches: dict[tuple[int, str], asyncio.Task[None]] = {}
+        self._inquiries: dict[str, asyncio.Task[bool]] = {}
+        self._answered: set[str] = set()
+        self._probes = (
+            Probe(context.broker, context.settings.probe_interval_s, _KNOCKS, self._answered),
+            Probe(context.broker, _SECOND_IN_LINE_S, 0, self._answered),
+        )
+        context.writer.before_append = self._probes[0].ride_along
+
+    async def run(self) -> None:
+        for probe in self._probes:
+            await probe.open()
+        await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
+        while True:
+            self._changed.clear()
+            await persist(self._follow_membership)
+            await wait_for_event(self._changed, _RELIST_S)
+
+    async def investigate(self, worker: str) -> bool:
+        """Whether a worker that has just failed to answer is dead or hung. If so, its requests have been freed."""
+        if worker not in self._inquiries:
+            self._inquiries[worker] = self._tasks.spawn(self._inquire(worker), f"inquiry-{worker}")
+        return await asyncio.shield(self._inquiries[worker])
+
+    async def _follow_membership(self) -> None:
+        me, registry = self._context.info, self._broker.registry
+        others = await registry.worker_ids()
+        if me.id in others:
+            others.remove(me.id)
+        elif not self._context.leaving_now:
+            await registry.add_worker(me)  # At the start, and after a watcher took this worker for dead.
+        at = bisect_right(others, me.id)
+        wanted = list(enumerate((others[at:] + others[:at])[: len(self._probes)]))
+        for key in [key for key in self._watches if key not in wanted]:
+            self._watches.pop(key).cancel()
+        for key in wanted:
+            if key not in self._watches:
+                self._watches[key] = self._tasks.spawn(self._watch(*key), f"watch-{key[1]}")
+        self._answered.intersection_update(others)
+
+    async def _watch(self, rank: int, worker: str) -> None:
+        while True:
+            await self._probes[rank].until_missed(worker)
+            await asyncio.sleep(rank * _SECOND_IN_LINE_S)
+            await self.investigate(worker)
+            await asyncio.sleep(self._context.settings.probe_interval_s)
+
+    async def _ping(self, worker: str, timeout_s: float) -> _Echo:
+        try:
+            await self._broker.workers.ping(worker, timeout_s)
+        except NoResponders:
+            return _Echo.NOBODY
+        except Unavailable:
+            return _Echo.SILENCE
+        self._answered.add(worker)
+        return _Echo.ANSWER
+
+    async def _inquire(self, worker: str) -> bool:
+        try:
+            return await self._stays_silent(worker) and await persist(lambda: self._rescue(worker))
+        except UnknownFormat as error:
+            log.warning("leaving worker %s to a newer release: %s", worker, error)
+            return False
+        finally:
+            del self._inquiries[worker]
+
+    async def _stays_silent(self, worker: str) -> bool:
+        """Pings overlap: a busy worker's answer comes late, and one sent to a dying process is never answered.
+
+        Time is counted in this process's own sleeps, so that its pauses are not blamed on the other.
+        """
+        settings = self._context.settings
+        # "No responders" is often wrong just after a subscription, so it is believed only of one who has answered.
+        doubt_s = 0 if worker in self._answered and not self._broker.bus.clustered else _DOUBT_S
+        pings: list[asyncio.Task[_Echo]] = []
+        pause_s, silent_s, absent_s = settings.probe_interval_s / 8, 0.0, 0.0
+        while silent_s < settings.hang_timeout_s and absent_s <= doubt_s:
+            pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
+            await asyncio.sleep(pause_s)
+            echoes = [ping.result() for ping in pings if ping.done()]
+            if _Echo.ANSWER in echoes or not self._context.calm:
+                return False
+            silent_s += pause_s
+            absent_s += pause_s * (_Echo.NOBODY in echoes)
+            pause_s = min(1.25 * pause_s, 2 * settings.probe_interval_s)
+        return True
+
+    async def _rescue(self, worker: str) -> bool:
+        broker = self._broker
+        records = await broker.journals.read_needed(worker)
+        holds = _open_holds(records)
+        claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
+        # Those reads may have waited out a broker fault, which would explain the silence as well.
+        echo = await self._ping(worker, self._context.settings.hang_timeout_s / 8)
+        if echo is _Echo.ANSWER or not self._context.calm:
+            return False
+        running = {each.claim.id: each for each in claims if each and _runs_on(each, worker)}
+        if running:
+            await self._context.ledger.evict(worker, list(running.values()), "crash", records)
+            log.warning("worker %s is dead or hung: its %d requests will resume", worker, len(running))
+            self._context.metrics.rescues.inc()
+            self._tasks.spawn(self._promote(list(running.values())), f"promote-{worker}")
+        for hold, stored in zip(holds, claims, strict=True):
+            if hold.ack and not kept_by_another(stored and stored.claim, hold.message, worker):
+                broker.queue.nak(hold.ack)
+        await broker.registry.remove_worker(worker)
+        if records:  # The rest stays until it ages out, for a claim whose hold never reached the journal.
+            await broker.journals.trim(worker, min(records))
+        return True
+
+    async def _promote(self, evicted: list[Versioned]) -> None:
+        """Moves to the `resume` lane what no worker had room for, so that it does not wait behind new work."""
+        await asyncio.sleep(_PROMOTE_AFTER_S)
+        broker = self._broker
+        for old, _ in evicted:
+            with suppress(Unavailable, RequestError, UnknownFormat):  # It then stays at the head of its own lane.
+                stored = await broker.claims.read(old.id)
+                claim = stored.claim if stored else old
+                if claim.state != "released" or claim.epoch != old.epoch or claim.crashes >= PROBATION_CRASHES:
+                    continue
+                delivery = await broker.queue.read(claim.message)
+                if delivery and delivery.lane != "resume":
+                    work = read_work(delivery, broker.subjects, broker.bus.max_payload)
+                    envelope = work.handed_off(claim.epoch, claim.output.tokens, claim.listeners)
+                    await broker.queue.put(delivery.model, "resume", envelope, _PROMOTE_AFTER_S)
+                    await broker.queue.remove(delivery.sequence)
+
+
+def _runs_on(stored: Versioned, worker: str) -> bool:
+    return stored.claim.state == "running" and stored.claim.owner == worker
+
+
+def _open_holds(records: Records) -> list[Hold]:
+    holds: dict[int, Hold] = {}
+    for record in records.values():
+        holds.update((hold.slot, hold) for hold in record.holds)
+        for slot in record.drops:
+            holds.pop(slot, None)
+    return list(holds.values())

@@ -1,0 +1,5 @@
+"""What every engine shares of a model: its files, its prompts and its text."""
+
+from segue_worker.model.files import Model, download, load_model
+
+__all__ = ["Model", "download", "load_model"]

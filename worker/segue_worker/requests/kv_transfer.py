@@ -1,0 +1,92 @@
+"""KV caches on their way from a prefill worker to a decode worker.
+
+The decoder pulls. Each read is answered with data or with word that the cache is gone, and has a time limit, so
+neither side can hang. A cache is freed when it is collected, when its request ends, or when it expires.
+"""
+
+import asyncio
+
+from segue_fleet.broker import Broker
+from segue_schemas.calls import Answer, FreeKv, ReadKv
+from segue_schemas.errors import Unavailable
+from segue_schemas.records import Transfer
+from segue_worker.engines.base import Engine, TransferError
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.requests.slots import Slots
+
+_CHUNK_BYTES = 512 << 10
+_READ_TIMEOUT_S = 2.0
+
+
+class Transfers:
+    """The sending side."""
+
+    def __init__(self, broker: Broker, engine: Engine, slots: Slots, metrics: WorkerMetrics, timeout_s: float) -> None:
+        self._broker = broker
+        self._engine = engine
+        self._slots = slots
+        self._metrics = metrics
+        self._timeout_s = timeout_s
+        self._held: dict[tuple[str, int], tuple[bytes, asyncio.TimerHandle]] = {}
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def offer(self, request_id: str, epoch: int, ticket: bytes) -> None:
+        self.free(request_id, epoch)
+        expiry = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, request_id, epoch)
+        self._held[request_id, epoch] = ticket, expiry
+        self._slots.lend(1)
+
+    async def read(self, call: ReadKv) -> Answer:
+        held = self._held.get((call.id, call.epoch))
+        if held is None:
+            return Answer(False)
+        try:
+            limit = min(_CHUNK_BYTES, self._broker.bus.max_payload - 64)
+            return Answer(True, data=await self._engine.read_kv(held[0], call.offset, limit))
+        except TransferError:
+            return Answer(False)
+
+    def free(self, request_id: str, epoch: int) -> None:
+        if held := self._held.pop((request_id, epoch), None):
+            ticket, expiry = held
+            expiry.cancel()
+            self._engine.free_kv(ticket)
+            self._slots.lend(-1)
+
+    def _expire(self, request_id: str, epoch: int) -> None:
+        self._metrics.kv_transfers.labels("expired").inc()
+        self.free(request_id, epoch)
+
+
+class RemoteKv:
+    """The receiving side, as an engine's `KvSource`."""
+
+    def __init__(
+        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, request_id: str, timeout_s: float
+    ) -> None:
+        self._broker = broker
+        self._metrics = metrics
+        self._worker = transfer.worker
+        self._key = request_id, transfer.epoch
+        self._deadline = broker.now() + timeout_s
+        self._open = True
+        self.ticket = transfer.ticket
+
+    async def read(self, offset: int) -> bytes:
+        if self._broker.now() > self._deadline:
+            raise TransferError("the transfer took too long")
+        try:
+            answer = await self._broker.workers.ask(self._worker, ReadKv(*self._key, offset), _READ_TIMEOUT_S)
+        except Unavailable as error:
+            raise TransferError(f"the prefill worker does not answer: {error}") from None
+        if not answer.held:
+            raise TransferError("the prefill worker no longer has the cache")
+        return answer.data
+
+    def close(self, *, used: bool) -> None:
+        if self._open:
+            self._open = False
+            self._metrics.kv_transfers.labels("ok" if used else "failed").inc()
+            self._broker.workers.tell(self._worker, FreeKv(*self._key))

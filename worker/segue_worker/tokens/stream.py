@@ -1,0 +1,117 @@
+"""The part of a running request that the token path touches. Nothing here waits, locks or starts a task."""
+
+from array import array
+from collections.abc import Callable
+
+from segue_schemas.records import Claim, Ending, Entry, Output
+from segue_worker.engines.base import Job
+from segue_worker.model.detokenizer import Transcript
+
+MAX_FRAME_TOKENS = 256
+
+
+class Stream:
+    """Tokens go from `job.tokens` into `output` as frames, and count as `sent` once journalled and published.
+
+    An ordinary token is only listed. It reaches `transcript` and `output` when they are read, which is cheaper in bulk.
+    """
+
+    __slots__ = (
+        "_output",
+        "_plain_below",
+        "_stop_ids",
+        "_texts",
+        "_transcript",
+        "_unfiled",
+        "ending",
+        "epoch",
+        "id",
+        "job",
+        "live",
+        "made",
+        "on_done",
+        "on_sent",
+        "routes",
+        "sent",
+        "slot",
+        "spoke_at",
+    )
+
+    def __init__(self, claim: Claim, job: Job, transcript: Transcript) -> None:
+        self.id = claim.id
+        self.epoch = claim.epoch
+        self.slot = claim.slot
+        self.job = job
+        self.made = self.sent = len(claim.output.tokens)
+        self.spoke_at = 0.0
+        self.routes: tuple[str, ...] = ()
+        """The subjects that get each frame."""
+        self.live = True
+        """Once false, the journal neither takes nor publishes this stream's frames: the claim will carry them."""
+        self.on_done: Callable[[], None] | None = None
+        """Called when the engine has nothing more to give, or the answer has ended."""
+        self.on_sent: Callable[[], None] | None = None
+        """Called after each frame is published. It is None nearly always."""
+        transcript.feed(claim.output.tokens)
+        self.ending = Ending(transcript.reason, text=transcript.flush()) if transcript.reason else None
+        self._transcript = transcript
+        self._output = claim.output.copy()
+        self._unfiled = array("i")
+        self._texts = transcript.texts
+        self._stop_ids = job.sampling.stop_token_ids or ()
+        self._plain_below = transcript.plain_below
+
+    @property
+    def output(self) -> Output:
+        self._file()
+        return self._output
+
+    @property
+    def transcript(self) -> Transcript:
+        self._file()
+        return self._transcript
+
+    def cut(self) -> Entry | None:
+        """Makes a frame of the new tokens. A last frame is not returned: it goes out after the claim is finished."""
+        job, offset = self.job, self.made
+        tokens, job.tokens = job.tokens, []
+        if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
+            text = self._texts[token := tokens[0]]
+            if text is not None and token not in self._stop_ids:
+                self._unfiled.append(token)
+                self.made = offset + 1
+                return Entry(self.slot, offset, tokens, text)
+        if len(tokens) > MAX_FRAME_TOKENS:
+            tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
+        transcript = self.transcript
+        if pieces := transcript.feed(tokens):
+            self._output.add_frame(tokens[: len(pieces)], pieces)
+        self.made, self._plain_below = offset + len(pieces), transcript.plain_below
+        if transcript.reason or (job.done and not job.tokens):
+            self._conclude(len(pieces))
+        if not (pieces and self.live):
+            return None
+        return Entry(self.slot, offset, tokens, "".join(pieces), list(map(len, pieces)))
+
+    def seal(self) -> None:
+        """Takes the stream off the token path, with all that the engine has made in `output`."""
+        self.live = False
+        self.on_done = self.on_sent = None
+        while self.job.tokens and self.ending is None:
+            self.cut()
+
+    def _file(self) -> None:
+        if tokens := self._unfiled.tolist():
+            del self._unfiled[:]
+            self._output.add_single_tokens(tokens, self._transcript.feed(tokens))
+
+    def _conclude(self, last_tokens: int) -> None:
+        job, transcript = self.job, self._transcript
+        if transcript.reason or not (job.error or job.prefill_only):
+            self.ending = Ending(transcript.reason or "stop", last_tokens, transcript.flush())
+        elif job.error:
+            self.ending = Ending.of(job.error, transcript.flush())
+        if self.ending:
+            self.live = False
+        if self.on_done:
+            self.on_done()
