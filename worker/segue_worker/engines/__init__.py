@@ -8,8 +8,8 @@ from segue_schemas.errors import SetupError
 from segue_worker.engines.base import Engine
 from segue_worker.model import Model
 
-ENGINES = ("tensorrt-llm", "transformers", "sim")
-_MODULES = {"tensorrt-llm": ("tensorrt_llm",), "transformers": ("torch", "transformers"), "sim": ()}
+_MODULES = {"tensorrt-llm": ("tensorrt_llm",), "vllm": ("vllm",), "transformers": ("torch",), "sim": ()}
+ENGINES = tuple(_MODULES)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class EngineOptions:
     dtype: str = "auto"
     threads: int | None = None
     prefix_cache_tokens: int = 32768
-    # tensorrt-llm
+    # tensorrt-llm and vllm
     tensor_parallel_size: int = 1
     engine_options: Path | None = None
     engine_telemetry: bool = False
@@ -34,7 +34,7 @@ class EngineOptions:
 
 def choose_engine(name: str | None) -> str:
     """The engine to run, checked to be installed."""
-    chosen = name or ("tensorrt-llm" if _installed("tensorrt-llm") else "transformers")
+    chosen = name or next(filter(_installed, ("tensorrt-llm", "vllm")), "transformers")
     if not _installed(chosen):
         raise SetupError(
             f"the {chosen} engine is not installed: install Segue with its `{chosen}` extra, "
@@ -49,6 +49,10 @@ def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
         from segue_worker.engines.tensorrt.engine import TensorRtEngine
 
         return TensorRtEngine(model, options)
+    if name == "vllm":
+        from segue_worker.engines.vllm.engine import VllmEngine
+
+        return VllmEngine(model, options)
     if name == "transformers":
         from segue_worker.engines.hf.engine import TransformersEngine
 

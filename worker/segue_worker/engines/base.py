@@ -5,26 +5,40 @@ Every method but `load` and `close` is called on the event loop and must not blo
 `Job` only on the event loop.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from segue_schemas.errors import RequestError
 
+_GREEDY_BELOW = 1e-6
+# Engines sample in float32, and one NaN can kill them. Within these bounds a logit that is scaled by both the
+# penalty and the temperature stays finite, and a value beyond one picks the same tokens as the bound does.
+_TEMPERATURES = (1e-7, 1e12)
+_REPETITION_PENALTIES = (1e-12, 1e12)
+_LEAST_TOP_P = 1e-7
+_LEAST_MIN_P = 1e-30
+_MOST_TOP_K = 1 << 24
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """The same on every attempt at a request: budgets count from the first output token, prefix included."""
+    """The same on every attempt at a request: budgets count from the first output token, prefix included.
+
+    Values are brought into the range that every engine survives, so no engine needs to.
+    """
 
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 1.0
+    """See `greedy`."""
     top_p: float = 1.0
     top_k: int = 0
-    """0 is off."""
+    """0 is off. It may exceed the vocabulary."""
     min_p: float = 0.0
     seed: int | None = None
-    """Any signed or unsigned 64-bit integer."""
+    """Any signed or unsigned 64-bit integer. Give a library `portable_seed`."""
     stop_token_ids: frozenset[int] = frozenset()
     """Holds the model's end-of-text ids too, unless the request ignores them. None ends it before `min_tokens`."""
     presence_penalty: float = 0.0
@@ -33,6 +47,35 @@ class Sampling:
     repetition_penalty: float = 1.0
     json_schema: str | None = None
     """The output must be a document of this schema."""
+
+    def __post_init__(self) -> None:
+        in_range = {
+            "min_tokens": min(self.min_tokens, self.max_tokens),
+            "temperature": self.temperature and _clamp(self.temperature, *_TEMPERATURES),
+            "top_p": _clamp(self.top_p, _LEAST_TOP_P, 1.0),
+            "top_k": self.top_k if 0 < self.top_k <= _MOST_TOP_K else 0,
+            "min_p": min(self.min_p, 1.0) if self.min_p >= _LEAST_MIN_P else 0.0,
+            "repetition_penalty": _clamp(self.repetition_penalty, *_REPETITION_PENALTIES),
+        }
+        for name, value in in_range.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def greedy(self) -> bool:
+        """The temperature is zero or as good as zero, so the likeliest token is taken. Give a library 0."""
+        return self.temperature < _GREEDY_BELOW
+
+    @property
+    def portable_seed(self) -> int | None:
+        """The seed from 0 to 2**63 - 1. Libraries overflow above that, and some take -1 for no seed."""
+        if self.seed is None or 0 <= self.seed < 1 << 63:
+            return self.seed
+        # Masking would make -1, 2**63 - 1 and 2**64 - 1 one seed.
+        return int.from_bytes(hashlib.blake2b(str(self.seed).encode(), digest_size=8).digest()) >> 1
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return max(least, min(value, most))
 
 
 class TransferError(Exception):

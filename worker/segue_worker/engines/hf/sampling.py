@@ -15,9 +15,7 @@ from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Sampling
 from segue_worker.engines.grammar import Guide
 
-_GREEDY_BELOW = 1e-6
-_MAX_FACTOR = 1e30
-"""Logits multiplied or divided by more than this overflow float32."""
+_LEAST_UNIFORM = 1e-30
 
 
 class Sampler:
@@ -46,14 +44,14 @@ class Sampler:
             self._guide.mask(logits)
         if self._made < self._sampling.min_tokens:
             self._hold_back_stops(logits)
-        token = int(logits.argmax()) if self._sampling.temperature < _GREEDY_BELOW else self._draw(logits)
+        token = int(logits.argmax()) if self._sampling.greedy else self._draw(logits)
         self._accept(token)
         return token
 
     def _penalize(self, logits: Tensor) -> None:
         sampling = self._sampling
         if self._seen is not None:
-            penalty = min(max(sampling.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
+            penalty = sampling.repetition_penalty
             seen = logits[self._seen]
             logits[self._seen] = torch.where(seen > 0, seen / penalty, seen * penalty)
         if self._counts is not None:
@@ -68,7 +66,7 @@ class Sampler:
 
     def _draw(self, logits: Tensor) -> int:
         sampling = self._sampling
-        logits.sub_(logits.max()).div_(min(sampling.temperature, _MAX_FACTOR))
+        logits.sub_(logits.max()).div_(sampling.temperature)
         if sampling.min_p > 0:
             logits.masked_fill_(logits < math.log(sampling.min_p), -math.inf)
         if 0 < sampling.top_k < len(logits):
@@ -82,7 +80,7 @@ class Sampler:
     def _gumbel_noise(self, size: int) -> Tensor:
         key = hashlib.blake2b(f"{self._seed}:{self._made}".encode(), digest_size=8).digest()
         uniform = torch.rand(size, generator=torch.Generator().manual_seed(int.from_bytes(key)))
-        return uniform.clamp_(min=1 / _MAX_FACTOR).log_().neg_().log_().neg_()
+        return uniform.clamp_(min=_LEAST_UNIFORM).log_().neg_().log_().neg_()
 
     def _accept(self, token: int) -> None:
         sampling = self._sampling
