@@ -9,6 +9,7 @@ import json
 import logging
 import random
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ class Words(dict):
 
 
 class Prompts:
-    vocabulary = SimpleNamespace(texts=Words())
+    vocabulary = SimpleNamespace(texts=Words(), data=defaultdict(bytes))
 
     async def prepare(self, request, queued_at):
         return Prepared(request.prompt, sampling_for(request, 100, frozenset()))

@@ -1,20 +1,23 @@
 """From token ids to text, and the decision that an answer has ended.
 
-All state here follows from the output so far, so a new owner rebuilds it by feeding the prefix in again. The
-prompt plays no part and therefore cannot leak into the answer.
+All state here follows from the length of the output so far and its last few thousand bytes, so a new owner rebuilds
+it at the same cost anywhere in an answer. The prompt plays no part and therefore cannot leak into the answer.
 """
 
 import codecs
 import json
 import re
+from itertools import islice
 
 from tokenizers import Tokenizer
 
 from segue_schemas.frames import FinishReason
 from segue_worker.engines.base import Sampling
+from segue_worker.model.stops import StopStrings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_CHARACTER_BYTES = 4
 
 
 def _byte_level_alphabet() -> dict[int, int]:
@@ -33,10 +36,11 @@ class Vocabulary:
         self._byte_fallback = '"ByteFallback"' in decoder
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_text = tokenizer.decode(self._anchor)
-        self.texts = [whole_characters(self.bytes_of(token)) for token in range(size)]
+        self.data = [self._bytes_of(token) for token in range(size)]
+        self.texts = list(map(whole_characters, self.data))
         """Each token's text. None for a token that holds only part of a character."""
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         name = self._tokenizer.id_to_token(token)
         if name is None or (token in self._added and self._added[token].special):
             return b""
@@ -61,7 +65,7 @@ class Transcript:
     def __init__(self, vocabulary: Vocabulary, sampling: Sampling, stops: list[str]) -> None:
         self._vocabulary = vocabulary
         self._sampling = sampling
-        self._stops = stops
+        self._stops = StopStrings(stops) if stops else None
         self._utf8 = _Utf8Decoder("replace")
         self._partial = False
         self._held = ""
@@ -70,6 +74,21 @@ class Transcript:
         self.reason: FinishReason | None = None
         self.plain_below = 0 if stops else sampling.max_tokens
         """Below this count, a token that has a text and is no stop token simply frees that text."""
+
+    def resume(self, tokens: list[int]) -> None:
+        """Takes a new transcript to where feeding it `tokens` would. Only the last of them may have ended it."""
+        if not tokens:
+            return
+        # UTF-8 finds its footing within a character, and no more than a stop string's length is ever held back.
+        reach = _CHARACTER_BYTES * (1 + (self._stops.longest if self._stops else 0))
+        backwards = map(self._vocabulary.data.__getitem__, islice(reversed(tokens), 1, None))
+        tail = list(islice(filter(None, backwards), reach))
+        text = self._utf8.decode(b"".join(reversed(tail)))
+        self._partial = bool(self._utf8.getstate()[0])
+        self._held = text[self._stops.overlap(text) :] if self._stops else ""
+        self._count = len(tokens) - 1
+        self.plain_below = 0
+        self.feed(tokens[-1:])
 
     def feed(self, tokens: list[int]) -> list[str]:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
@@ -99,26 +118,16 @@ class Transcript:
             self.reason = "length"
         text = self.texts[token]
         if text is None or self._partial:
-            text = self._utf8.decode(self._vocabulary.bytes_of(token))
+            text = self._utf8.decode(self._vocabulary.data[token])
             self._partial = bool(self._utf8.getstate()[0])
-        return self._screen(text, may_stop) if self._stops else text
+        return self._screen(self._stops, text, may_stop) if self._stops and text else text
 
-    def _screen(self, new: str, may_stop: bool) -> str:
-        text, old = self._held + new, len(self._held)
-        if may_stop:
-            found = [at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
-            if found:
-                self.reason, self._held = "stop", ""
-                self._utf8.reset()
-                return text[: min(found)]
-        keep = min(_first_overlap(text, stop) for stop in self._stops)
+    def _screen(self, stops: StopStrings, new: str, may_stop: bool) -> str:
+        text = self._held + new
+        if may_stop and (start := stops.find(text, len(self._held))) is not None:
+            self.reason, self._held = "stop", ""
+            self._utf8.reset()
+            return text[:start]
+        keep = stops.overlap(text)
         self._held = text[keep:]
         return text[:keep]
-
-
-def _first_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that more text could turn into `stop`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

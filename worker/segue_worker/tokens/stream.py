@@ -52,7 +52,7 @@ class Stream:
         """Called when the engine has nothing more to give, or the answer has ended."""
         self.on_sent: Callable[[], None] | None = None
         """Called after each frame is published. It is None nearly always."""
-        transcript.feed(claim.output.tokens)
+        transcript.resume(claim.output.tokens)
         self.ending = Ending(transcript.reason, text=transcript.flush()) if transcript.reason else None
         self._transcript = transcript
         self._output = claim.output.copy()

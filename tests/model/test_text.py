@@ -1,6 +1,7 @@
 """Text, stop strings and budgets are the same however the tokens arrive, and wherever the request moves."""
 
 import codecs
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from segue_schemas.records import FORMAT, Claim, Output
+from segue_schemas.request import MAX_STOP_CHARS, MAX_STOPS
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript, Vocabulary, whole_characters
-from segue_worker.tokens.stream import Stream
+from segue_worker.tokens.stream import MAX_FRAME_TOKENS, Stream
 
 PIECES = [b"a", b"b", b"ab", b"ba", b"aab", b" ", b"", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"\xa0a", b"\xff"]
 EOS = 6
@@ -18,7 +20,7 @@ EOS = 6
 
 class Pieces(Vocabulary):
     def __init__(self, pieces):
-        self.bytes_of = pieces.__getitem__
+        self.data = pieces
         self.texts = [whole_characters(piece) for piece in pieces]
 
 
@@ -67,6 +69,86 @@ def test_resumed_text_equals_undisturbed_text(tokens, stops, moves, frame, min_t
     sampling = Sampling(len(tokens), min_tokens, stop_token_ids=frozenset([EOS] * eos))
     moved = answer(Pieces(PIECES), tokens, sampling, stops, moves=moves, frame=frame)
     assert moved == answer(Pieces(PIECES), tokens, sampling, stops) == reference(tokens, sampling, stops)
+
+
+BYTES = [bytes([byte]) for byte in "🔥a".encode()] + [b"", b"\xff", b"a\xf0"]
+FIRE = [0, 1, 2, 3]
+
+
+@settings(max_examples=1500, deadline=None, derandomize=True, database=None)
+@given(
+    runs=st.lists(st.sampled_from([FIRE, FIRE * 5, [4], [5] * 30, *([token] for token in range(8))]), max_size=16),
+    stops=st.lists(st.text("🔥a\ufffd", min_size=1, max_size=6), max_size=3),
+    min_tokens=st.integers(0, 150),
+    stop_id=st.sampled_from([None, 5, 6]),
+    spare=st.integers(0, 1),
+)
+def test_a_resumed_transcript_is_one_that_was_fed_everything(runs, stops, min_tokens, stop_id, spare):
+    """Characters of four one-byte tokens and long runs with no text push the state as far back as it can lie."""
+    tokens, vocabulary = [token for run in runs for token in run], Pieces(BYTES)
+    sampling = Sampling(len(tokens) + spare, min_tokens, stop_token_ids=frozenset({stop_id}))
+
+    def state(transcript):
+        return transcript.reason, transcript.plain_below, transcript._held, transcript._utf8.getstate()
+
+    fed = Transcript(vocabulary, sampling, stops)
+    for cut in range(1, len(tokens) + 1):
+        fed.feed(tokens[cut - 1 : cut])
+        resumed = Transcript(vocabulary, sampling, stops)
+        resumed.resume(tokens[:cut])
+        assert state(resumed) == state(fed)
+        if fed.reason:
+            break
+
+
+def lines_run(call):
+    """How many lines of Python `call` runs."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def near_misses(count):
+    """The longest stop strings, each of which a run of the letter a matches in all but one place."""
+    return ["a" * (MAX_STOP_CHARS - 2 - index) + "b" + "a" * (index + 1) for index in range(count)]
+
+
+@pytest.mark.parametrize("stops", [[], near_misses(MAX_STOPS)], ids=["no stops", "most stops"])
+def test_resuming_costs_the_same_late_in_an_answer_as_early(stops):
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, token):
+            self.reads += 1
+            return super().__getitem__(token)
+
+    def work(count):
+        vocabulary, sampling = Pieces(Counted(PIECES)), Sampling(200_000)
+        claim = Claim(v=FORMAT, id="r", state="running", output=Output([0] * count, ["a"] * count, [0]))
+        lines = lines_run(lambda: Stream(claim, Job([1], sampling), Transcript(vocabulary, sampling, stops)))
+        return lines, vocabulary.data.reads
+
+    assert work(110_000) == work(5_000)
+
+
+def test_a_frame_costs_no_more_for_more_stop_strings():
+    def work(stops):
+        transcript = Transcript(Pieces(PIECES), Sampling(9000), near_misses(stops))
+        transcript.feed([0] * 2000)
+        return lines_run(lambda: transcript.feed([0] * MAX_FRAME_TOKENS))
+
+    assert work(MAX_STOPS) == work(1) < 50 * MAX_FRAME_TOKENS
 
 
 @pytest.mark.parametrize(
