@@ -9,7 +9,9 @@ metrics.
 import argparse
 import asyncio
 import gc
+import json
 from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -22,7 +24,7 @@ from dynamo.trtllm.request_handlers.push_egress import push_egress_capable
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.engines.sim import SimEngine
-from segue_worker.model import load_model
+from segue_worker.model import Model
 
 
 class Handler:
@@ -79,9 +81,15 @@ def _last_message(job: Job) -> dict[str, Any]:
     return {"token_ids": job.tokens, "index": 0, "finish_reason": "length", "completion_usage": usage}
 
 
+def _model(folder: Path) -> Model:
+    """What the engine needs. `load_model` would charge the peer for the memory of transformers and a tokenizer."""
+    config = json.loads((folder / "config.json").read_bytes())
+    return Model(folder, config["vocab_size"], config["max_position_embeddings"], frozenset(), "")
+
+
 async def serve(flags: argparse.Namespace) -> None:
     options = EngineOptions(sim_step_ms=flags.step_ms, sim_prefill_ms_per_1k=flags.prefill_ms_per_1k)
-    engine = SimEngine(load_model(flags.model, weights=False), options)
+    engine = SimEngine(_model(Path(flags.model)), options)
     handler, shutdown = Handler(engine, flags.tokens_per_message), asyncio.Event()
     runtime, loop = create_runtime("file", "tcp", "nats")
     endpoint = runtime.endpoint("dynamo.backend.generate")

@@ -14,7 +14,7 @@ _BATCHED_TOKENS = 8
 async def paced(bench: Bench) -> Section:
     load = bench.paced_load
     setup = Setup(load.streams, STEP_MS)
-    rounds = await bench.alternate(_with_plain_tokenizer(bench), lambda system: bench.paced(system, setup, load))
+    rounds = await bench.alternate(_with_fastokens(bench), lambda system: bench.paced(system, setup, load))
     gaps: dict[str, Figure] = {
         "Gap between events, p99, ms": lambda run: run.gap_p99_ms,
         "Gap between events, longest, ms": lambda run: run.longest_gap_ms,
@@ -34,7 +34,7 @@ async def paced(bench: Bench) -> Section:
 
 
 async def saturated(bench: Bench) -> Section:
-    load, systems = bench.saturated_load, _with_plain_tokenizer(bench)
+    load, systems = bench.saturated_load, _with_fastokens(bench)
     if bench.peer:
         name = f"Dynamo at {_BATCHED_TOKENS} tokens a message"
         systems.append(replace(bench.peer, tokens_per_message=_BATCHED_TOKENS, name=name))
@@ -101,11 +101,11 @@ def lone_requests(bench: Bench) -> Load:
     return Load(1, waves=bench.scaled(200))
 
 
-def _with_plain_tokenizer(bench: Bench) -> list[System]:
-    """Adds Segue on the peer's library, as the peer's own fastokens cannot load this model's tokenizer."""
-    segue, flag = bench.segue, "--no-fastokens"
-    plain = replace(segue, engine_flags=(*segue.engine_flags, flag), name=f"{segue.name}, {flag}")
-    return [segue, plain, bench.peer] if bench.peer else [segue]
+def _with_fastokens(bench: Bench) -> list[System]:
+    """Adds Segue with fastokens. By default it uses the peer's library, whose fastokens cannot load this model."""
+    segue, flag = bench.segue, "--fastokens"
+    fast = replace(segue, engine_flags=(*segue.engine_flags, flag), name=f"{segue.name}, {flag}")
+    return [segue, fast, bench.peer] if bench.peer else [segue]
 
 
 def _shape(load: Load) -> str:

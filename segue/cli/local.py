@@ -35,13 +35,14 @@ def up(context: click.Context, /, **flags: Any) -> None:
 
     A worker that exits is started again. Ctrl-C stops everything and discards what NATS has stored.
     """
+    options.check_worker_flags(flags)
     configure_logs(flags["log_level"], flags["log_format"], "up")
     config = build(UpConfig, flags)
     env = {"SEGUE_MODEL": flags["model"]}
     for parameter in context.command.params:
         name = parameter.name or ""
         if (
-            name in flags
+            flags.get(name) is not None
             and not hasattr(config, name)
             and context.get_parameter_source(name) != ParameterSource.DEFAULT
         ):
@@ -52,7 +53,7 @@ def up(context: click.Context, /, **flags: Any) -> None:
         check_ports(config)
         engine = choose_engine(flags["engine"])
         log.info("fetching %s", flags["model"])
-        download(flags["model"], weights=engine != "sim")
+        download(flags["model"], weights=engine != "sim", revision=flags["revision"])
         await run_fleet(config, env)
 
     run(serve())

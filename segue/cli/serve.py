@@ -10,11 +10,12 @@ import click
 
 from segue.cli import options
 from segue.cli.logs import configure_logs
-from segue.cli.options import COUNT, NOT_NEGATIVE, PORT, POSITIVE, broker_from, build, flag, run, split_commas
+from segue.cli.options import COUNT, NOT_NEGATIVE, PORT, POSITIVE, Flags, broker_from, build, flag, run, split_commas
 from segue_router.service import RouterConfig, RouterService
 from segue_schemas.errors import SetupError
 from segue_schemas.subjects import Role
 from segue_worker.engines import EngineOptions
+from segue_worker.model import ModelOptions
 from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,12 @@ def worker(**flags: Any) -> None:
     """
     from segue_worker.service import WorkerConfig, WorkerService
 
+    options.check_worker_flags(flags)
     configure_logs(flags["log_level"], flags["log_format"], "worker")
     name = flags["served_model_name"] or flags["model"]
-    settings = {"settings": build(Settings, flags), "engine_options": build(EngineOptions, flags)}
-    config = build(WorkerConfig, {**flags, **settings, "served_model_name": name})
+    kinds = {"settings": Settings, "engine_options": EngineOptions, "model_options": ModelOptions}
+    parts: Flags = {field: build(kind, flags) for field, kind in kinds.items()}
+    config = build(WorkerConfig, {**flags, **parts, "served_model_name": name})
 
     async def serve() -> None:
         status = 1

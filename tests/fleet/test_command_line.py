@@ -28,6 +28,7 @@ async def segue(*arguments, env=None):
 async def test_up_serves_restarts_a_worker_and_leaves_nothing_running(model_folder, tokenizer, tmp_path):
     port, nats_port, log = free_port(), free_port(), tmp_path / "up.log"
     flags = f"--engine sim --sim-step-ms 1 --port {port} --nats-port {nats_port} --model {model_folder}"
+    flags += " --max-model-len 1.5k --fastokens"
     up = Process("up", [sys.executable, "-m", "segue", "up", *flags.split()], port, log)
     env = {"SEGUE_NATS": f"nats://127.0.0.1:{nats_port}"}
 
@@ -38,6 +39,8 @@ async def test_up_serves_restarts_a_worker_and_leaves_nothing_running(model_fold
         await until(lambda: "the fleet is ready" in log.read_text())
         answer = await segue("generate", "--raw", "--max-tokens", 8, "Once upon", env=env)
         assert answer.stdout == tokenizer.decode(greedy_tokens(tokenizer.encode("Once upon").ids, 8)) + "\n"
+        refused = await segue("generate", "--raw", "--max-tokens", 1500, "Once upon", env=env)
+        assert "1500" in refused.stderr
         drained, _ = before = await workers()
         assert drained in (await segue("status", env=env)).stdout
         assert "several workers match" in (await segue("drain", drained[:1], env=env)).stderr
@@ -129,6 +132,8 @@ async def test_json_logs_and_a_kubernetes_service_link(fleet):
         ("generate Hi", "cannot reach NATS"),
         ("status --namespace a.b", "namespace"),
         ("worker --model m --drain-timeout nan", "finite"),
+        ("worker --model m --max-model-len 8.5", "whole number"),
+        ("up --fastokens --no-fastokens", "both set"),
         ("up --model ./missing --engine sim --port 0 --nats-port 0", "does not exist"),
     ],
 )

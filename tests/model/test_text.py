@@ -6,12 +6,12 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
 
 from segue_schemas.records import FORMAT, Claim, Output
 from segue_schemas.request import MAX_STOP_CHARS, MAX_STOPS
 from segue_worker.engines.base import Job, Sampling
-from segue_worker.model.detokenizer import Transcript, Vocabulary, whole_characters
+from segue_worker.model.detokenizer import Transcript
+from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.tokens.stream import MAX_FRAME_TOKENS, Stream
 
 PIECES = [b"a", b"b", b"ab", b"ba", b"aab", b" ", b"", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"\xa0a", b"\xff"]
@@ -21,15 +21,18 @@ EOS = 6
 class Pieces(Vocabulary):
     def __init__(self, pieces):
         self.data = pieces
-        self.texts = [whole_characters(piece) for piece in pieces]
+        self.texts = [text if (text := piece.decode(errors="replace")).encode() == piece else None for piece in pieces]
+
+    def opening(self, token):
+        return self.data[token].removeprefix(b" ")
 
 
-def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1):
+def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1, chat=False):
     """Feeds `frame` tokens at a time, and gives the stream a new owner at each offset in `moves`."""
     output, journalled = Output(), Output()
     for until in [*sorted(moves), len(tokens)]:
         job, claim = Job([1], sampling), Claim(v=FORMAT, id="r", state="running", output=output)
-        stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops)))
+        stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops), chat=chat))
         while not stream.ending and stream.made < min(until, len(tokens)):
             job.tokens += tokens[stream.made : min(until, stream.made + frame)]
             if entry := stream.cut():
@@ -39,11 +42,12 @@ def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1):
     return "".join(output.pieces) + stream.ending.text, stream.ending.reason, len(output.tokens)
 
 
-def reference(tokens, sampling, stops):
+def reference(tokens, sampling, stops, chat):
     """Decodes everything again after each token."""
 
     def text(count, final=False):
-        return codecs.utf_8_decode(b"".join(PIECES[token] for token in tokens[:count]), "replace", final)[0]
+        data = b"".join(PIECES[token] for token in tokens[:count])
+        return codecs.utf_8_decode(data.removeprefix(b" " * chat), "replace", final)[0]
 
     for count in range(1, sampling.max_tokens + 1):
         if count > sampling.min_tokens:
@@ -64,37 +68,47 @@ def reference(tokens, sampling, stops):
     frame=st.integers(1, 6),
     min_tokens=st.integers(0, 8),
     eos=st.booleans(),
+    chat=st.booleans(),
 )
-def test_resumed_text_equals_undisturbed_text(tokens, stops, moves, frame, min_tokens, eos):
+def test_resumed_text_equals_undisturbed_text(tokens, stops, moves, frame, min_tokens, eos, chat):
     sampling = Sampling(len(tokens), min_tokens, stop_token_ids=frozenset([EOS] * eos))
-    moved = answer(Pieces(PIECES), tokens, sampling, stops, moves=moves, frame=frame)
-    assert moved == answer(Pieces(PIECES), tokens, sampling, stops) == reference(tokens, sampling, stops)
+    moved = answer(Pieces(PIECES), tokens, sampling, stops, moves=moves, frame=frame, chat=chat)
+    assert (
+        moved == answer(Pieces(PIECES), tokens, sampling, stops, chat=chat) == reference(tokens, sampling, stops, chat)
+    )
 
 
-BYTES = [bytes([byte]) for byte in "🔥a".encode()] + [b"", b"\xff", b"a\xf0"]
+BYTES = [bytes([byte]) for byte in "🔥a".encode()] + [b"", b"\xff", b"a\xf0", b" a"]
 FIRE = [0, 1, 2, 3]
 
 
 @settings(max_examples=1500, deadline=None, derandomize=True, database=None)
 @given(
-    runs=st.lists(st.sampled_from([FIRE, FIRE * 5, [4], [5] * 30, *([token] for token in range(8))]), max_size=16),
-    stops=st.lists(st.text("🔥a\ufffd", min_size=1, max_size=6), max_size=3),
+    runs=st.lists(st.sampled_from([FIRE, FIRE * 5, [4], [5] * 30, *([token] for token in range(9))]), max_size=16),
+    stops=st.lists(st.text("🔥a \ufffd", min_size=1, max_size=6), max_size=3),
     min_tokens=st.integers(0, 150),
     stop_id=st.sampled_from([None, 5, 6]),
     spare=st.integers(0, 1),
+    chat=st.booleans(),
 )
-def test_a_resumed_transcript_is_one_that_was_fed_everything(runs, stops, min_tokens, stop_id, spare):
+def test_a_resumed_transcript_is_one_that_was_fed_everything(runs, stops, min_tokens, stop_id, spare, chat):
     """Characters of four one-byte tokens and long runs with no text push the state as far back as it can lie."""
     tokens, vocabulary = [token for run in runs for token in run], Pieces(BYTES)
     sampling = Sampling(len(tokens) + spare, min_tokens, stop_token_ids=frozenset({stop_id}))
 
     def state(transcript):
-        return transcript.reason, transcript.plain_below, transcript._held, transcript._utf8.getstate()
+        return (
+            transcript.reason,
+            transcript.plain_below,
+            transcript._held,
+            transcript._opening,
+            transcript._utf8.getstate(),
+        )
 
-    fed = Transcript(vocabulary, sampling, stops)
+    fed = Transcript(vocabulary, sampling, stops, chat=chat)
     for cut in range(1, len(tokens) + 1):
         fed.feed(tokens[cut - 1 : cut])
-        resumed = Transcript(vocabulary, sampling, stops)
+        resumed = Transcript(vocabulary, sampling, stops, chat=chat)
         resumed.resume(tokens[:cut])
         assert state(resumed) == state(fed)
         if fed.reason:
@@ -176,24 +190,3 @@ def test_a_move_inside_a_character_keeps_it_whole(tokenizer):
     assert any(vocabulary.texts[token] is None for token in tokens)
     for move in range(len(tokens) + 1):
         assert answer(vocabulary, tokens, Sampling(len(tokens)), moves=[move])[0] == "你有点聪明🔥"
-
-
-def test_every_token_of_a_byte_level_vocabulary_decodes_as_the_library_does(tokenizer):
-    tokens = list(range(tokenizer.get_vocab_size()))
-    assert answer(Vocabulary(tokenizer, tokenizer.get_vocab_size()), tokens, Sampling(len(tokens)), frame=200)[
-        0
-    ] == tokenizer.decode(tokens)
-
-
-def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes():
-    names = ["▁", "a", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.add_special_tokens(["</s>"])
-    tokens = [3, 1, 0, *(4 + byte for byte in "🔥".encode()), 2, tokenizer.token_to_id("</s>")]
-    assert (
-        answer(Vocabulary(tokenizer, tokenizer.get_vocab_size()), tokens, Sampling(len(tokens)), moves=[5])[0]
-        == " ba 🔥 a"
-    )

@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,14 +19,13 @@ from aiohttp import web
 
 from segue_fleet.broker import Broker
 from segue_fleet.health import add_probes, listen
-from segue_fleet.tasks import persist
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import Role, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
 from segue_worker.health.engine import guard_event_loop
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.model import Model, load_model
+from segue_worker.model import Model, ModelOptions, load_model
 from segue_worker.model.prompts import Prompts
 from segue_worker.settings import Settings
 from segue_worker.worker import Worker
@@ -46,7 +46,8 @@ class WorkerConfig:
     port: int
     settings: Settings
     engine_options: EngineOptions
-    no_fastokens: bool = False
+    model_options: ModelOptions
+    fastokens: bool = False
 
 
 class WorkerService:
@@ -88,15 +89,13 @@ class WorkerService:
     async def _load(self, port: int) -> Worker:
         config, broker = self._config, self._broker
         await broker.open()
-        listing = ModelInfo(FORMAT, config.served_model_name, int(time.time()))
-        await persist(lambda: broker.ensure_model(listing))  # Requests can queue while the model loads.
         log.info("loading %s on the %s engine", config.model, self._engine_name)
         model, prompts, engine = await _on_daemon_thread(self._load_model)
         host = socket.gethostname()
         info = WorkerInfo(
             FORMAT,
             id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}",
-            model=listing.name,
+            model=config.served_model_name,
             model_revision=model.revision,
             engine=self._engine_name,
             role=config.role,
@@ -105,20 +104,24 @@ class WorkerService:
             pid=os.getpid(),
             port=port,
         )
-        listing = ModelInfo(FORMAT, listing.name, listing.created, model.vocab_size, model.context_length)
+        # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
+        listing = ModelInfo(FORMAT, info.model, int(time.time()), model.vocab_size, model.context_length)
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
 
     def _load_model(self) -> tuple[Model, Prompts, Engine]:
-        simulated = self._engine_name == "sim"
-        model = load_model(self._config.model, weights=not simulated)
+        config, simulated = self._config, self._engine_name == "sim"
+        if simulated:
+            _keep_torch_out()
+        model = load_model(config.model, weights=not simulated, options=config.model_options)
         if simulated:
             model = replace(model, eos_token_ids=frozenset())
-        engine = create_engine(self._engine_name, model, self._config.engine_options)
+        prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
+        engine = create_engine(self._engine_name, model, config.engine_options)
         engine.load()
         self._engine = engine
-        model = replace(model, context_length=engine.context_length)
-        return model, Prompts(model, fastokens=not self._config.no_fastokens), engine
+        prompts.limit_context(engine.context_length)
+        return replace(model, context_length=engine.context_length), prompts, engine
 
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:
         if self._worker is None:
@@ -147,6 +150,12 @@ class WorkerService:
             log.warning("the engine did not shut down within %g s", _CLOSE_ENGINE_S)
         except Exception:
             log.exception("the engine failed to shut down")
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch wherever it is installed, which takes seconds and 200 MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 async def _on_daemon_thread(call: Callable[[], _T]) -> _T:

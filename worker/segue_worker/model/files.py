@@ -2,11 +2,19 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from segue_schemas.errors import SetupError
+from segue_schemas.request import Generation
+from segue_worker.model.context_length import context_length
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja"]
 _IDENTITY_FILES = [
@@ -18,6 +26,19 @@ _IDENTITY_FILES = [
 ]
 _WEIGHT_SAMPLES = 64
 _WEIGHT_SAMPLE_BYTES = 4096
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    revision: str | None = None
+    """A branch, tag or commit on Hugging Face."""
+    max_model_len: int | None = None
+    chat_template: Path | None = None
+    generation_config: Literal["none", "auto"] = "none"
+
+
+_DEFAULTS = ModelOptions()
 
 
 @dataclass(frozen=True)
@@ -28,11 +49,20 @@ class Model:
     eos_token_ids: frozenset[int]
     revision: str
     """Equal for two workers only if one may continue the other's output."""
+    chat_template: str | None = None
+    named_tokens: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """`bos_token` and the like, for the template."""
+    special_tokens: frozenset[str] = frozenset()
+    """Tokens that add no text to an answer, beside those that tokenizer.json marks."""
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Values for fields that a request leaves unset."""
 
 
-def download(source: str, *, weights: bool) -> Path:
+def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
     """The folder for a Hugging Face name or a path, fetched if need be."""
     if Path(source).expanduser().is_dir():
+        if revision:
+            log.warning("--revision has no effect, as %s is a folder", source)
         return Path(source).expanduser()
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"the model folder {source} does not exist")
@@ -40,40 +70,79 @@ def download(source: str, *, weights: bool) -> Path:
 
     patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
-        raise SetupError(f"{source} is no folder, and Hugging Face did not supply it: {error}") from error
+        wanted = f"its revision {revision}" if revision else "it"
+        raise SetupError(f"{source} is no folder, and Hugging Face did not supply {wanted}: {error}") from error
 
 
-def load_model(source: str, *, weights: bool) -> Model:
-    path = download(source, weights=weights)
+def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS) -> Model:
+    path = download(source, weights=weights, revision=options.revision)
     for name in ("config.json", "tokenizer.json"):
         if not (path / name).is_file():
             raise SetupError(f"the model {source} has no {name}")
-    config = read_json(path / "config.json")
-    config = {**config, **(config.get("text_config") or {})}
-    context_length = config.get("max_position_embeddings") or config.get("n_positions")
-    if not context_length or "vocab_size" not in config:
-        raise SetupError(f"config.json of {source} must give vocab_size and max_position_embeddings")
-    eos = _ids(config.get("eos_token_id")) | _ids(read_json(path / "generation_config.json").get("eos_token_id"))
-    return Model(path, config["vocab_size"], context_length, eos, _revision(path, weights=weights))
+    from segue_worker.model import pretrained
+
+    config, generation = pretrained.text_config(path), pretrained.generation_config(path)
+    if not config.get("vocab_size"):
+        raise SetupError(f"config.json of {source} gives no vocab_size")
+    vocab_size, tokenizer = int(config["vocab_size"]), pretrained.load_tokenizer(path)
+    eos = _end_ids(pretrained.stated_config(path), generation, tokenizer.eos_token_id)
+    own_template = _default_template(tokenizer.chat_template)
+    template = _read_template(options.chat_template) if options.chat_template else own_template
+    defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
+    overrides = defaults if template == own_template else defaults | {"chat_template": template}
+    return Model(
+        path,
+        vocab_size,
+        context_length(config, options.max_model_len),
+        frozenset(token for token in eos if 0 <= token < vocab_size),
+        _revision(path, overrides, weights=weights),
+        template,
+        dict(tokenizer.special_tokens_map),
+        frozenset(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
+        defaults,
+    )
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in one of a model's JSON files; empty if the model has no such file."""
-    if not file.is_file():
-        return {}
+def _end_ids(stated: dict[str, Any], generation: dict[str, Any], of_tokenizer: int | None) -> set[int]:
+    """Every end of text that some file names. A config class's default is left out: it may be an ordinary token."""
+    named = [each.get("eos_token_id") for each in (stated, stated.get("text_config") or {}, generation)]
+    ids = (token for each in (*named, of_tokenizer) for token in (each if isinstance(each, list) else [each]))
     try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{file} is not a JSON object: {error}") from error
+        return {int(token) for token in ids if token is not None}
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"the model's eos_token_id is not a token id: {error}") from error
 
 
-def _ids(value: int | list[int] | None) -> frozenset[int]:
-    return frozenset([value] if isinstance(value, int) else value or ())
+def _default_template(templates: str | dict[str, str] | None) -> str | None:
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    return template.removeprefix("\ufeff") if template else None
 
 
-def _revision(path: Path, *, weights: bool) -> str:
+def _read_template(file: Path) -> str:
+    try:
+        template = file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot read the chat template {file} as UTF-8: {error}") from error
+    if not template.strip():
+        raise SetupError(f"the chat template {file} is empty")
+    return template
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    values = {name: generation.get(name) for name in _SAMPLING} | {"max_tokens": generation.get("max_new_tokens")}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0
+    try:
+        checked = msgspec.convert(values, Generation, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"the model's generation_config.json has a value that no request may have: {error}") from error
+    return {name: getattr(checked, name) for name, value in values.items() if value is not None}
+
+
+def _revision(path: Path, overrides: dict[str, Any], *, weights: bool) -> str:
+    """Workers of other releases compare theirs with it, so it must stay the same for the same folder."""
     digest = hashlib.sha256()
     for name in _IDENTITY_FILES:
         if (path / name).is_file():
@@ -86,4 +155,6 @@ def _revision(path: Path, *, weights: bool) -> str:
             for sample in range(_WEIGHT_SAMPLES):
                 handle.seek(size * sample // _WEIGHT_SAMPLES)
                 digest.update(handle.read(_WEIGHT_SAMPLE_BYTES))
+    if overrides:
+        digest.update(json.dumps(overrides, sort_keys=True).encode())
     return digest.hexdigest()[:16]

@@ -48,7 +48,9 @@ class Run:
         self._hand_off = 0
         """The sequence of the hand-off message, once it is stored."""
         self._silent = True
-        transcript = Transcript(context.prompts.vocabulary, job.sampling, work.request.stops)
+        transcript = Transcript(
+            context.prompts.vocabulary, job.sampling, work.request.stops, chat=bool(work.request.messages)
+        )
         self.slot = slot
         self.work = work
         self.stream = Stream(claim, job, transcript)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.hf.attention import ATTENTION, KvLayout, Network
-from segue_worker.model.files import read_json
+from segue_worker.model.pretrained import stated_config
 
 ARCHITECTURES = ("gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -72,7 +72,7 @@ def _choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
 
 
 def _checked_config(path: Path) -> Any:
-    _check_architecture(read_json(path / "config.json").get("model_type"))
+    _check_architecture(stated_config(path).get("model_type"))
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:
