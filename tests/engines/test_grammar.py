@@ -63,6 +63,12 @@ def test_whitespace_is_bounded(grammars: Grammars, tokenizer: Tokenizer, options
     assert space not in allowed(grammars.start(schema, [*padded, space]))
 
 
+def test_a_string_may_hold_any_number_of_spaces(grammars: Grammars, tokenizer: Tokenizer) -> None:
+    [space] = tokenizer.encode(" ").ids
+    padded = tokenizer.encode('["').ids + [space] * 2 * MAX_WHITESPACE_CHARS
+    assert space in allowed(grammars.start('{"type": "array"}', padded))
+
+
 def test_each_end_of_text_id_ends_a_document_that_could_go_on(real_model: Model, tokenizer: Tokenizer) -> None:
     grammars = Grammars(replace(real_model, eos_token_ids=frozenset({0, 2})))
     assert not {0, 2} & set(allowed(grammars.start('{"type": "integer"}', [])))
@@ -107,9 +113,9 @@ def test_a_prefix_that_does_not_fit_is_not_resumable(grammars: Grammars, tokeniz
 
 def test_a_forbidden_token_is_an_error_and_no_ending(grammars: Grammars, tokenizer: Tokenizer) -> None:
     guide = grammars.start(PERSON, [])
-    with pytest.raises(RequestError, match="engine_error"):
+    with pytest.raises(RequestError, match="engine_error") as failure:
         guide.accept(tokenizer.encode("hello").ids[0])
-    assert not guide.complete
+    assert not guide.complete and "hello" not in failure.value.message
 
 
 def test_importing_the_module_loads_no_torch() -> None:

@@ -1,13 +1,17 @@
 """Output held to a JSON schema, for any engine that lets its logits be edited.
 
 A guide's state follows from the schema and the tokens so far, so another worker rebuilds it from a prefix.
+
+TensorRT-LLM pins llguidance 0.7 and vLLM 1.7, so only what those have is used. Before 1.9 a whitespace pattern
+may repeat without end, and 0.7 knows one end of text, so a guide sees to both itself.
 """
 
 import math
 import threading
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
@@ -28,11 +32,23 @@ _LAYOUT: "JsonCompileOptions" = {
 }
 
 
+@dataclass(frozen=True)
+class _Vocabulary:
+    tokenizer: LLTokenizer
+    other_ends: frozenset[int]
+    """The end-of-text ids besides the tokenizer's one."""
+    blanks: dict[int, int]
+    """The lengths of the tokens that are all whitespace."""
+    newline: int
+
+
 class Guide:
     """One job's place in its grammar. Use it from one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._padding = 0
 
     @property
     def complete(self) -> bool:
@@ -43,8 +59,7 @@ class Guide:
         """Sets the 1-D `logits` of forbidden tokens to minus infinity. Raises `RequestError`."""
         import torch
 
-        allowed = bytearray(self._matcher.compute_logit_bias())
-        self._check()
+        allowed = self._allowed()
         # Engines pad their logits, and some tokenizers have more tokens than their model.
         size = min(len(allowed), len(logits))
         forbidden = torch.frombuffer(allowed, dtype=torch.uint8)[:size] == 0
@@ -53,12 +68,24 @@ class Guide:
 
     def accept(self, token: int) -> None:
         """Moves past a token that `mask` allowed. Raises `RequestError`."""
-        self._matcher.consume_token(token)
-        self._check()
+        vocabulary = self._vocabulary
+        if not self._matcher.consume_token(vocabulary.tokenizer.eos_token if token in vocabulary.other_ends else token):
+            # The library's own message quotes the token, and errors reach logs.
+            raise RequestError("engine_error", "a token does not fit the JSON schema")
+        self._padding = self._padding + vocabulary.blanks[token] if token in vocabulary.blanks else 0
 
-    def _check(self) -> None:
+    def _allowed(self) -> bytearray:
+        vocabulary = self._vocabulary
+        allowed = bytearray(self._matcher.compute_logit_bias())
         if self._matcher.is_error():
             raise RequestError("engine_error", f"the JSON schema cannot be followed: {_cause(self._matcher)}")
+        for token in vocabulary.other_ends:
+            allowed[token] = allowed[vocabulary.tokenizer.eos_token]
+        # A string may hold any number of spaces, but no bare newline.
+        if self._padding >= MAX_WHITESPACE_CHARS and allowed[vocabulary.newline]:
+            for token in vocabulary.blanks:
+                allowed[token] = 0
+        return allowed
 
 
 class Grammars:
@@ -67,52 +94,57 @@ class Grammars:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._loaded: _Vocabulary | None = None
 
     def start(self, json_schema: str, prefix: list[int]) -> Guide:
         """A guide that stands after `prefix`, which may already complete it. Raises `RequestError`.
 
         Blocks for up to seconds, so call it off the event loop.
         """
-        matcher = self._compile(json_schema)
-        if prefix and not matcher.consume_tokens(prefix):
-            raise RequestError("not_resumable", "the output so far does not fit the JSON schema")
-        return Guide(matcher)
+        guide = Guide(self._compile(json_schema), self._vocabulary())
+        try:
+            for token in prefix:
+                guide.accept(token)
+        except RequestError:
+            raise RequestError("not_resumable", "the output so far does not fit the JSON schema") from None
+        return guide
 
     def _compile(self, json_schema: str) -> LLMatcher:
         try:
             grammar = LLMatcher.grammar_from_json_schema(json_schema, overrides=_LAYOUT)
         except ValueError as error:
             raise RequestError("invalid_request", f"the JSON schema cannot be used: {error}") from error
-        # Verbose errors quote the output so far, and errors reach logs.
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self._vocabulary().tokenizer, grammar, log_level=0)
         # A schema that admits no document, such as one that only refers to itself, fails at its first mask.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise RequestError("invalid_request", f"the JSON schema cannot be used: {_cause(matcher)}")
         return matcher
 
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self) -> _Vocabulary:
         with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = _load_vocabulary(self._model)
-            return self._tokenizer
+            if self._loaded is None:
+                self._loaded = _load_vocabulary(self._model)
+            return self._loaded
 
 
-def _load_vocabulary(model: Model) -> LLTokenizer:
-    tokenizer = Tokenizer.from_file(str(model.path / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    size = max(model.vocab_size, tokenizer.get_vocab_size())
+def _load_vocabulary(model: Model) -> _Vocabulary:
+    source = Tokenizer.from_file(str(model.path / "tokenizer.json"))
+    source.no_padding()
+    source.no_truncation()
+    size = max(model.vocab_size, source.get_vocab_size())
+    ends = {token for token in model.eos_token_ids if token < size}
     try:
-        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(model.eos_token_ids) or None)
+        tokenizer = LLTokenizer(source.to_str(), n_vocab=size, eos_token=min(ends, default=None))
     except ValueError as error:
         raise RequestError(
             "invalid_request", f"this model's tokenizer does not support `response_format`: {error}"
         ) from error
+    blanks = {token: len(text) for token in range(size) if (text := tokenizer.decode_bytes([token])).isspace()}
+    return _Vocabulary(tokenizer, frozenset(ends - {tokenizer.eos_token}), blanks, tokenizer.tokenize_str("\n")[-1])
 
 
 def _cause(matcher: LLMatcher) -> str:
+    # The later lines quote the output so far.
     cause = matcher.get_error().partition("\n")[0]
     return "no document fits it" if cause.startswith("NoExtension") else cause
