@@ -45,6 +45,12 @@ def choose_engine(name: str | None) -> str:
 
 def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
+    from segue_worker.engines.json_check import JsonChecked
+
+    return JsonChecked(_bare_engine(name, model, options), model)
+
+
+def _bare_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     if name == "tensorrt-llm":
         from segue_worker.engines.tensorrt.engine import TensorRtEngine
 
