@@ -9,6 +9,7 @@ from segue_worker.engines.base import Sampling
 from tests.engines.harness import Driver, prompt_of
 
 PROMPT = prompt_of(70)
+HYBRID = {"config.json": {"hybrid_override_pattern": "M*M*"}}
 
 
 @dataclass

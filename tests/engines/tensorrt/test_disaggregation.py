@@ -48,12 +48,8 @@ async def transferring(decoder: Rig) -> Any:
     return decoder.executor.active[0]
 
 
-@pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc29"])
 @pytest.mark.parametrize("made", [0, 4])
-async def test_the_repeated_first_token_is_removed(
-    start: StartRig, monkeypatch: pytest.MonkeyPatch, release: str, made: int
-) -> None:
-    monkeypatch.setenv("STANDIN_VERSION", release)
+async def test_the_repeated_first_token_is_removed(start: StartRig, made: int) -> None:
     prefiller, decoder = await start(role="prefill"), await start(role="decode")
     hand_off = await prefill(prefiller, made)
     await hand_off.finish(decoder)
@@ -61,13 +57,20 @@ async def test_the_repeated_first_token_is_removed(
     assert decoder.executor.received[0].prompt == prefiller.executor.received[-1].prompt
 
 
-async def test_the_decoder_does_not_replay_the_prefillers_draw(start: StartRig) -> None:
+@pytest.mark.parametrize("made", [0, 4])
+async def test_a_seed_gives_the_same_tokens_across_roles(start: StartRig, rig: Rig, made: int) -> None:
     prefiller, decoder = await start(role="prefill"), await start(role="decode")
-    sampling = Sampling(12, seed=3)
-    job = prefiller.driver.submit(PROMPT, sampling, prefill_only=True)
-    hand_off = HandOff(await prefiller.driver.collect(job), LocalKv(prefiller.engine, job.ticket))
-    await decoder.driver.collect(hand_off.submit(decoder, sampling))
-    assert decoder.executor.received[0].params.seed != prefiller.executor.received[0].params.seed
+    sampling = Sampling(30, seed=3)
+    whole = await rig.driver.generate(PROMPT, sampling)
+    job = prefiller.driver.submit(PROMPT, sampling, prefix=whole[:made], prefill_only=True)
+    assert (await prefiller.driver.collect(job), job.ticket) == ([whole[made]], None)
+    assert await decoder.driver.generate(PROMPT, sampling, prefix=whole[: made + 1]) == whole[made + 1 :]
+
+
+async def test_a_replay_passes_up_a_cache_that_is_offered(start: StartRig) -> None:
+    hand_off, decoder = await prefill(await start(role="prefill")), await start(role="decode")
+    await decoder.driver.collect(hand_off.submit(decoder, Sampling(12, seed=3)))
+    assert (kinds(decoder), hand_off.kv.closes) == ([None], [False])
 
 
 async def test_a_cache_crosses_processes(start: StartRig, weightless_model: Model) -> None:
@@ -81,7 +84,7 @@ async def main():
     model = load_model({str(weightless_model.path)!r}, weights=False)
     async with running(create_engine("tensorrt-llm", model, EngineOptions(role="prefill"))) as driver:
         job = driver.submit({PROMPT}, greedy(12), prefill_only=True)
-        print(*await driver.collect(job), job.ticket.hex(), "torch" in sys.modules, flush=True)
+        print(*await driver.collect(job), job.ticket.hex(), flush=True)
         sys.stdin.read()
 asyncio.run(main())
 """
@@ -91,13 +94,13 @@ asyncio.run(main())
         sys.executable, "-c", script, stdin=pipe, stdout=pipe, cwd=STANDIN.parents[1]
     )
     try:
-        token, ticket, imported_torch = (await child.stdout.readline()).decode().split()
+        token, ticket = (await child.stdout.readline()).decode().split()
         kv = LocalKv(decoder.engine, bytes.fromhex(ticket))
         kv.read = lambda offset: asyncio.sleep(0, b"")
         await HandOff([int(token)], kv).finish(decoder)
     finally:
         await child.communicate(b"")
-    assert (kinds(decoder), imported_torch) == (["generation_only"], "False")
+    assert kinds(decoder) == ["generation_only"]
 
 
 @pytest.mark.parametrize(("role", "yaml"), [("both", None), ("prefill", "cache_transceiver_config: {backend: null}")])
@@ -108,14 +111,6 @@ async def test_without_a_transceiver_nothing_is_disaggregated(start: StartRig, r
     assert (await rig.driver.collect(job), job.ticket) == (hand_off.prefix, None)
     await hand_off.finish(rig)
     assert (kinds(rig), hand_off.kv.closes) == ([None, None], [False])
-
-
-async def test_1_2_offers_no_cache_with_the_overlap_scheduler_on(
-    start: StartRig, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    monkeypatch.setenv("STANDIN_VERSION", "1.2.1")
-    rig = await start("disable_overlap_scheduler: false", role="prefill")
-    assert (await rig.sent(SAMPLING, prefill_only=True)).kind is None
 
 
 async def test_a_first_token_that_ends_the_request_leaves_no_ticket(start: StartRig) -> None:

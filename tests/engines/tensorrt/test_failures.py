@@ -1,6 +1,7 @@
 """A failed request, a dead engine and an abort are three different things."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -24,6 +25,30 @@ async def test_a_prompt_refused_at_the_call_ends_only_its_job(start: StartRig) -
     rig = await start("enable_chunked_prefill: false\nmax_num_tokens: 80")
     assert "max_num_tokens" in (await rig.error_of(greedy(1), prompt_of(81))).message
     assert len(await rig.driver.generate(PROMPT, greedy(1))) == 1
+
+
+@pytest.mark.parametrize("kind", [TypeError, NotImplementedError, ValueError])
+async def test_whatever_a_healthy_engine_raises_at_the_call_ends_only_that_job(rig: Rig, kind: type) -> None:
+    rig.executor.refusals.append(kind("not like this"))
+    assert "not like this" in (await rig.error_of(greedy(1))).message
+    assert len(await rig.driver.generate(PROMPT, greedy(1))) == 1
+
+
+async def test_a_full_command_queue_is_waited_for_but_not_for_ever(rig: Rig) -> None:
+    full = sys.modules["tensorrt_llm.executor.utils"].EngineUnavailableError("the queue is full")
+    rig.executor.refusals += [full] * (runner.BUSY_TRIES + 3)
+    assert "the queue is full" in (await rig.error_of(greedy(1))).message
+    assert len(await rig.driver.generate(PROMPT, greedy(1))) == 1
+
+
+async def test_a_job_sent_to_a_dead_engine_is_not_failed(start: StartRig, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(runner, "POLL_S", 3600)
+    rig = await start()
+    rig.executor.die(RuntimeError("killed"))
+    job = rig.driver.submit(PROMPT, ENDLESS)
+    with pytest.raises(runner.EngineUnhealthy):
+        await rig.driver.collect(job)
+    assert not job.done
 
 
 async def test_a_dead_engine_is_fatal_and_fails_no_job(rig: Rig) -> None:
@@ -87,6 +112,7 @@ async def test_a_library_that_blocks_holds_up_neither_abort_nor_exit(rig: Rig) -
 async def test_a_long_prefill_counts_as_progress(start: StartRig) -> None:
     rig = await start("max_num_tokens: 1\nkv_cache_config: {max_tokens: 160000}")
     job = rig.driver.submit(prompt_of(80_000), greedy(1))
-    await rig.driver.until(lambda: rig.engine.stats().progress > 0)
+    await rig.driver.until(lambda: rig.engine.stats().kv_usage == 0.5)
+    before = rig.engine.stats().progress
+    await rig.driver.until(lambda: rig.engine.stats().progress > before)
     assert not rig.driver.output[job]
-    assert rig.engine.stats().kv_usage == 0.5

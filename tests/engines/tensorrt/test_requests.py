@@ -1,5 +1,6 @@
 """How jobs reach TensorRT-LLM, and which never do."""
 
+import itertools
 import json
 from typing import Any
 
@@ -31,6 +32,28 @@ async def test_a_higher_priority_leaves_the_queue_first(start: StartRig) -> None
     assert rig.driver.ended == [high, normal, low]
 
 
+async def test_priority_and_the_canary_go_first_when_the_kv_cache_is_full(start: StartRig) -> None:
+    rig = await start("kv_cache_config: {max_tokens: 99968}")
+    large = greedy(90_000)
+    blocker = rig.driver.submit(PROMPT, large)
+    await rig.driver.until(lambda: rig.driver.output[blocker])
+    low, normal, high = (rig.driver.submit(PROMPT, large, priority=priority) for priority in (-1, 0, 1))
+    assert len(await rig.driver.generate(PROMPT, greedy(1), canary=True)) == 1
+    for ending, following in itertools.pairwise([blocker, high, normal, low]):
+        assert not rig.driver.output[following]
+        rig.engine.abort(ending)
+        await rig.driver.until(lambda job=following: rig.driver.output[job])
+
+
+async def test_the_canary_does_not_restart_a_long_prefill(start: StartRig) -> None:
+    rig = await start("max_num_tokens: 40\nkv_cache_config: {max_tokens: 20032}")
+    job = rig.driver.submit(prompt_of(20_000), greedy(1))
+    await rig.driver.until(lambda: rig.executor.active and rig.executor.active[0].computed)
+    await rig.driver.generate(PROMPT, greedy(1), canary=True)
+    await rig.driver.collect(job)
+    assert len(rig.executor.received) == 2
+
+
 async def test_each_canary_has_top_priority_and_its_own_salt(rig: Rig) -> None:
     canaries = [await rig.sent(greedy(1), canary=True, priority=-5) for _ in range(2)]
     assert [canary.priority for canary in canaries] == [1.0, 1.0]
@@ -53,8 +76,8 @@ async def test_every_sampling_field_reaches_the_engine(rig: Rig) -> None:
 
 
 async def test_values_that_the_engine_rejects_are_translated(rig: Rig) -> None:
-    assert follows_formula(PROMPT, await rig.driver.generate(PROMPT, Sampling(9, top_p=0)), greedy=True)
-    assert (await rig.sent(Sampling(1, top_k=2**40))).params.top_k is None
+    assert follows_formula(PROMPT, await rig.driver.generate(PROMPT, Sampling(9, temperature=1e-40)), greedy=True)
+    assert (await rig.sent(Sampling(1, top_k=50_000))).params.top_k == 0
 
 
 async def test_a_resume_shifts_the_budgets_but_not_the_prompt_length(rig: Rig) -> None:
@@ -64,14 +87,15 @@ async def test_a_resume_shifts_the_budgets_but_not_the_prompt_length(rig: Rig) -
     assert (sent.params.max_tokens, sent.params.min_tokens, sent.params.prompt_ignore_length) == (6, 3, 70)
 
 
-async def test_a_resume_never_replays_early_draws(rig: Rig) -> None:
+async def test_a_resume_without_a_replay_never_repeats_early_draws(start: StartRig) -> None:
+    rig = await start("speculative_config: {decoding_type: MTP}")
     seeded, unseeded = Sampling(9, seed=1), Sampling(9)
     seeds = [(await rig.sent(seeded, prefix=prompt_of(made))).params.seed for made in (0, 1, 2)]
     seeds += [(await rig.sent(unseeded, prefix=prompt_of(1))).params.seed for _ in range(2)]
     assert len({None, *seeds}) == 6
 
 
-async def test_only_seeded_sampling_and_grammars_resume_inexactly(rig: Rig) -> None:
+async def test_only_seeded_sampling_and_grammars_would_rather_not_move(rig: Rig) -> None:
     exact = [Sampling(1), greedy(1, seed=1), Sampling(1, top_k=1, seed=1), Sampling(1, presence_penalty=1)]
     assert all(map(rig.engine.resumes_exactly, exact))
     assert not any(map(rig.engine.resumes_exactly, [Sampling(1, seed=0), greedy(1, json_schema=SCHEMA)]))
@@ -119,7 +143,7 @@ async def test_a_grammar_gives_one_document(rig: Rig, weightless_model: Model, s
 @pytest.mark.parametrize(
     ("yaml", "fields", "prefix", "code"),
     [
-        (None, {}, [300], "not_resumable"),
+        ("speculative_config: {decoding_type: MTP}", {}, [107], "not_resumable"),
         (None, {"min_tokens": 1}, [], "invalid_request"),
         ("guided_decoding_backend: null", {}, [], "invalid_request"),
         ("skip_tokenizer_init: true", {}, [], "invalid_request"),
@@ -147,12 +171,33 @@ async def test_a_job_beyond_the_engines_context_is_refused_with_both_lengths(sta
     assert "81 tokens" in error.message and "80 of the model's 100000" in error.message
 
 
-async def test_1_2_refuses_by_name_what_it_would_ignore(start: StartRig, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("STANDIN_VERSION", "1.2.1")
-    rig = await start()
-    ignored = ["presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "seed", "min_tokens"]
-    for name, value in zip(ignored, [0.5, 0.5, 1.5, 0.5, 0, 1], strict=True):
-        error = await rig.error_of(Sampling(3, **{name: value}))
-        assert str(error) == f"invalid_request: TensorRT-LLM 1.2.1 does not support `{name}`"
-    assert "`priority`" in (await rig.error_of(Sampling(3), priority=1)).message
-    assert len(await rig.driver.generate(PROMPT, greedy(3, seed=1), canary=True, priority=9)) == 3
+async def test_neutral_values_are_not_replaced_by_the_models(start: StartRig) -> None:
+    theirs = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.1}
+    rig = await start("generation_config: auto", {"generation_config.json": theirs})
+    params = (await rig.sent(Sampling(1))).params
+    assert [getattr(params, name) for name in theirs] == [1, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused"),
+    [
+        ("decoding_type: MTP", {"min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty"}),
+        ("decoding_type: MTP, enable_penalty: true, advanced_sampling_mode: no_topk", {"min_tokens", "min_p"}),
+        ("decoding_type: NGram", set()),
+    ],
+)
+async def test_what_speculation_rejects_is_refused_by_name(start: StartRig, settings: str, refused: set[str]) -> None:
+    rig = await start(f"speculative_config: {{{settings}}}")
+    used = {"min_tokens": 1, "min_p": 0.5, "presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2}
+    for name, value in used.items():
+        sampling = Sampling(3, stop_token_ids=frozenset({2}), **{name: value})
+        if name in refused:
+            error = await rig.error_of(sampling)
+            assert error.code == "invalid_request" and f"`{name}`" in error.message
+        else:
+            assert len(await rig.driver.generate(PROMPT, sampling)) == 3
+
+
+async def test_a_model_cannot_pad_a_document(rig: Rig, weightless_model: Model) -> None:
+    tokens = await rig.driver.generate([14, *PROMPT], greedy(50, json_schema=SCHEMA))
+    assert Tokenizer.from_file(str(weightless_model.path / "tokenizer.json")).decode(tokens) == '{"n":1}'

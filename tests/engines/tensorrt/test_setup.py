@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from segue_schemas.errors import SetupError
-from tests.engines.tensorrt.rig import StartRig
+from tests.engines.tensorrt.rig import HYBRID, StartRig
 
 
 async def test_the_defaults_need_no_warning(start: StartRig, caplog: pytest.LogCaptureFixture) -> None:
@@ -15,12 +15,31 @@ async def test_the_defaults_need_no_warning(start: StartRig, caplog: pytest.LogC
     assert not caplog.records
 
 
+async def test_the_engine_is_sized_for_the_worker(start: StartRig) -> None:
+    args = (await start(max_concurrency=8)).llm.args
+    assert (args.max_batch_size, args.max_seq_len) == (9, 100_000)
+
+
+async def test_a_model_that_turns_block_reuse_off_is_warned_of(
+    start: StartRig, caplog: pytest.LogCaptureFixture
+) -> None:
+    await start(files=HYBRID)
+    (message,) = caplog.messages
+    assert "pauses for a whole prefill" in message
+
+
+async def test_a_child_that_cannot_start_is_a_setup_error(start: StartRig, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("STANDIN_START_ERROR", "CUDA out of memory")
+    with pytest.raises(SetupError, match=r"cannot start.*CUDA out of memory"):
+        await start()
+
+
 @pytest.mark.parametrize("asked", [False, True])
 async def test_telemetry_is_off_unless_asked_for(start: StartRig, asked: bool) -> None:
     assert (await start(engine_telemetry=asked)).llm.reports_usage == asked
 
 
-@pytest.mark.parametrize("release", ["1.1.0", "1.3.0rc25", "unknown"])
+@pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc25", "unknown"])
 async def test_other_releases_are_refused(start: StartRig, monkeypatch: pytest.MonkeyPatch, release: str) -> None:
     monkeypatch.setenv("STANDIN_VERSION", release)
     with pytest.raises(SetupError, match=f"{release} is not supported: install"):
@@ -47,6 +66,9 @@ async def test_the_file_keeps_the_defaults_that_it_does_not_name(start: StartRig
     [
         ("scheduler_config: {waiting_queue_policy: fcfs}", "ignores priority"),
         ("scheduler_config: {capacity_scheduler_policy: MAX_UTILIZATION}", "not GUARANTEED_NO_EVICT"),
+        ("kv_cache_config: {use_kv_cache_manager_v2: auto}", "may evict"),
+        ("generation_config: auto", "--generation-config"),
+        ("speculative_config: {decoding_type: MTP}", "cannot be replayed"),
         ("enable_chunked_prefill: 'false'", "`enable_chunked_prefill` is False"),
         ("kv_cache_config: {enable_block_reuse: no}", "enable_block_reuse` is False"),
         ("enable_iter_perf_stats: false", "KV usage is unknown"),

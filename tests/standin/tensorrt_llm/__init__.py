@@ -6,13 +6,16 @@ STANDIN_VERSION       the release to act as (default 1.3.0rc29)
 STANDIN_STEP_MS       the time of one step (default 1)
 STANDIN_TRANSFER_MS   the time of one KV transfer (default 0)
 STANDIN_SHUTDOWN_MS   how long `shutdown` blocks (default 20)
+STANDIN_START_ERROR   what the child process fails with as it starts
 
 After three tokens, a context that starts with 11 fails its request, and one with 12 kills the engine.
+Under a grammar, one that starts with 14 pads with whitespace wherever it may.
 """
+
+import os
 
 from tensorrt_llm.llmapi import LLM
 from tensorrt_llm.sampling_params import SamplingParams
-from tensorrt_llm.version import release
 
 __all__ = ["LLM", "SamplingParams"]
 
@@ -20,5 +23,5 @@ __all__ = ["LLM", "SamplingParams"]
 def __getattr__(name):
     # Read at each use, so that one process can test several releases.
     if name == "__version__":
-        return release()
+        return os.environ.get("STANDIN_VERSION", "1.3.0rc29")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,5 @@
 from dataclasses import dataclass
 
-from tensorrt_llm.version import is_1_2
-
 
 @dataclass(slots=True, kw_only=True)
 class DisaggregatedParams:
@@ -19,6 +17,3 @@ class DisaggregatedParams:
     def __post_init__(self):
         if self.request_type not in (None, "context_only", "generation_only", "context_and_generation"):
             raise ValueError(f"Unknown request type: {self.request_type}")
-        for name in ("disagg_request_id", "ctx_dp_rank", "ctx_info_endpoint", "schedule_style", "ctx_usage"):
-            if is_1_2() and getattr(self, name) is not None:
-                raise TypeError(f"unexpected keyword argument {name!r}")

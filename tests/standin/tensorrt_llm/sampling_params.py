@@ -1,5 +1,10 @@
+import ctypes
 from dataclasses import dataclass
 from typing import Any
+
+
+def float32(value):
+    return ctypes.c_float(value).value
 
 
 @dataclass(slots=True, kw_only=True)
@@ -44,9 +49,9 @@ class SamplingParams:
         faults = {
             "max_tokens": self.max_tokens is not None and self.max_tokens <= 0,
             "min_tokens": (self.min_tokens or 0) < 0,
-            "top_p": self.top_p == 0,
+            "top_p": self.top_p is not None and float32(self.top_p) == 0,
             "top_k": (self.top_k or 0) >= 2**31,
-            "seed": not 0 <= (self.seed or 0) < 2**63,
+            "seed": not 0 <= (self.seed or 0) < 2**64,
             "repetition_penalty": self.repetition_penalty is not None and self.repetition_penalty <= 0,
             "prompt_ignore_length": (self.prompt_ignore_length or 0) < 0,
         }

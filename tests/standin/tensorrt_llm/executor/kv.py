@@ -8,7 +8,6 @@ import time
 
 from tensorrt_llm.disaggregated_params import DisaggregatedParams
 from tensorrt_llm.executor.model import fold
-from tensorrt_llm.version import is_1_2
 
 _ids = itertools.count(1)
 _pinned = {}
@@ -16,9 +15,13 @@ _pinned = {}
 
 
 class KvCache:
-    def __init__(self, args):
+    def __init__(self, args, model):
         self._config = args.kv_cache_config
         self._blocks = set()
+        # The child process settles both, and the caller's `args` do not change.
+        self._reuses = self._config.enable_block_reuse and not model.hybrid
+        policy = args.scheduler_config.capacity_scheduler_policy.value
+        self.evicts = policy == "MAX_UTILIZATION" or self._config.use_kv_cache_manager_v2 is not False
         timeout_ms = args.cache_transceiver_config and args.cache_transceiver_config.kv_transfer_timeout_ms
         self.timeout_s = timeout_ms / 1000 if timeout_ms else math.inf
         self.max_blocks = (self._config.max_tokens or 1 << 20) // self._config.tokens_per_block
@@ -31,7 +34,7 @@ class KvCache:
         return len(list(hits)) * self._config.tokens_per_block
 
     def store(self, request):
-        if self._config.enable_block_reuse:
+        if self._reuses:
             self._blocks.update(self._hashes(request, request.prompt + request.output[:-1]))
 
     def _hashes(self, request, tokens):
@@ -50,7 +53,7 @@ class KvCache:
             ctx_request_id=cache_id,
             opaque_state=b"\xff" + json.dumps(state).encode(),
             disagg_request_id=request.disaggregated.disagg_request_id,
-            ctx_dp_rank=None if is_1_2() else 0,
+            ctx_dp_rank=0,
         )
 
     def fetch(self, request):

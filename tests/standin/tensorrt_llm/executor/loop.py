@@ -9,7 +9,6 @@ from tensorrt_llm.executor import EngineDeadError
 from tensorrt_llm.executor.kv import KvCache
 from tensorrt_llm.executor.result import Response
 from tensorrt_llm.executor.utils import RequestError
-from tensorrt_llm.version import is_1_2
 
 _FAULT_REQUEST, _FAULT_FATAL = 11, 12
 _TOKENS_BEFORE_FAULT = 3
@@ -26,8 +25,10 @@ class Executor:
         self.received = deque(maxlen=1000)
         self.waiting, self.active = [], []
         self.fatal_error = None
+        self.refusals = []
+        """What the next calls of `generate_async` raise."""
         self.transfer_s = _seconds("STANDIN_TRANSFER_MS", 0)
-        self.kv = KvCache(args)
+        self.kv = KvCache(args, model)
         self._args, self._model = args, model
         self._step_s = _seconds("STANDIN_STEP_MS", 1)
         self._stats = deque(maxlen=1000)
@@ -38,6 +39,8 @@ class Executor:
         self._thread.start()
 
     def submit(self, request):
+        if self.refusals:
+            raise self.refusals.pop(0)
         with self._changed:
             self.received.append(request)
             self.waiting.append(request)
@@ -71,8 +74,7 @@ class Executor:
     def die(self, error):
         with self._changed:
             self.fatal_error = error
-            # On 1.2 the streams of a dead engine hang.
-            for request in () if is_1_2() else self.waiting + self.active:
+            for request in self.waiting + self.active:
                 request.result.put(EngineDeadError(error))
 
     def _run(self):
@@ -94,6 +96,7 @@ class Executor:
             self.active.append(self.waiting.pop(0))
             self._admit(self.active[-1])
         self._prefilled = 0
+        self._schedule()
         for request in list(self.active):
             self._advance(request)
         if self._args.enable_iter_perf_stats:
@@ -101,12 +104,20 @@ class Executor:
             blocks = {"maxNumBlocks": self.kv.max_blocks, "usedNumBlocks": min(used, self.kv.max_blocks)}
             self._stats.append({"kvCacheStats": blocks, "inflightBatchingStats": {"numCtxTokens": self._prefilled}})
 
+    def _schedule(self):
+        """Gives out KV blocks in the order of arrival. Priority has no say here."""
+        free = self.kv.max_blocks
+        for request in self.active:
+            reserved = len(request.output) + 1 if self.kv.evicts else request.params.max_tokens
+            free -= self.kv.blocks_for(len(request.prompt) + reserved)
+            if request.scheduled and free < 0:
+                self._model.start_grammar(request)  # Evicted. Its recompute takes its output for a prompt.
+            request.scheduled = free >= 0
+
     def _admit(self, request):
         transceiver = self._args.cache_transceiver_config
         if request.kind in ("context_only", "generation_only") and not (transceiver and transceiver.backend):
             raise AssertionError("kv_cache_transceiver is disabled")
-        if request.kind == "context_only" and is_1_2() and not self._args.disable_overlap_scheduler:
-            raise ValueError("Context only requests are not supported when overlap is enabled")
         if fault := self._fault_of(request):
             self._fail(request, fault)
             return
@@ -121,11 +132,14 @@ class Executor:
             return "the prompt is longer than max_seq_len"
         if not all(0 <= token < self._model.vocab_size for token in request.prompt):
             return "Token ID out of range"
-        return request.params._native_fault()
+        speculation = self._args.speculative_config
+        return request.params._native_fault() or (speculation and speculation.fault_of(request.params))
 
     def _advance(self, request):
         if request.cancelled:
             self._respond(request, "cancelled")
+        elif not request.scheduled:
+            return
         elif request.transfer_started is not None:
             self._transfer(request)
         elif request.computed < len(request.prompt):
@@ -135,6 +149,8 @@ class Executor:
             if request.computed == len(request.prompt):
                 self.kv.store(request)
                 self._emit(request, self._model.draw(request))
+            else:
+                self._model.process_logits(request)  # Every chunk gets a call, though only the last is drawn from.
         elif len(request.output) < _TOKENS_BEFORE_FAULT or request.prompt[0] not in (
             _FAULT_REQUEST,
             _FAULT_FATAL,
@@ -169,7 +185,7 @@ class Executor:
             return "stop"
         if len(request.output) >= min(params.max_tokens or room, room):
             return "length"
-        if token in (params.stop_token_ids or ()) and (is_1_2() or not params.ignore_eos):
+        if token in (params.stop_token_ids or ()) and not params.ignore_eos:
             return "stop"
         return None
 

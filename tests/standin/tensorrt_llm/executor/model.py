@@ -1,22 +1,34 @@
 """Which token comes next."""
 
+import itertools
 import json
+import math
 import random
+import string
 from functools import cached_property
 from pathlib import Path
 
-from tensorrt_llm.version import is_1_2
+from tensorrt_llm.sampling_params import float32
 
 _FORMULA_VOCAB = 256 + 30000
 _CHOICES = 4
-_CLOSING_FIRST = '"}],:{[1tn'
-"""Under a grammar, the first of these that is allowed is drawn, so that documents end soon."""
+_CLOSING_FIRST = '"}],:{[1'
+"""Under a grammar, the first of these that is allowed is drawn, so that documents end soon. Then, a letter."""
+_PADDING_PROMPT = 14
+_LARGEST_LOGIT = 30.0
 
 
 def fold(tokens, state=0):
     for token in tokens:
         state = (state * 1000003 + token + 1) % 2147483647
     return state
+
+
+def _overflows(logit, params):
+    """Whether penalty and temperature take a logit beyond float32. Nothing in the library clamps them."""
+    for divisor in (params.repetition_penalty or 1, 1 if params._greedy_decoding else params.temperature or 1):
+        logit = float32(logit / float32(divisor)) if float32(divisor) else math.inf
+    return math.isinf(logit)
 
 
 class FormulaModel:
@@ -28,14 +40,22 @@ class FormulaModel:
         self.eos_token_ids = eos if isinstance(eos, list) else [eos]
         self.vocab_size = config["vocab_size"]
         self.max_seq_len = args.max_seq_len or config["max_position_embeddings"]
+        self.hybrid = "hybrid_override_pattern" in config
+        defaults = self._folder / "generation_config.json"
+        self.generation_config = json.loads(defaults.read_text()) if defaults.exists() else {}
         self._shared_random = random.Random(42)
 
     def begin(self, request):
         """Seeds and grammars start afresh, whatever the prompt holds."""
         params = request.params
         request.state = fold(request.prompt)
-        unseeded = params.seed is None or is_1_2()
-        request.random = self._shared_random if unseeded else random.Random(params.seed)
+        if (params.seed or 0) >= 2**63:
+            raise OverflowError("the seed does not fit a signed tensor")
+        request.random = self._shared_random if params.seed is None else random.Random(params.seed)
+        self.start_grammar(request)
+
+    def start_grammar(self, request):
+        params = request.params
         if params.guided_decoding and self._args.guided_decoding_backend:
             from llguidance import LLMatcher
 
@@ -50,32 +70,42 @@ class FormulaModel:
         if request.matcher:
             request.matcher.consume_token(token)
 
-    def draw(self, request):
-        allowed = self._allowed(request)
-        return next(token for token in self._candidates(request) if allowed(token))
-
-    def _candidates(self, request):
-        if request.matcher:
-            mask = request.matcher.compute_logit_bias()
-            closing = [self._tokenizer.tokenize_str(text)[-1] for text in _CLOSING_FIRST]
-            order = (self._tokenizer.eos_token, *closing, *range(len(mask)))
-            return (token for token in order if mask[token])
-        first = 0 if request.params._greedy_decoding else request.random.randrange(_CHOICES)
-        return (256 + (request.state + 7919 * ((first + n) % _CHOICES)) % 30000 for n in range(_CHOICES))
-
-    def _allowed(self, request):
-        params = request.params
-        length = len(request.output) + (len(request.prompt) if is_1_2() else 0)
-        banned = params.end_id if length < (params.min_tokens or 0) else None
-        if params.logits_processor is None:
-            return lambda token: token != banned
+    def process_logits(self, request):
+        """The logits that a request's processors leave, all 0 to begin with. None without a processor."""
+        processors = request.params.logits_processor
+        if not processors:
+            return None
         import torch
 
         logits = torch.zeros(1, 1, max(self.vocab_size, _FORMULA_VOCAB))
         # With the overlap scheduler, the latest token is still on the GPU.
         seen = request.output if self._args.disable_overlap_scheduler else request.output[:-1]
-        params.logits_processor(id(request), logits, [request.prompt + seen], None, None)
-        return lambda token: token != banned and logits[0, 0, token].isfinite()
+        for process in processors if isinstance(processors, list) else [processors]:
+            process(id(request), logits, [request.prompt + seen], None, None)
+        return logits[0, 0].numpy()
+
+    def draw(self, request):
+        """In the real order: processors, the grammar's mask, bans, then one random number whatever is left."""
+        params, logits = request.params, self.process_logits(request)
+        mask = request.matcher.compute_logit_bias() if request.matcher else None
+        banned = params.end_id if len(request.output) < (params.min_tokens or 0) else None
+        choice = 0 if params._greedy_decoding else request.random.randrange(_CHOICES)
+        top = 0.0 if logits is None else float(logits.max())
+        favoured = [int(logits.argmax())] if top > 0 else []
+        if not _overflows(max(top, _LARGEST_LOGIT), params):
+            for token in itertools.chain(favoured, self._candidates(request, choice)):
+                if token != banned and (mask is None or mask[token]) and (logits is None or logits[token] > -math.inf):
+                    return token
+        raise RuntimeError("CUDA error: device-side assert triggered by NaN in the sampler")
+
+    def _candidates(self, request, choice):
+        if not request.matcher:
+            return (256 + (request.state + 7919 * ((choice + n) % _CHOICES)) % 30000 for n in range(_CHOICES))
+        turn = (request.state + choice) % 26
+        letters = string.ascii_lowercase[turn:] + string.ascii_lowercase[:turn]
+        padding = " " * (request.prompt[0] == _PADDING_PROMPT)
+        liked = (self._tokenizer.tokenize_str(text)[-1] for text in padding + _CLOSING_FIRST + letters)
+        return itertools.chain([self._tokenizer.eos_token], liked, range(self._tokenizer.vocab_size))
 
     @cached_property
     def _tokenizer(self):

@@ -29,6 +29,7 @@ class Request:
     aborts: int = 0
     aborts_in_transfer: int = 0
     cancelled: bool = False
+    scheduled: bool = False
 
     @property
     def kind(self):

@@ -1,4 +1,5 @@
 import asyncio
+import queue
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,16 +32,26 @@ class RequestOutput:
         self.cached_tokens = 0
         self._executor = executor
         self._params = sampling_params
-        self._loop = asyncio.get_running_loop()
-        self._queue = asyncio.Queue()
+        try:
+            self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue()
+        except RuntimeError:
+            self._loop, self._queue = None, queue.SimpleQueue()
 
     def put(self, response: Response | Exception | Callable[[], None]):
         """A callable is run by the reader, as the real `shutdown` is when a background error arrives."""
+        if self._loop is None:
+            self._queue.put(response)
+            return
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._queue.put_nowait, response)
 
     def abort(self):
         self._executor.abort_request(self)
+
+    def result(self):
+        while not self.finished:
+            self._apply(self._queue.get())
+        return self
 
     def __aiter__(self):
         return self
@@ -51,12 +62,12 @@ class RequestOutput:
             raise StopAsyncIteration
         while callable(response := await self._queue.get()):
             response()
-        if isinstance(response, Exception):
-            raise response
         self._apply(response)
         return self
 
     def _apply(self, response):
+        if isinstance(response, Exception):
+            raise response
         output = self.outputs[0]
         output.token_ids.extend(response.tokens)
         output.finish_reason = response.finish_reason

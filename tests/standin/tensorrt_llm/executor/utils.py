@@ -1,2 +1,6 @@
 class RequestError(RuntimeError):
     pass
+
+
+class EngineUnavailableError(RuntimeError):
+    pass

@@ -11,9 +11,8 @@ from tensorrt_llm.executor.result import RequestOutput
 from tensorrt_llm.executor.utils import RequestError
 from tensorrt_llm.llmapi.llm_args import parse_arguments
 from tensorrt_llm.sampling_params import SamplingParams
-from tensorrt_llm.version import is_1_2
 
-_UNSET = object()
+_FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class LLM:
@@ -22,7 +21,9 @@ class LLM:
 
     def __init__(self, model, **kwargs):
         self.args = parse_arguments({"model": model, **kwargs})
-        self.reports_usage = not is_1_2() and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1"
+        self.reports_usage = os.environ.get("TRTLLM_NO_USAGE_STATS") != "1"
+        if failure := os.environ.get("STANDIN_START_ERROR"):
+            raise RuntimeError("Executor worker returned error") from RuntimeError(failure)
         self._model = FormulaModel(self.args)
         self._executor = Executor(self.args, self._model)
         LLM.running.append(self)
@@ -35,17 +36,13 @@ class LLM:
         streaming=False,
         disaggregated_params=None,
         cache_salt=None,
-        priority=_UNSET,
+        priority=0.5,
     ):
-        if priority is _UNSET:
-            priority = 0.5
-        elif is_1_2():
-            raise TypeError("generate_async() got an unexpected keyword argument 'priority'")
         if not 0 <= priority <= 1:
             raise ValueError(f"priority must be in [0, 1], got {priority}")
         if self._executor is None:
             raise RuntimeError("LLM is shutting down")
-        if self._executor.fatal_error and not is_1_2():
+        if self._executor.fatal_error:
             raise EngineDeadError(self._executor.fatal_error)
         if not isinstance(inputs[0], int):
             raise TypeError("inputs must be token ids")
@@ -66,6 +63,9 @@ class LLM:
                 raise ValueError("tokenizer is required to reset end_id if it is None")
             params.end_id, *others = self._model.eos_token_ids
             params.stop_token_ids = [*(params.stop_token_ids or ()), *others]
+        for name in _FROM_GENERATION_CONFIG if self.args.generation_config == "auto" else ():
+            if getattr(params, name) is None:
+                setattr(params, name, self._model.generation_config.get(name))
         if kind == "context_only":
             params.max_tokens = 1
         return params
@@ -76,7 +76,7 @@ class LLM:
         return rows
 
     def _check_health(self):
-        return self._executor is not None and (is_1_2() or not self._executor.fatal_error)
+        return self._executor is not None and not self._executor.fatal_error
 
     def shutdown(self):
         if self._executor is not None:

@@ -1,9 +1,8 @@
 from enum import Enum
+from types import SimpleNamespace
 from typing import Literal
 
 import msgspec
-
-from tensorrt_llm.version import is_1_2
 
 
 class CapacitySchedulerPolicy(Enum):
@@ -26,6 +25,7 @@ class KvCacheConfig(_Strict):
     free_gpu_memory_fraction: float = 0.9
     tokens_per_block: int = 32
     max_tokens: int | None = None
+    use_kv_cache_manager_v2: bool | Literal["auto"] = "auto"
 
 
 class SchedulerConfig(_Strict):
@@ -36,7 +36,27 @@ class SchedulerConfig(_Strict):
 class CacheTransceiverConfig(_Strict):
     backend: Literal["DEFAULT", "UCX", "NIXL", "MOONCAKE", "MPI"] | None = None
     max_tokens_in_buffer: int | None = None
-    kv_transfer_timeout_ms: int | None = msgspec.field(default_factory=lambda: None if is_1_2() else 60000)
+    kv_transfer_timeout_ms: int | None = 60000
+
+
+class SpeculativeConfig(_Strict):
+    decoding_type: Literal["MTP", "NGram"]
+    enable_penalty: bool = False
+    advanced_sampling_mode: Literal["full", "no_topk", "no_topp", "no_topk_no_topp"] = "full"
+
+    @property
+    def spec_dec_mode(self):
+        return SimpleNamespace(use_one_engine=lambda: self.decoding_type == "MTP")
+
+    def fault_of(self, params):
+        penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
+        unsupported = (
+            params.min_tokens
+            or params.logits_processor
+            or (penalized and not self.enable_penalty)
+            or (params.min_p and self.advanced_sampling_mode != "full")
+        )
+        return "not supported with speculation" if unsupported and self.spec_dec_mode.use_one_engine() else None
 
 
 class LlmArgs(_Strict):
@@ -54,11 +74,11 @@ class LlmArgs(_Strict):
     stream_interval: int = 1
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
+    generation_config: Literal["trtllm", "auto"] = "trtllm"
+    speculative_config: SpeculativeConfig | None = None
 
 
 def parse_arguments(keywords):
-    if is_1_2() and "waiting_queue_policy" in keywords.get("scheduler_config", ()):
-        raise ValueError("scheduler_config.waiting_queue_policy: Extra inputs are not permitted")
     try:
         return msgspec.convert(keywords, LlmArgs, strict=False)
     except msgspec.ValidationError as error:

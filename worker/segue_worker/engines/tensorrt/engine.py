@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import time
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from segue_schemas.errors import RequestError, SetupError
@@ -12,6 +11,8 @@ from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.tensorrt import request
+from segue_worker.engines.tensorrt.attempt import Attempt
+from segue_worker.engines.tensorrt.backlog import Backlog
 from segue_worker.engines.tensorrt.runner import Runner, Stream, Update
 from segue_worker.engines.tensorrt.ticket import Handle, decode_ticket, encode_ticket
 from segue_worker.model import Model
@@ -25,14 +26,6 @@ _LEAST_KV_USAGE = 1e-6
 _THREAD_EXIT_S = 1.0
 
 
-@dataclass(slots=True)
-class _Attempt:
-    preparing: asyncio.Task[None] | None = None
-    stream: Stream | None = None
-    answered: bool = False
-    made: int = 0
-
-
 class TensorRtEngine:
     _library: "Library"
     _report: Report
@@ -44,12 +37,13 @@ class TensorRtEngine:
         self._grammars = Grammars(model)
         self._runner: Runner | None = None
         self._tasks = asyncio.TaskGroup()
-        self._attempts: dict[Job, _Attempt] = {}
+        self._attempts: dict[Job, Attempt] = {}
         self._jobs: dict[Stream, Job] = {}
         self._open_kv: dict[Job, KvSource] = {}
         self._transfers: dict[Stream, Job] = {}
         """Unlike `_jobs`, it keeps an aborted job until its transfer is over."""
         self._ticket_deadlines: dict[bytes, float] = {}
+        self._backlog = Backlog()
         self._stats = EngineStats()
         self._sampled_kv_usage = 0.0
 
@@ -60,7 +54,7 @@ class TensorRtEngine:
         try:
             from segue_worker.engines.tensorrt.library import Library
         except ImportError as error:
-            raise SetupError(f"TensorRT-LLM 1.2 or later cannot be imported: {error}") from error
+            raise SetupError(f"TensorRT-LLM cannot be imported: {error}") from error
         self._library = Library(self._model, self._options)
 
     def close(self) -> None:
@@ -110,10 +104,12 @@ class TensorRtEngine:
             # The job waits to be handed off with the others. Failing it would lose it.
             self._close_kv(job, used=False)
             return
-        attempt = self._attempts[job] = _Attempt()
+        attempt = self._attempts[job] = Attempt()
         if not job.canary:
             self._stats.context_tokens += len(job.prompt) + len(job.prefix)
-        if job.kv or job.sampling.json_schema is not None:
+        if request.can_replay(job, self._library.abilities, 0):
+            self._close_kv(job, used=False)
+        if job in self._open_kv or job.sampling.json_schema is not None:
             attempt.preparing = self._tasks.create_task(self._prepare(job), name="tensorrt-prepare")
         else:
             self._start(job, None)
@@ -147,12 +143,13 @@ class TensorRtEngine:
             self._end(job, error)
             self._report([job])
             return
-        self._start(job, await self._offered(job, job.kv) if job.kv else None)
+        kv = self._open_kv.get(job)
+        self._start(job, await self._offered(job, kv) if kv else None)
 
     async def _offered(self, job: Job, kv: KvSource) -> Handle | None:
         abilities = self._library.abilities
         handle = decode_ticket(kv.ticket, abilities.release, job.prompt, job.prefix)
-        if handle is None or not abilities.receives_kv:
+        if handle is None or not abilities.transfers_kv:
             log.warning("recomputing a KV cache that this engine cannot take")
             return None
         try:
@@ -164,8 +161,13 @@ class TensorRtEngine:
         return handle
 
     def _start(self, job: Job, handle: Handle | None) -> None:
-        stream = Stream(request.build(job, self._model, self._library.abilities, handle))
-        self._attempts[job].stream = stream
+        """Withdraws the job's earlier stream, if it has one."""
+        attempt = self._attempts[job]
+        if attempt.stream and self._runner:
+            del self._jobs[attempt.stream]
+            self._runner.abort(attempt.stream)
+        stream = Stream(request.build(job, self._model, self._library.abilities, handle, attempt.strays))
+        attempt.stream, attempt.echoed = stream, 0
         self._jobs[stream] = job
         if handle is None:
             self._close_kv(job, used=False)
@@ -183,6 +185,10 @@ class TensorRtEngine:
         self._stats.progress += prefill_steps
         if kv_usage is not None:
             self._sampled_kv_usage = kv_usage
+            # A transfer is never withdrawn, as an abort can wedge it.
+            waiting = [s for s, job in self._jobs.items() if not (self._attempts[job].answered or s.request.handle)]
+            for stream in self._backlog.in_the_way(waiting, prefilling=prefill_steps > 0):
+                self._start(self._jobs[stream], None)
 
     def _on_updates(self, updates: list[Update]) -> None:
         if self._fatal.done():
@@ -201,7 +207,6 @@ class TensorRtEngine:
             self._close_kv(fetcher, used=job is not None and update.failure is None)
             if job and update.failure is not None:
                 log.warning("recomputing a KV cache: %s", update.failure)
-                del self._jobs[update.stream]
                 self._start(job, None)
                 return None
         if job is None:
@@ -213,23 +218,36 @@ class TensorRtEngine:
         if not attempt.answered:
             attempt.answered = True
             self._count_prefill(job, update)
-        attempt.made += len(update.tokens)
-        job.tokens += update.tokens
+        if (tokens := attempt.after_echo(update)) is None:
+            self._retry_replay(job, attempt)
+            return job if job.done else None
+        attempt.made += len(tokens)
+        job.tokens += tokens
         if update.finish_reason:
             self._finish(job, attempt, update)
-        return job if update.tokens or job.done else None
+        return job if tokens or job.done else None
+
+    def _retry_replay(self, job: Job, attempt: Attempt) -> None:
+        attempt.strays += 1
+        if not request.can_replay(job, self._library.abilities, attempt.strays):
+            if job.sampling.json_schema is not None:
+                self.abort(job)
+                self._end(job, RequestError("not_resumable", "TensorRT-LLM could not replay the output so far"))
+                return
+            log.warning("a seeded request could not be replayed, so it goes on with fresh draws")
+        self._start(job, None)
 
     def _count_prefill(self, job: Job, update: Update) -> None:
         # The engine counts a transferred cache as cached.
         if not job.canary and update.stream.request.handle is None:
-            context = len(update.stream.request.context)
+            context = len(job.prompt) + len(job.prefix)
             cached = min(update.cached_tokens, context)
             self._stats.cached_tokens += cached
             self._stats.prefilled_tokens += context - cached
 
-    def _finish(self, job: Job, attempt: _Attempt, update: Update) -> None:
+    def _finish(self, job: Job, attempt: Attempt, update: Update) -> None:
         sampling, reason = job.sampling, update.finish_reason
-        last = update.tokens[-1] if update.tokens else None
+        last = update.tokens[-1] if update.tokens and attempt.made else None
         stopped = last in sampling.stop_token_ids
         budget = 1 if job.prefill_only else sampling.max_tokens - len(job.prefix)
         if reason == "stop" and not stopped and last in self._model.eos_token_ids:
@@ -255,7 +273,7 @@ class TensorRtEngine:
         self._forget(job)
         job.done, job.error = True, error
 
-    def _forget(self, job: Job) -> _Attempt | None:
+    def _forget(self, job: Job) -> Attempt | None:
         attempt = self._attempts.pop(job, None)
         if attempt and attempt.stream:
             del self._jobs[attempt.stream]

@@ -1,7 +1,7 @@
 """How a job is put to TensorRT-LLM, and which jobs are refused. No I/O.
 
 The engine knows nothing of resuming: it takes prompt and prefix as one prompt, so whatever counts from the
-first output token is shifted here.
+first output token is shifted here. A seed and a grammar cannot be shifted, so their prefix is replayed.
 """
 
 import hashlib
@@ -12,28 +12,17 @@ from typing import Any
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Job, Sampling
-from segue_worker.engines.grammar import MAX_WHITESPACE_CHARS
+from segue_worker.engines.tensorrt.abilities import Abilities
+from segue_worker.engines.tensorrt.replay import Replay
 from segue_worker.engines.tensorrt.stop_ban import StopBan
 from segue_worker.engines.tensorrt.ticket import Handle
 from segue_worker.model import Model
 
+REPLAY_TRIES = 4
+_UNSET = Sampling(1)
 _NO_END_ID = -1
 _SEED_BITS = 63
 """The engine takes an unsigned seed and stores it in a signed 64-bit tensor."""
-
-
-@dataclass(frozen=True)
-class Abilities:
-    """What the loaded engine can do, given its release and the user's options."""
-
-    release: str
-    legacy: bool
-    """TensorRT-LLM 1.2."""
-    context_length: int
-    grammars: bool
-    sends_kv: bool
-    receives_kv: bool
-    transfer_timeout_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +30,8 @@ class Request:
     """One call of `generate_async`. It shares nothing mutable with its job, so any thread may read it."""
 
     context: list[int]
+    echo: list[int]
+    """The prefix, if this is a replay: the output must begin with it."""
     sampling: dict[str, Any]
     """The keywords for `SamplingParams`."""
     json_schema: str | None
@@ -56,6 +47,7 @@ def engine_priority(priority: int) -> float:
 
 
 def resumes_exactly(sampling: Sampling) -> bool:
+    """Without a replay, which takes a step for each token and can fail."""
     return sampling.json_schema is None and (sampling.seed is None or _greedy(sampling))
 
 
@@ -70,27 +62,11 @@ def check(job: Job, model: Model, abilities: Abilities) -> None:
             f"the prompt and `max_tokens` come to {length} tokens, but this engine is limited to "
             f"{abilities.context_length} of the model's {model.context_length}",
         )
-    if abilities.legacy and (ignored := _ignored_by_legacy(job)):
-        raise RequestError(
-            "invalid_request",
-            f"TensorRT-LLM {abilities.release} does not support {', '.join(f'`{name}`' for name in ignored)}",
-        )
+    if refused := sorted(name for name in abilities.refused_fields if getattr(sampling, name) != getattr(_UNSET, name)):
+        names = ", ".join(f"`{name}`" for name in refused)
+        raise RequestError("invalid_request", f"this engine's speculative decoding does not support {names}")
     if sampling.json_schema is not None:
         _check_grammar(job, abilities)
-
-
-def _ignored_by_legacy(job: Job) -> list[str]:
-    sampling = job.sampling
-    used = {
-        "presence_penalty": sampling.presence_penalty != 0,
-        "frequency_penalty": sampling.frequency_penalty != 0,
-        "repetition_penalty": sampling.repetition_penalty != 1,
-        "min_p": sampling.min_p != 0 and not _greedy(sampling),
-        "seed": sampling.seed is not None and not _greedy(sampling),
-        "min_tokens": sampling.min_tokens != 0,
-        "priority": job.priority != 0 and not job.canary,
-    }
-    return [name for name, is_used in used.items() if is_used]
 
 
 def _check_grammar(job: Job, abilities: Abilities) -> None:
@@ -99,60 +75,73 @@ def _check_grammar(job: Job, abilities: Abilities) -> None:
     if job.sampling.min_tokens:
         # A finished document admits only the end of text. With that banned, the engine has nothing to draw.
         raise RequestError("invalid_request", "TensorRT-LLM cannot combine `min_tokens` and `response_format`")
-    if job.prefix:
-        # The engine's matcher would open a second document. A logits processor cannot stand in for it, as
-        # under the overlap scheduler it does not see the latest token.
-        raise RequestError("not_resumable", "TensorRT-LLM cannot continue a `response_format` begun elsewhere")
+    if job.prefix and not abilities.replays:
+        raise RequestError("not_resumable", "speculative decoding cannot continue a `response_format` begun elsewhere")
 
 
-def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = None) -> Request:
+def can_replay(job: Job, abilities: Abilities, strays: int) -> bool:
+    """Whether a job that needs a replay gets one, after `strays` of them missed its prefix."""
+    return bool(job.prefix) and not resumes_exactly(job.sampling) and abilities.replays and strays < REPLAY_TRIES
+
+
+def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = None, strays: int = 0) -> Request:
     """With a handle, the last token of the prefix leaves the context and is the engine's first output."""
     sampling = job.sampling
-    made = len(job.prefix) - (handle is not None)
-    context = job.prompt + job.prefix[:made]
+    echo = job.prefix[:] if can_replay(job, abilities, strays) else []
+    position = len(job.prefix) - len(echo)
+    made = position - (handle is not None)
     fields = {
-        "max_tokens": 1 + (handle is not None) if job.prefill_only else sampling.max_tokens - made,
+        "max_tokens": (len(job.prefix) + 1 if job.prefill_only else sampling.max_tokens) - made,
         "detokenize": False,
         "prompt_ignore_length": len(job.prompt),
-        **_penalties(sampling),
-        **_randomness(sampling, len(job.prefix), model, abilities),
+        **_randomness(sampling, position, model),
         **_stops(sampling, len(job.prompt), made, model),
     }
-    # The engine pins a context-only cache until it is fetched, and nobody fetches after the last token.
-    goes_on = len(job.prefix) + 1 < sampling.max_tokens and sampling.json_schema is None
+    if echo:
+        replay = Replay(tuple(echo), len(job.prompt), _idle_calls(len(job.prompt), abilities))
+        fields["logits_processor"] = [replay, *fields.get("logits_processor", ())]
+    # The engine pins a context-only cache until it is fetched. Nobody fetches after the last token, or to replay.
+    fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling)
+    # A prefix that will not replay may come from an engine that allows whitespace.
+    spaced = strays == REPLAY_TRIES - 1
     return Request(
-        context=context,
+        context=job.prompt + job.prefix[:made],
+        echo=echo,
         sampling=fields,
-        json_schema=None if sampling.json_schema is None else _with_layout(sampling.json_schema),
+        json_schema=None if sampling.json_schema is None else _with_layout(sampling.json_schema, spaced=spaced),
         priority=1.0 if job.canary else engine_priority(job.priority),
         cache_salt=f"canary-{secrets.token_hex(8)}" if job.canary else None,
-        context_only=job.prefill_only and abilities.sends_kv and goes_on and handle is None,
+        context_only=job.prefill_only and abilities.transfers_kv and fetched and handle is None,
         handle=handle,
     )
 
 
+def _idle_calls(prompt_length: int, abilities: Abilities) -> int:
+    if not abilities.overlaps:
+        return prompt_length  # The history is then exact, and this keeps the count from ever being ahead of it.
+    # A first try that takes several chunks strays at once, but leaves the prompt in the cache for the second.
+    return 0 if abilities.reuses_blocks else (prompt_length - 1) // abilities.chunk_tokens
+
+
 def _greedy(sampling: Sampling) -> bool:
-    return sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
+    return sampling.greedy or sampling.top_k == 1
 
 
-def _penalties(sampling: Sampling) -> dict[str, Any]:
-    # Unset, rather than neutral, lets the engine skip the work.
-    return {
-        "presence_penalty": sampling.presence_penalty or None,
-        "frequency_penalty": sampling.frequency_penalty or None,
-        "repetition_penalty": None if sampling.repetition_penalty == 1 else sampling.repetition_penalty,
+def _randomness(sampling: Sampling, position: int, model: Model) -> dict[str, Any]:
+    # Neutral values are sent too, as the engine may fill in an unset one from generation_config.json.
+    fields = {
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
     }
-
-
-def _randomness(sampling: Sampling, position: int, model: Model, abilities: Abilities) -> dict[str, Any]:
     if _greedy(sampling):
-        return {"temperature": 0.0}
-    return {
+        return fields | {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+    return fields | {
         "temperature": sampling.temperature,
-        "top_p": sampling.top_p if sampling.top_p < 1 else None,
-        "top_k": sampling.top_k if 0 < sampling.top_k < model.vocab_size else None,
-        "min_p": sampling.min_p or None,
-        "seed": None if abilities.legacy else _seed_at(sampling.seed, position),
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k if sampling.top_k < model.vocab_size else 0,
+        "min_p": sampling.min_p,
+        "seed": _seed_at(sampling.seed, position),
     }
 
 
@@ -179,12 +168,14 @@ def _stops(sampling: Sampling, prompt_length: int, made: int, model: Model) -> d
     if sampling.min_tokens > made:
         fields["min_tokens"] = sampling.min_tokens - made
         if others:
-            fields["logits_processor"] = StopBan(tuple(others), prompt_length + sampling.min_tokens)
+            fields["logits_processor"] = [StopBan(tuple(others), prompt_length + sampling.min_tokens)]
     return fields
 
 
-def _with_layout(json_schema: str) -> str:
-    """Bounds whitespace, and overrules a schema's own `x-guidance`, which can ask for what is not JSON."""
+def _with_layout(json_schema: str, *, spaced: bool) -> str:
+    """Overrules a schema's own `x-guidance`, which can ask for what is not JSON.
+
+    The engine's llguidance cannot bound whitespace, and a model may pad until its budget is gone, so there is none.
+    """
     schema = json.loads(json_schema)
-    layout = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE_CHARS}}}"}
-    return json.dumps({**(schema if isinstance(schema, dict) else {}), "x-guidance": layout})
+    return json.dumps({**(schema if isinstance(schema, dict) else {}), "x-guidance": {"whitespace_flexible": spaced}})

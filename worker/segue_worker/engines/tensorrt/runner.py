@@ -29,6 +29,8 @@ DEATH_GRACE_S = 0.2
 """A dying engine fails its requests just before it reports itself unhealthy."""
 ABORT_TRIES = 3
 ABORT_RETRY_S = 1.0
+BUSY_TRIES = 100
+BUSY_RETRY_S = 0.1
 
 
 class EngineUnhealthy(Exception):
@@ -146,10 +148,10 @@ class Runner:
             self._send(Update(stream, [], failure="aborted"))
             return
         try:
-            result = self._library.generate(stream.request)
-        except ValueError as error:
-            self._send(Update(stream, [], failure=str(error)))
-            return
+            result = await self._submit(stream.request)
+        except Exception as error:
+            # The call checks a request in many ways. Whether the engine is dead is for the health check to say.
+            raise self._library.request_error(str(error)) from error
         try:
             if stream.request.handle is None:
                 await self._follow(stream, result, 0)
@@ -160,6 +162,14 @@ class Runner:
             if not self._stopped.is_set():
                 _send_abort(result)
             raise
+
+    async def _submit(self, request: Request) -> "Result":
+        for _ in range(BUSY_TRIES - 1):
+            try:
+                return self._library.generate(request)
+            except self._library.busy_error:
+                await asyncio.sleep(BUSY_RETRY_S)
+        return self._library.generate(request)
 
     async def _follow(self, stream: Stream, result: "Result", sent: int) -> None:
         while not result.finished:

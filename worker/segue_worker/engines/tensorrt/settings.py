@@ -5,6 +5,7 @@ from typing import Any
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.options_file import read_options
+from segue_worker.model import Model
 
 _FIXED: dict[str, tuple[object, str]] = {
     "model": (None, "name the model on the command line"),
@@ -15,9 +16,9 @@ _FIXED: dict[str, tuple[object, str]] = {
 """Keys that the file may hold with one value only, and why."""
 
 
-def engine_arguments(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
-    """The keywords for `LLM`, but for the model. `legacy` is TensorRT-LLM 1.2."""
-    arguments = _defaults(options, legacy=legacy)
+def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
+    """The keywords for `LLM`, but for the model."""
+    arguments = _defaults(model, options)
     if options.engine_options is None:
         return arguments
     typed = read_options(options.engine_options)
@@ -33,24 +34,25 @@ def engine_arguments(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in _FIXED}
 
 
-def _defaults(options: EngineOptions, *, legacy: bool) -> dict[str, Any]:
+def _defaults(model: Model, options: EngineOptions) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "tensor_parallel_size": options.tensor_parallel_size,
+        "max_seq_len": model.context_length,
         "enable_chunked_prefill": True,
         "enable_iter_perf_stats": True,
         "guided_decoding_backend": "llguidance",
-        "kv_cache_config": {"enable_block_reuse": True},
-        "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
+        # The second cache manager, which the library prefers for many models, evicts whatever the policy says.
+        "kv_cache_config": {"enable_block_reuse": True, "use_kv_cache_manager_v2": False},
+        "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT", "waiting_queue_policy": "priority"},
     }
-    if not legacy:
-        arguments["scheduler_config"]["waiting_queue_policy"] = "priority"
+    if options.role != "prefill":
+        # One more for the canary. A prefill engine also needs places for the caches that wait to be fetched.
+        arguments["max_batch_size"] = options.max_concurrency + 1
     if options.role != "both":
         arguments["cache_transceiver_config"] = {
             "backend": "DEFAULT",
             "kv_transfer_timeout_ms": max(1, round(options.transfer_timeout_s * 1000)),
         }
-    if legacy and options.role == "prefill":
-        arguments["disable_overlap_scheduler"] = True
     return arguments
 
 

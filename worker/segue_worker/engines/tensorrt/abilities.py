@@ -1,0 +1,107 @@
+"""What a loaded engine can do, read from the arguments that it settled on."""
+
+import logging
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from segue_worker.engines import EngineOptions
+from segue_worker.model import Model
+
+log = logging.getLogger(__name__)
+
+_CAPACITY_POLICY, _NO_EVICT = "scheduler_config.capacity_scheduler_policy", "GUARANTEED_NO_EVICT"
+_SAMPLING_MODE = "advanced_sampling_mode"
+_RELIED_ON = {
+    "scheduler_config.waiting_queue_policy": ("priority", "the engine ignores priority, the canary's too"),
+    _CAPACITY_POLICY: (
+        _NO_EVICT,
+        "`response_format` is refused: a request that the engine evicts restarts its grammar",
+    ),
+    "kv_cache_config.use_kv_cache_manager_v2": (
+        False,
+        "the engine may evict requests, and one with `response_format` then ends with `engine_error`",
+    ),
+    "enable_chunked_prefill": (True, "a request that outgrows `max_num_tokens` fails when it moves"),
+    "kv_cache_config.enable_block_reuse": (True, "a request that moves pauses for a whole prefill"),
+    "enable_iter_perf_stats": (True, "KV usage is unknown, and a long prefill looks like a stall"),
+    "generation_config": (
+        "trtllm",
+        "only fields that requests lack are filled in; for the others, use `--generation-config auto`",
+    ),
+    "speculative_config": (None, "a seed or a `response_format` cannot be replayed after a crash"),
+}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    release: str
+    context_length: int
+    grammars: bool
+    replays: bool
+    refused_fields: frozenset[str]
+    """Those of `Sampling` that its speculative decoding rejects."""
+    reuses_blocks: bool
+    overlaps: bool
+    chunk_tokens: int
+    """The most of a prompt that one step takes."""
+    transfers_kv: bool
+    transfer_timeout_s: float
+
+
+def read_abilities(args: Any, model: Model, options: EngineOptions, release: str, *, reuses_blocks: bool) -> Abilities:
+    transceiver = args.cache_transceiver_config
+    # A disaggregated request that the engine is not set up for kills its loop, not just that request.
+    transfers = transceiver is not None and transceiver.backend is not None
+    timeout_ms = transceiver.kv_transfer_timeout_ms if transfers else None
+    guided = args.guided_decoding_backend is not None and not args.skip_tokenizer_init
+    return Abilities(
+        release=release,
+        context_length=min(args.max_seq_len or model.context_length, model.context_length),
+        grammars=guided and _setting(args, _CAPACITY_POLICY) == _NO_EVICT,
+        # A speculative step draws for several positions at once, and may never call a logits processor.
+        replays=args.speculative_config is None,
+        refused_fields=_refused_fields(args.speculative_config),
+        reuses_blocks=reuses_blocks,
+        overlaps=not args.disable_overlap_scheduler,
+        chunk_tokens=args.max_num_tokens or model.context_length,
+        transfers_kv=transfers,
+        transfer_timeout_s=timeout_ms / 1000 if timeout_ms else options.transfer_timeout_s,
+    )
+
+
+def warn_of_undone_settings(args: Any, abilities: Abilities, model: Model, options: EngineOptions) -> None:
+    for name, (wanted, consequence) in _RELIED_ON.items():
+        if (value := _setting(args, name)) != wanted:
+            log.warning("the engine option `%s` is %s, not %s, so %s", name, value, wanted, consequence)
+    if args.kv_cache_config.enable_block_reuse and not abilities.reuses_blocks:
+        log.warning(
+            "the engine reuses no KV blocks with this model, so a request that moves pauses for a whole prefill; "
+            "a hybrid Mamba model needs snapshots under `kv_cache_config.mamba_state_config`"
+        )
+    if options.role != "both" and not abilities.transfers_kv:
+        log.warning("the engine options turn off KV transfer, so decode workers will prefill again")
+    if abilities.context_length < model.context_length:
+        log.warning(
+            "`max_seq_len` is %d of the model's %d tokens, so longer requests will be refused",
+            abilities.context_length,
+            model.context_length,
+        )
+
+
+def _refused_fields(speculation: Any) -> frozenset[str]:
+    if speculation is None or not speculation.spec_dec_mode.use_one_engine():
+        return frozenset()
+    refused = {"min_tokens"}
+    # Each switch is missing from the releases that always refuse.
+    if not getattr(speculation, "enable_penalty", False):
+        refused |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+    if not hasattr(speculation, _SAMPLING_MODE) or _setting(speculation, _SAMPLING_MODE) != "full":
+        refused.add("min_p")
+    return frozenset(refused)
+
+
+def _setting(args: object, name: str) -> object:
+    """What the engine settled on, so that any spelling which it accepts is understood."""
+    setting = operator.attrgetter(name)(args)
+    return getattr(setting, "value", setting)
