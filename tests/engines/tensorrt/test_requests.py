@@ -37,7 +37,10 @@ async def test_priority_and_the_canary_go_first_when_the_kv_cache_is_full(start:
     large = greedy(90_000)
     blocker = rig.driver.submit(PROMPT, large)
     await rig.driver.until(lambda: rig.driver.output[blocker])
-    low, normal, high = (rig.driver.submit(PROMPT, large, priority=priority) for priority in (-1, 0, 1))
+    low = rig.driver.submit(PROMPT, large, priority=-1)
+    # Requests that arrive within one step are ordered by the engine itself.
+    await rig.driver.until(lambda: len(rig.executor.active) == 2)
+    normal, high = (rig.driver.submit(PROMPT, large, priority=priority) for priority in (0, 1))
     assert len(await rig.driver.generate(PROMPT, greedy(1), canary=True)) == 1
     for ending, following in itertools.pairwise([blocker, high, normal, low]):
         assert not rig.driver.output[following]
