@@ -1,4 +1,4 @@
-# Times are in seconds. docs/deploying.md is the guide, and examples/ has three complete fleets.
+# Times are in seconds. docs/deploying.md is the guide, and examples/ has four complete fleets.
 
 # Replaces the prefix of every object's name, which comes from the release's name.
 fullnameOverride: ""
@@ -78,7 +78,15 @@ worker:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   # The name that requests use. `model` if empty.
   servedModelName: ""
-  # tensorrt-llm, transformers or sim.
+  # The branch, tag or commit of a Hugging Face model. Quote one that looks like a number.
+  revision: ""
+  # Most tokens of prompt and answer. 0 is the model's own limit.
+  maxModelLen: 0
+  # auto: sampling fields that a request leaves unset take the model's values. Or none.
+  generationConfig: none
+  # The text of a Jinja template to use in place of the model's, as with `--set-file worker.chatTemplate=FILE`.
+  chatTemplate: ""
+  # tensorrt-llm, vllm, transformers or sim.
   engine: transformers
   # both, prefill or decode.
   role: both
@@ -88,10 +96,10 @@ worker:
   replicas: 2
   # Requests that one worker runs at once.
   maxConcurrency: 32
-  # GPUs for each worker. It is also TensorRT-LLM's tensor parallel size, unless `engineOptions` divides them.
+  # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` divides them.
   gpus: 0
   gpuResource: nvidia.com/gpu
-  # TensorRT-LLM's own options, as in docs/tensorrt-llm.md.
+  # The engine's own options, as in docs/tensorrt-llm.md and docs/vllm.md.
   engineOptions: {}
 
   # The grace period is 3 s more. That must fit the node's notice, which is 15 s on a GKE spot node.

@@ -23,7 +23,7 @@ def test_the_chart_deploys_this_release():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == PROJECT["project"]["version"]
 
 
-@pytest.mark.parametrize("engine", ["sim", "transformers", "tensorrt-llm"])
+@pytest.mark.parametrize("engine", ["sim", "transformers", "tensorrt-llm", "vllm"])
 def test_a_dockerfile_builds_the_image_and_the_user_that_a_pool_runs(engine):
     pod = render({"worker": {"engine": engine, "gpus": 1}}).pods()["segue-worker-default"]["spec"]
     image, user = pod["containers"][0]["image"], pod["securityContext"]["runAsUser"]

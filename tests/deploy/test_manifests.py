@@ -16,7 +16,7 @@ CLOSE_ENGINE_S = 2
 def flags(manifests, name):
     """What the real command line makes of a container's arguments."""
     command, *arguments = manifests.container(name)["args"]
-    arguments = [each for each in arguments if not each.startswith("--engine-options=")]
+    arguments = [each for each in arguments if not each.startswith(("--engine-options=", "--chat-template="))]
     return getattr(serve, command).make_context(command, arguments).params
 
 
@@ -117,6 +117,34 @@ def test_gpus_are_requested_and_used():
     assert mounted[env["HF_HOME"]] == {"persistentVolumeClaim": {"claimName": "models"}}
     assert mounted[env["SEGUE_NATS_CREDS"].removesuffix("/nats.creds")] == {"secret": {"secretName": "nats-creds"}}
     assert not manifests.of("StatefulSet", "Secret")
+
+
+def test_vllm_pools_use_their_gpus_and_can_reach_each_other():
+    manifests = render("vllm")
+    assert flags(manifests, "segue-worker-decode")["tensor_parallel_size"] == 2
+    pod_address = {"fieldRef": {"fieldPath": "status.podIP"}}
+    assert variables(manifests, "segue-worker-prefill")["VLLM_NIXL_SIDE_CHANNEL_HOST"] == pod_address
+    assert not [name for name in variables(manifests, "segue-worker-small") if name.endswith(("_HOST", "_IP"))]
+    options = yaml.safe_load(manifests.one("ConfigMap", "segue-worker-decode")["data"]["options.yaml"])
+    assert options == {"gpu_memory_utilization": 0.9, "kv_transfer_config": {"kv_connector": "NixlConnector"}}
+
+
+def test_model_settings_reach_the_command_line():
+    values = {"revision": "0123456", "maxModelLen": 2_000_000, "generationConfig": "auto"}
+    given = flags(render({"worker": values}), "segue-worker-default")
+    assert [given[name] for name in ("revision", "max_model_len", "generation_config")] == list(values.values())
+
+
+def test_a_chat_template_is_mounted_as_it_is_and_rolls_its_pool():
+    template = "  {%- for m in messages %}\r\n\t<|{{ m['role'] }}|> \"é\" \\n {% endfor %}\n\n"
+    manifests = render({"worker": {"chatTemplate": template}})
+    container = manifests.container("segue-worker-default")
+    (folder,) = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == "engine"]
+    ((name, text),) = manifests.one("ConfigMap", "segue-worker-default")["data"].items()
+    assert text == template
+    assert f"--chat-template={folder}/{name}" in container["args"]
+    other = render({"worker": {"chatTemplate": "other"}})
+    assert other.pods()["segue-worker-default"] != manifests.pods()["segue-worker-default"]
 
 
 def test_changed_engine_options_roll_only_their_pool():

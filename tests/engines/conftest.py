@@ -1,13 +1,14 @@
 """Models and engines for the engine tests.
 
 With SEGUE_TEST_REAL_TENSORRT=1 the installed TensorRT-LLM takes the place of its stand-in.
+With SEGUE_TEST_VLLM, which `.ci/vllm` sets, the engine under test is the installed vLLM.
 """
 
 import importlib.util
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ import pytest
 from segue_worker.engines import EngineOptions, create_engine
 from segue_worker.model import Model, load_model
 from tests.engines.harness import Driver, running
+from tests.engines.vllm.rig import Engines
 
 STANDIN = Path(__file__).parents[1] / "standin"
 REAL_TENSORRT = os.environ.get("SEGUE_TEST_REAL_TENSORRT") == "1"
+VLLM = "SEGUE_TEST_VLLM" in os.environ
+
+collect_ignore = [] if VLLM else ["vllm"]
 
 Start = Callable[..., Awaitable[Driver]]
 
@@ -41,6 +46,7 @@ def tiny_model(real_model: Model, tmp_path_factory: pytest.TempPathFactory) -> M
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
+        head_dim=64 if VLLM else 8,  # vLLM's attention kernels take no less.
         max_position_embeddings=8192,
         initializer_range=0.4,
         eos_token_id=min(real_model.eos_token_ids),
@@ -66,7 +72,19 @@ async def launch() -> AsyncIterator[Start]:
         yield start
 
 
-@pytest.fixture(params=["sim", "transformers", "tensorrt-llm"])
+@pytest.fixture(scope="session")
+def vllm_engines(tiny_model: Model, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engines]:
+    with closing(Engines(tiny_model, tmp_path_factory.mktemp("vllm"))) as engines:
+        yield engines
+
+
+@pytest.fixture
+async def borrow_vllm(vllm_engines: Engines) -> AsyncIterator[Start]:
+    async with AsyncExitStack() as stack:
+        yield lambda **options: stack.enter_async_context(vllm_engines.borrow(**options))
+
+
+@pytest.fixture(params=["vllm"] if VLLM else ["sim", "transformers", "tensorrt-llm"])
 def engine_name(request: pytest.FixtureRequest) -> str:
     return str(request.param)
 
@@ -79,8 +97,11 @@ def start_engine(
     tiny_model: Model,
     monkeypatch: pytest.MonkeyPatch,
     tmp_path: Path,
+    borrow_vllm: Start,
 ) -> Start:
     """`await start_engine(**options)` gives one more engine of the kind under test."""
+    if engine_name == "vllm":
+        return borrow_vllm
     if engine_name == "tensorrt-llm" and REAL_TENSORRT:
         if importlib.util.find_spec("tensorrt_llm") is None:
             pytest.fail("SEGUE_TEST_REAL_TENSORRT is set, but tensorrt_llm is not installed")

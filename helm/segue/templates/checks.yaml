@@ -26,11 +26,12 @@
   {{- end -}}
   {{- $_ := set $queues $queue $model -}}
 
-  {{- if and (eq $pool.engine "tensorrt-llm") (not $pool.gpus) -}}
-    {{- fail (printf "pool %s: the tensorrt-llm engine needs gpus of 1 or more" $name) -}}
+  {{- $onGpus := has $pool.engine (list "tensorrt-llm" "vllm") -}}
+  {{- if and $onGpus (not $pool.gpus) -}}
+    {{- fail (printf "pool %s: the %s engine needs gpus of 1 or more" $name $pool.engine) -}}
   {{- end -}}
-  {{- if and $pool.engineOptions (ne $pool.engine "tensorrt-llm") -}}
-    {{- fail (printf "pool %s: engineOptions are for tensorrt-llm; give other engines their flags in extraArgs" $name) -}}
+  {{- if and $pool.engineOptions (not $onGpus) -}}
+    {{- fail (printf "pool %s: engineOptions are for tensorrt-llm and vllm; give other engines their flags in extraArgs" $name) -}}
   {{- end -}}
 
   {{- if $pool.autoscaling.enabled -}}

@@ -2,16 +2,29 @@
 {{- $part := dict "root" $ "component" "worker" "pool" $name "settings" $pool }}
 {{- $options := $pool.engineOptions }}
 {{- $resources := $pool.resources | default dict }}
-{{- if $options }}
-{{- $_ := set $part "annotations" (dict "checksum/engine-options" (toYaml $options | sha256sum)) }}
+{{- $checksums := dict }}
+{{- with $options }}
+{{- $_ := set $checksums "checksum/engine-options" (toYaml . | sha256sum) }}
+{{- end }}
+{{- with $pool.chatTemplate }}
+{{- $_ := set $checksums "checksum/chat-template" (sha256sum .) }}
+{{- end }}
+{{- $hasFiles := or $options $pool.chatTemplate }}
+{{- if $hasFiles }}
+{{- $_ := set $part "annotations" $checksums }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "segue.metadata" $part | nindent 2 }}
 data:
+  {{- with $options }}
   options.yaml: |
-    {{- toYaml $options | nindent 4 }}
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- with $pool.chatTemplate }}
+  chat-template.jinja: {{ toJson . }}
+  {{- end }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -52,11 +65,23 @@ spec:
             - --role={{ $pool.role }}
             - --max-concurrency={{ toJson $pool.maxConcurrency }}
             - --stall-timeout={{ toJson $pool.stallTimeout }}
+            {{- with $pool.revision }}
+            - {{ print "--revision=" . | quote }}
+            {{- end }}
+            {{- with $pool.maxModelLen }}
+            - --max-model-len={{ toJson . }}
+            {{- end }}
+            {{- if eq ($pool.generationConfig | default "none") "auto" }}
+            - --generation-config=auto
+            {{- end }}
+            {{- if $pool.chatTemplate }}
+            - --chat-template=/etc/segue/engine/chat-template.jinja
+            {{- end }}
             {{- if $options }}
             - --engine-options=/etc/segue/engine/options.yaml
             {{- end }}
-            {{- $divided := pick ($options | default dict) "tensor_parallel_size" "pipeline_parallel_size" "context_parallel_size" }}
-            {{- if and (eq $pool.engine "tensorrt-llm") $pool.gpus (not $divided) }}
+            {{- $divided := pick ($options | default dict) "tensor_parallel_size" "pipeline_parallel_size" "context_parallel_size" "tensor-parallel-size" "pipeline-parallel-size" }}
+            {{- if and (has $pool.engine (list "tensorrt-llm" "vllm")) $pool.gpus (not $divided) }}
             - --tensor-parallel-size={{ $pool.gpus }}
             {{- end }}
             {{- include "segue.args" $part | nindent 12 }}
@@ -73,6 +98,16 @@ spec:
             - name: SEGUE_THREADS
               valueFrom:
                 resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+            {{- end }}
+            {{- if and (eq $pool.engine "vllm") (ne $pool.role "both") }}
+            {{- /* Where a decoder in another pod finds the KV connector. */}}
+            {{- range $variable := list "VLLM_HOST_IP" "VLLM_NIXL_SIDE_CHANNEL_HOST" }}
+            {{- if not (hasKey $own $variable) }}
+            - name: {{ $variable }}
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- end }}
+            {{- end }}
             {{- end }}
             {{- with $pool.huggingFaceToken.existingSecret }}
             {{- include "segue.secretEnv" (list "HF_TOKEN" . $pool.huggingFaceToken.key) | nindent 12 }}
@@ -102,7 +137,7 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
-            {{- if $options }}
+            {{- if $hasFiles }}
             - {name: engine, mountPath: /etc/segue/engine, readOnly: true}
             {{- end }}
             {{- include "segue.volumeMounts" $part | nindent 12 }}
@@ -115,7 +150,7 @@ spec:
           {{- end }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}
-        {{- if $options }}
+        {{- if $hasFiles }}
         - name: engine
           configMap: {name: {{ include "segue.name" $part }}}
         {{- end }}

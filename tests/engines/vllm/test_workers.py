@@ -1,0 +1,123 @@
+"""Whole workers on the real vLLM, with real signals."""
+
+import ipaddress
+import json
+import os
+import signal
+
+import jsonschema
+import psutil
+import pytest
+
+from tests.engines.harness import prompt_of
+from tests.engines.vllm.rig import ON_CPU, engine_processes, options_file
+from tests.harness import metric, until, until_metric
+
+PATIENCE_S = 600
+SECRET = "lighthouse"
+CHAT = [{"role": "user", "content": f"Tell me a long story about a {SECRET}."}]
+TOKENS = 64 if ON_CPU else 1024
+"""Enough that no answer ends before it has moved twice."""
+SCHEMA = {
+    "type": "object",
+    # The model's tokenizer has a token for each digit.
+    "properties": {"code": {"type": "string", "pattern": f"^[0-9]{{{TOKENS - 8}}}$"}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
+PENALTIES = {"frequency_penalty": 1.5, "presence_penalty": 1.0, "repetition_penalty": 1.1}
+REQUESTS = {
+    "penalties": {"messages": CHAT, "seed": 7, "top_p": 0.9, "max_tokens": TOKENS, "min_tokens": TOKENS} | PENALTIES,
+    "schema": {"messages": CHAT, "seed": 2**64 - 1, "max_tokens": 2 * TOKENS}
+    | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+}
+
+
+@pytest.fixture(autouse=True)
+def on_vllm(bare_fleet, tmp_path):
+    bare_fleet.env |= {"SEGUE_ENGINE": "vllm", "SEGUE_ENGINE_OPTIONS": str(options_file(tmp_path, max_model_len=4096))}
+
+
+async def start(fleet, *arguments, count=1):
+    workers = [fleet.launch("worker", *arguments) for _ in range(count)]
+    for worker in workers:
+        await worker.ready(timeout_s=PATIENCE_S)
+    return workers
+
+
+async def until_gone(processes):
+    assert processes
+
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    await until(lambda: all(map(gone, processes)))
+
+
+async def test_answers_that_are_drained_and_killed_equal_undisturbed_ones(fleet, publisher):
+    first, second, third = workers = await start(fleet, "--drain-timeout", PATIENCE_S, count=3)
+    engines = {worker: engine_processes(worker.pid) for worker in workers}
+    # Frozen workers take nothing, so each can be brought in the moment that it is needed.
+    second.signal(signal.SIGSTOP), third.signal(signal.SIGSTOP)
+
+    async def alone():
+        listed = await publisher.nc.jetstream().stream_info("segue_fleet", "segue.internal.fleet.worker.*")
+        return len(listed.state.subjects) == 1
+
+    await until(alone)
+    moved = {name: await publisher.enqueue(**request) for name, request in REQUESTS.items()}
+    # A terminal or systemd signals all of a worker's processes, and the kernel kills only one.
+    for send, move, owner, successor in (
+        (os.killpg, signal.SIGTERM, first, second),
+        (os.kill, signal.SIGKILL, second, third),
+    ):
+        for heard in moved.values():
+            await heard.reach(len(heard.tokens) + 6)
+        successor.signal(signal.SIGCONT)
+        await successor.ready()
+        send(owner.pid, move)
+        await until_metric(successor, "segue_handoffs_total", len(moved))
+        assert await owner.exited() == (0 if move == signal.SIGTERM else -move)
+        await until_gone(engines[owner])
+    calm = {name: await publisher.enqueue(**request) for name, request in REQUESTS.items()}
+    for name in REQUESTS:
+        await moved[name].end(PATIENCE_S), await calm[name].end(PATIENCE_S)
+        assert (moved[name].tokens, moved[name].text) == (calm[name].tokens, calm[name].text), name
+        assert (moved[name].last["usage"], moved[name].last["migrations"]) == (calm[name].last["usage"], 2)
+    assert len(moved["penalties"].tokens) == TOKENS
+    jsonschema.validate(json.loads(moved["schema"].text), SCHEMA)
+    assert not [worker.name for worker in workers if SECRET in worker.log.read_text()]
+
+    # A killed engine is fatal, not an error of its requests.
+    last = await (await publisher.enqueue(**REQUESTS["penalties"])).reach(2)
+    engines[third][0].kill()
+    assert await third.exited() == 1
+    assert last.last is None and await publisher.stored("queue") == 1
+
+
+async def test_tensor_parallel_ranks_answer_as_the_library_does_and_stay_private(fleet, publisher, tiny_model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    if not ON_CPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    (worker,) = await start(fleet, "--model", tiny_model.path, "--tensor-parallel-size", 2)
+    processes, prompt = engine_processes(worker.pid), prompt_of(40)
+    assert len(processes) == 3
+    for process in processes:
+        process.send_signal(signal.SIGINT)
+    heard = await (await publisher.enqueue(prompt=prompt, temperature=0, max_tokens=8)).end()
+    model = AutoModelForCausalLM.from_pretrained(tiny_model.path)
+    assert (
+        prompt + heard.tokens == model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)[0].tolist()
+    )
+    assert await metric(worker, "segue_prefill_tokens_total") == len(prompt)
+
+    sockets = [each for process in (psutil.Process(worker.pid), *processes) for each in process.net_connections()]
+    addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert addresses and all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
+    worker.signal(signal.SIGKILL)
+    await until_gone(processes)

@@ -1,0 +1,1 @@
+"""The vLLM engine. Only `library` and `internals` import vLLM."""

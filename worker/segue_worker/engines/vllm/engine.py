@@ -1,0 +1,247 @@
+"""vLLM behind the engine contract. Everything here runs on the worker's event loop, but `load` and `close`.
+
+No task waits for a job's tokens. vLLM says when a step's outputs are ready, and one pass collects them all.
+"""
+
+import asyncio
+import importlib.metadata
+import logging
+import secrets
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from segue_schemas.errors import RequestError, SetupError
+from segue_worker.engines import EngineOptions
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.vllm import transfer
+from segue_worker.engines.vllm.settings import set_environment
+from segue_worker.model import Model
+
+if TYPE_CHECKING:
+    from segue_worker.engines.vllm.library import Library, Outputs
+
+log = logging.getLogger(__name__)
+
+SUPPORTED_RELEASE = "0.35"
+_LIFE_CHECK_S = 0.1
+_LEAST_KV_USAGE = 1e-6
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """One request in vLLM. A job needs a second if the first fails to fetch its cache, or stops too early."""
+
+    output: list[int]
+    """The job's prefix, and every token since."""
+    kv: KvSource | None = None
+    """Until it is closed."""
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
+    starting: asyncio.Task[None] | None = None
+    outputs: "Outputs | None" = None
+    counted: bool = False
+
+
+class VllmEngine:
+    _library: "Library"
+    _report: Report
+
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self._model = model
+        self._options = options
+        self._grammars = Grammars(model)
+        self._tasks = asyncio.TaskGroup()
+        self._running = False
+        self._attempts: dict[Job, _Attempt] = {}
+        self._tickets: set[bytes] = set()
+        self._stats = EngineStats()
+        self._kv_usage = 0.0
+
+    def load(self) -> None:
+        set_environment(self._options)
+        try:
+            if not (version := importlib.metadata.version("vllm")).startswith(f"{SUPPORTED_RELEASE}."):
+                raise SetupError(f"vLLM {version} is installed, but Segue supports only {SUPPORTED_RELEASE}.x")
+            from segue_worker.engines.vllm.library import Library
+        except ImportError as error:
+            raise SetupError(f"vLLM {SUPPORTED_RELEASE} cannot be imported: {error}") from error
+        self._library = Library(self._model, self._options)
+        if self._options.role != "both" and not self._library.connector:
+            log.warning("--engine-options has no `kv_transfer_config`, so decoders will recompute every prompt")
+
+    def close(self) -> None:
+        if hasattr(self, "_library"):
+            self._library.shutdown()
+
+    @property
+    def context_length(self) -> int:
+        return self._library.context_length
+
+    def resumes_exactly(self, sampling: Sampling) -> bool:
+        return True
+
+    def stats(self) -> EngineStats:
+        # The connector keeps a withdrawn cache until its lease ends, but that is no longer anyone's.
+        self._stats.kv_usage = max(self._kv_usage, _LEAST_KV_USAGE) if self._attempts or self._tickets else 0.0
+        return self._stats
+
+    async def run(self, report: Report) -> None:
+        self._report, self._library.on_step, self._running = report, self._on_step, True
+        try:
+            async with self._tasks:
+                while not self._library.dead:  # noqa: ASYNC110
+                    await asyncio.sleep(_LIFE_CHECK_S)
+                raise RuntimeError("vLLM's engine has died: its log above says why, unless it was killed")
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+        finally:
+            self._running = False
+            for attempt in self._attempts.values():
+                _close_kv(attempt, used=False)
+
+    def submit(self, job: Job) -> None:
+        if not job.canary:
+            self._stats.context_tokens += len(job.prompt) + len(job.prefix)
+        self._begin(job, _Attempt(list(job.prefix), job.kv))
+
+    def abort(self, job: Job) -> None:
+        if attempt := self._attempts.pop(job, None):
+            _close_kv(attempt, used=False)
+            if attempt.starting:
+                attempt.starting.cancel()
+                self._spawn(self._library.abort(attempt.name))
+
+    async def read_kv(self, ticket: bytes, offset: int, limit: int) -> bytes:
+        """The engines move the cache themselves, so this only tells a decoder that it is still there."""
+        if ticket not in self._tickets:
+            raise TransferError("the cache is gone")
+        return b""
+
+    def free_kv(self, ticket: bytes) -> None:
+        """Withdraws the offer. A decoder may be reading the blocks, so only the connector can free them."""
+        self._tickets.discard(ticket)
+
+    def _begin(self, job: Job, attempt: _Attempt) -> None:
+        self._attempts[job] = attempt
+        attempt.starting = self._spawn(self._start(job, attempt))
+        if attempt.starting is None:
+            # The job waits to be handed off with the others. Failing it would lose it.
+            _close_kv(attempt, used=False)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+        """None if the engine has stopped."""
+        try:
+            return self._tasks.create_task(work, name="vllm-request")
+        except RuntimeError:
+            work.close()
+            return None
+
+    async def _start(self, job: Job, attempt: _Attempt) -> None:
+        try:
+            if job.sampling.json_schema is not None:
+                # vLLM's process compiles it too, but from there an error would come back without its code.
+                await asyncio.to_thread(self._grammars.start, job.sampling.json_schema, attempt.output)
+            kv_params = await self._kv_params(job, attempt)
+            attempt.outputs = await self._library.add(attempt.name, job, attempt.output, kv_params)
+        except RequestError as error:
+            self._end(job, error)
+        if job.done or self._collect(job, attempt):
+            self._report([job])
+
+    async def _kv_params(self, job: Job, attempt: _Attempt) -> dict[str, Any] | None:
+        connector = self._library.connector
+        if attempt.kv:
+            if params := await transfer.redeem(attempt.kv, connector, len(job.prompt) + len(attempt.output) - 1):
+                return params
+            _close_kv(attempt, used=False)
+        return transfer.KEEP_FOR_DECODER if job.prefill_only and connector else None
+
+    def _on_step(self, kv_usage: float, running: int) -> None:
+        """What this raises ends vLLM's output loop, which `run` takes for the engine's death."""
+        if not self._running:
+            return
+        changed = [job for job, attempt in list(self._attempts.items()) if self._collect(job, attempt)]
+        self._kv_usage = kv_usage
+        # A step of a long prefill brings no output, yet it is no stall.
+        self._stats.progress += bool(changed or running)
+        if changed:
+            self._report(changed)
+
+    def _collect(self, job: Job, attempt: _Attempt) -> bool:
+        """Whether the job has changed."""
+        try:
+            result = attempt.outputs.take() if attempt.outputs else None
+        except RequestError as error:
+            return self._fail(job, attempt, error)
+        if result is None:
+            return False
+        completion = result.outputs[0]
+        if completion.finish_reason == "abort":
+            raise RuntimeError("vLLM is shutting down")  # Fatal, so that the job moves.
+        if completion.finish_reason not in (None, "stop", "length"):
+            return self._fail(job, attempt, RequestError("engine_error", "vLLM failed the request: its log says why"))
+        if not attempt.counted:
+            self._count_prefill(job, attempt, result.num_cached_tokens)
+        job.tokens += completion.token_ids
+        attempt.output += completion.token_ids
+        if result.finished:
+            self._finish(job, attempt, result.kv_transfer_params)
+        return True
+
+    def _count_prefill(self, job: Job, attempt: _Attempt, cached: int) -> None:
+        attempt.counted = True
+        # vLLM counts what it has fetched as cached.
+        if attempt.kv and cached:
+            _close_kv(attempt, used=True)
+        elif not job.canary:
+            _close_kv(attempt, used=False)
+            self._stats.cached_tokens += cached
+            self._stats.prefilled_tokens += len(job.prompt) + len(attempt.output) - cached
+
+    def _fail(self, job: Job, attempt: _Attempt, error: RequestError) -> bool:
+        if attempt.kv is None:
+            self._end(job, error)
+            return True
+        log.warning("recomputing a KV cache that vLLM could not fetch")
+        _close_kv(attempt, used=False)
+        self._begin(job, _Attempt(attempt.output))
+        return False
+
+    def _finish(self, job: Job, attempt: _Attempt, kv_params: dict[str, Any] | None) -> None:
+        sampling, last, made = job.sampling, attempt.output[-1], len(attempt.output)
+        stopped = last in sampling.stop_token_ids and made > sampling.min_tokens
+        error = None
+        if sampling.json_schema is not None and last in self._model.eos_token_ids:
+            if not stopped:
+                job.tokens.pop()  # It only closes the grammar.
+        elif stopped or made >= sampling.max_tokens:
+            pass
+        elif job.prefill_only:
+            self._offer(job, attempt, kv_params)
+        elif made <= sampling.min_tokens:
+            # The grammar has forced a stop token, or there were more of those than vLLM can hold back.
+            self._begin(job, _Attempt(attempt.output, counted=True))
+            return
+        else:
+            error = RequestError(
+                "engine_error", f"vLLM ended the request at {len(job.prompt) + made} tokens of context"
+            )
+        self._end(job, error)
+
+    def _offer(self, job: Job, attempt: _Attempt, kv_params: dict[str, Any] | None) -> None:
+        if kv_params and self._library.connector:
+            context_tokens = len(job.prompt) + len(attempt.output) - 1
+            job.ticket = transfer.make_ticket(self._library.connector, context_tokens, kv_params)
+        if job.ticket:
+            self._tickets.add(job.ticket)
+
+    def _end(self, job: Job, error: RequestError | None) -> None:
+        _close_kv(self._attempts.pop(job), used=False)
+        job.done, job.error = True, error
+
+
+def _close_kv(attempt: _Attempt, *, used: bool) -> None:
+    if attempt.kv:
+        attempt.kv.close(used=used)
+        attempt.kv = None

@@ -1,0 +1,44 @@
+"""Ties the lives of vLLM's processes to the worker's: no shorter, and no longer."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+
+_POLL_S = 0.1
+
+
+@contextmanager
+def deaf_children() -> Iterator[None]:
+    """Processes that this thread starts, and theirs, never receive SIGTERM or SIGINT.
+
+    A terminal and systemd signal every process of a worker, and vLLM would drop the requests that the drain is
+    about to move. It replaces an inherited handler, but keeps an inherited mask.
+    """
+    resource_tracker.ensure_running()  # Its first start would unblock both signals.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def die_with_parent() -> None:
+    """In a process that `multiprocessing` is starting, makes it end with its parent, however that ends.
+
+    An orphan would keep its GPU. Linux's parent-death signal is no use: it follows the thread that loaded the model.
+    """
+    if multiprocessing.current_process().name != "MainProcess":
+        threading.Thread(target=_watch_parent, name="parent-watch", daemon=True).start()
+
+
+def _watch_parent() -> None:
+    # The parent is known only once the process has unpickled its arguments.
+    while (parent := multiprocessing.parent_process()) is None:
+        time.sleep(_POLL_S)
+    parent.join()
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,46 @@
+"""Tickets for the KV caches that vLLM's connector moves. The blocks go from engine to engine, not through Segue."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from segue_worker.engines.base import KvSource, TransferError
+
+log = logging.getLogger(__name__)
+
+KEEP_FOR_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
+"""The `kv_transfer_params` of a prefill."""
+_MAX_TICKET_BYTES = 64 << 10
+
+
+class _Ticket(msgspec.Struct, frozen=True):
+    vllm_connector: str
+    context_tokens: int
+    params: dict[str, Any]
+
+
+def make_ticket(connector: str, context_tokens: int, params: dict[str, Any]) -> bytes | None:
+    """`params` is what the prefill engine wants its decoder to be given."""
+    # With this, the decoder would report the prefill engine's cache hits as its own.
+    params = {name: value for name, value in params.items() if name != "remote_prefill_cached_tokens"}
+    ticket = msgspec.msgpack.encode(_Ticket(connector, context_tokens, params))
+    return ticket if len(ticket) <= _MAX_TICKET_BYTES else None
+
+
+async def redeem(kv: KvSource, connector: str | None, context_tokens: int) -> dict[str, Any] | None:
+    """The decoder's `kv_transfer_params`, or None if it must recompute."""
+    try:
+        ticket = msgspec.msgpack.decode(kv.ticket, type=_Ticket)
+    except (msgspec.DecodeError, UnicodeError):
+        ticket = None
+    if ticket is None or (ticket.vllm_connector, ticket.context_tokens) != (connector, context_tokens):
+        log.warning("recomputing a KV cache that this engine cannot take")
+        return None
+    try:
+        # The worker knows at once of a cache that is gone, and the connector only after its timeouts.
+        await kv.read(0)
+    except TransferError as error:
+        log.info("recomputing a KV cache: %s", error)
+        return None
+    return ticket.params
