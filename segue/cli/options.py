@@ -163,7 +163,7 @@ worker_flags = group(
     _seconds("--canary-interval", "The engine is tested when no tokens have flowed for so long."),
     _seconds("--transfer-timeout", "How long a KV cache waits for a decode worker, and may take to fetch."),
     _engine("--device", "transformers: auto, cpu, cuda, cuda:N or mps."),
-    _engine("--dtype", "transformers: auto is float32 on a CPU, else the model's own."),
+    _engine("--dtype", "transformers, vllm: auto is the model's own, but float32 for transformers on a CPU."),
     _engine("--threads", "transformers: CPU threads.", type=COUNT),
     _engine("--prefix-cache-tokens", "transformers: size of the prefix cache.", type=click.IntRange(min=0)),
     _engine("--tensor-parallel-size", "tensorrt-llm, vllm: GPUs for one model.", type=COUNT),

@@ -59,7 +59,7 @@ class Guide:
         """Sets the 1-D `logits` of forbidden tokens to minus infinity. Raises `RequestError`."""
         import torch
 
-        allowed = self._allowed()
+        allowed = self.allowed()
         # Engines pad their logits, and some tokenizers have more tokens than their model.
         size = min(len(allowed), len(logits))
         forbidden = torch.frombuffer(allowed, dtype=torch.uint8)[:size] == 0
@@ -74,7 +74,12 @@ class Guide:
             raise RequestError("engine_error", "a token does not fit the JSON schema")
         self._padding = self._padding + vocabulary.blanks[token] if token in vocabulary.blanks else 0
 
-    def _allowed(self) -> bytearray:
+    def rewind(self, tokens: int) -> None:
+        """Takes tokens back from the matcher. Go on with a shallow copy of the guide from before them."""
+        self._matcher.rollback(tokens)
+
+    def allowed(self) -> bytearray:
+        """A byte for each token, 0 if it is forbidden. Raises `RequestError`."""
         vocabulary = self._vocabulary
         allowed = bytearray(self._matcher.compute_logit_bias())
         if self._matcher.is_error():

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from segue_schemas.errors import SetupError
+from segue_worker.engines import EngineOptions
 
 
 def read_options(file: Path) -> dict[str, Any]:
@@ -25,6 +26,15 @@ def read_options(file: Path) -> dict[str, Any]:
     if not isinstance(typed, dict) or not all(isinstance(key, str) for key in typed):
         raise SetupError(f"{file} must hold `name: value` lines, such as `max_batch_size: 64`")
     return typed
+
+
+def check_tensor_parallel_size(typed: dict[str, Any], options: EngineOptions) -> None:
+    size = typed.get("tensor_parallel_size", options.tensor_parallel_size)
+    if options.tensor_parallel_size not in (1, size):
+        raise SetupError(
+            f"{options.engine_options} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
+            f"{options.tensor_parallel_size}: give it in one place"
+        )
 
 
 class _Loader(yaml.SafeLoader):

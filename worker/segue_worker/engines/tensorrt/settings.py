@@ -4,7 +4,7 @@ from typing import Any
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.options_file import read_options
+from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
 from segue_worker.model import Model
 
 _FIXED: dict[str, tuple[object, str]] = {
@@ -61,9 +61,4 @@ def _check(typed: dict[str, Any], options: EngineOptions) -> None:
     for key, (allowed, reason) in _FIXED.items():
         if typed.get(key) not in (None, allowed):
             raise SetupError(f"{file}: remove `{key}`: {reason}")
-    size = typed.get("tensor_parallel_size", options.tensor_parallel_size)
-    if options.tensor_parallel_size not in (1, size):
-        raise SetupError(
-            f"{file} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
-            f"{options.tensor_parallel_size}: give it in one place"
-        )
+    check_tensor_parallel_size(typed, options)

@@ -173,7 +173,7 @@ class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
         if num_tokens and self._ended:
             self._ended, num_tokens = False, num_tokens - 1
         if num_tokens:
-            self._guide._matcher.rollback(num_tokens)
+            self._guide.rewind(num_tokens)
             self._guide, self._known = [self._earlier.pop() for _ in range(num_tokens)][-1], None
 
     def fill_bitmask(self, bitmask: "Tensor", batch_index: int) -> None:
@@ -193,7 +193,7 @@ class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
         """A byte for each token, or none at all if the guide has failed."""
         if self._known is None:
             try:
-                self._known = self._guide._allowed()
+                self._known = self._guide.allowed()
             except RequestError as error:
                 log.warning("%s", error)
                 self._known = bytearray()

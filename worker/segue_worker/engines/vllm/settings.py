@@ -6,7 +6,7 @@ from typing import Any
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.options_file import read_options
+from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
 from segue_worker.model import Model
 
 _ONE_MACHINE = "a worker is one engine on one machine, so run more workers"
@@ -63,6 +63,8 @@ def set_environment(options: EngineOptions) -> None:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        # vLLM leaves a YaRN factor out of the length that it derives, and would refuse the worker's.
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
         "VLLM_MAX_STOP_TOKEN_IDS": "2048",  # A request may have 1,024, and the model's own.
     }
     for name, value in defaults.items():
@@ -77,10 +79,5 @@ def _from_file(options: EngineOptions) -> dict[str, Any]:
     for key, (allowed, reason) in _FIXED.items():
         if key in typed and typed[key] not in allowed:
             raise SetupError(f"{file}: remove `{key}`: {reason}")
-    size = typed.get("tensor_parallel_size", options.tensor_parallel_size)
-    if options.tensor_parallel_size not in (1, size):
-        raise SetupError(
-            f"{file} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
-            f"{options.tensor_parallel_size}: give it in one place"
-        )
+    check_tensor_parallel_size(typed, options)
     return typed
