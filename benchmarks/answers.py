@@ -8,7 +8,7 @@ import msgspec
 
 from benchmarks.client import Exchange
 from benchmarks.workload import Question
-from segue_schemas.frames import Usage
+from segue_schemas.delta import Usage
 
 WRONG_USAGE = "the text is right and the usage is wrong"
 

@@ -14,10 +14,11 @@ from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import persist
+from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Usage, error_delta
 from segue_schemas.envelope import check_size
 from segue_schemas.errors import ErrorCode, RequestError, Unavailable
-from segue_schemas.frames import FinishReason, Frame, Usage, decode_frames, error_frame
-from segue_schemas.request import Attach, Cancel
+from segue_schemas.frames import Frame, decode_frames, frame_of
+from segue_schemas.request import Attach, Cancel, Cancelled
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
 
 _TRIES_FOR_A_ROUTER = 4
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     id: str | None
     model: str | None
     messages: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -120,8 +122,7 @@ class Client:
             reply = await persist(lambda: self._bus.request(self._subjects.cancel, data, 3.0), within_s=_CANCEL_S)
         except Unavailable as error:
             raise RequestError("unavailable", f"no router or worker answered the cancel: {error}") from None
-        if b'"finish_reason"' in reply.data:
-            _raise_if_error(decode_frames(reply.data)[0])
+        _raise_if(msgspec.json.decode(reply.data, type=Cancelled).error)
 
     def _submit(
         self, prompt: str | Sequence[int] | None, options: Options, *, stream: bool
@@ -143,15 +144,15 @@ class Client:
         check_size(len(request or b""), self._bus.max_payload)
         subject = f"{self._inbox}.{next(self._serial)}"
         call = self._calls[subject] = _Call(self._bus, self._subjects, subject, request, stream=stream, owned=owned)
-        follower = call.follower = Follower(self._healer, request_id, offset, call.frames.put_nowait, call.ask)
+        follower = call.follower = Follower(self._healer, request_id, offset, call.deltas.put_nowait, call.ask)
         self._healer.followers.add(follower)
         try:
             await call.ask(follower)
             while True:
-                frame = await call.frames.get()
-                _raise_if_error(frame)
-                yield frame
-                if frame.finish_reason:
+                delta = await call.deltas.get()
+                _raise_if(delta.error)
+                yield frame_of(delta)
+                if delta.finish_reason:
                     return
         finally:
             call.abandon(None)
@@ -164,14 +165,14 @@ class Client:
 
 
 class _Call:
-    """One request's exchange with the fleet. `frames` is bounded by the request's own `max_tokens`."""
+    """One request's exchange with the fleet. `deltas` is bounded by the request's own `max_tokens`."""
 
     follower: Follower
 
     def __init__(
         self, bus: Bus, subjects: Subjects, subject: str, request: bytes | None, *, stream: bool, owned: bool
     ) -> None:
-        self.frames: asyncio.Queue[Frame] = asyncio.Queue()
+        self.deltas: asyncio.Queue[Delta] = asyncio.Queue()
         self._bus = bus
         self._subjects = subjects
         self._subject = subject
@@ -197,13 +198,13 @@ class _Call:
         if message.status == b"503":
             self._nobody_there()
             return
-        for frame in decode_frames(message.data):
-            if frame.error is None or frame.usage is not None:
+        for delta in decode_frames(message.data):
+            if delta.error is None or delta.usage is not None:
                 self._under_way, self._request, self._misses = True, None, 0
-            elif self._passes(frame.error.code):
+            elif self._passes(delta.error.code):
                 self.follower.patience = 1
                 continue
-            self.follower.receive(frame)
+            self.follower.receive(delta)
 
     def abandon(self, error: RequestError | None) -> None:
         if self.follower.done:
@@ -211,7 +212,7 @@ class _Call:
         if self._owned:
             self._bus.publish(self._subjects.cancel, msgspec.json.encode(Cancel(self.follower.id)))
         if error:
-            self.follower.receive(error_frame(self.follower.id, error))
+            self.follower.receive(error_delta(self.follower.id, error))
         self.follower.done = True
 
     def _nobody_there(self) -> None:
@@ -237,6 +238,6 @@ class _Call:
         return self._misses < _TRIES_FOR_A_LOST_ID
 
 
-def _raise_if_error(frame: Frame) -> None:
-    if frame.error:
-        raise RequestError(cast(ErrorCode, frame.error.code), frame.error.message)
+def _raise_if(error: ErrorInfo | None) -> None:
+    if error:
+        raise RequestError(cast(ErrorCode, error.code), error.message)

@@ -1,18 +1,22 @@
 """A real nats-server for each test, and real processes on the sim engine unless a test says otherwise."""
 
 import os
+import warnings
+from contextlib import AsyncExitStack
 
 import pytest
 from tokenizers import Tokenizer
 
 from segue import Client
 from segue.local import process
-from segue.local.fleet import DEFAULT_MODEL, LocalFleet
+from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
 
-pytest.register_assert_rewrite("tests.harness", "tests.fleet.load")
+pytest.register_assert_rewrite("tests.harness", "tests.fleet.load", "tests.http.callers")
 
+from tests.forking import ForkingFleet  # noqa: E402
 from tests.harness import Publisher  # noqa: E402
+from tests.http.callers import Callers  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,7 +40,7 @@ def tokenizer(model_folder):
 def bare_fleet(model_folder):
     """A fleet whose NATS the test starts. Its model is named `smol`. Logs are shown if the test fails."""
     env = {"SEGUE_MODEL": str(model_folder), "SEGUE_SERVED_MODEL_NAME": "smol", "SEGUE_ENGINE": "sim"}
-    with LocalFleet(env | {"SEGUE_SIM_STEP_MS": "5", "SEGUE_THREADS": "1"}) as fleet:
+    with ForkingFleet(env | {"SEGUE_SIM_STEP_MS": "5", "SEGUE_THREADS": "1"}) as fleet:
         yield fleet
         for each in fleet.processes:
             print(f"--- {each.name}\n{each.log.read_text(errors='replace')[-4000:]}")
@@ -60,3 +64,11 @@ async def publisher(fleet):
 async def client(fleet):
     async with Client(fleet.url) as client:
         yield client
+
+
+@pytest.fixture
+async def callers():
+    # The SDK marks its method for /v1/completions as deprecated. Other clients live on that route.
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, r"tests\.")
+    async with AsyncExitStack() as stack:
+        yield Callers(stack)

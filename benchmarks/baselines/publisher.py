@@ -3,10 +3,11 @@
 import asyncio
 import sys
 
+import msgspec
 import nats
 import uvloop
 
-from segue_schemas.frames import Frame, encode_frames
+from segue_schemas.frames import Frame
 
 _STREAMS = 256
 
@@ -20,7 +21,7 @@ async def publish(url: str, subject: str, messages: int, tokens_per_frame: int) 
     for number in range(messages):
         step, stream = divmod(number, _STREAMS)
         frame = Frame(f"{stream:032x}", step * tokens_per_frame, tokens, text)
-        await connection.publish(f"{subject}.{stream}", encode_frames([frame]))
+        await connection.publish(f"{subject}.{stream}", msgspec.json.encode(frame))
     await connection.flush()
     await asyncio.to_thread(sys.stdin.read)
 

@@ -15,17 +15,17 @@ from benchmarks.sampler import Function, Profile, sampled
 from benchmarks.systems import Setup, running_requests
 from benchmarks.workload import Load
 from segue.local.process import Process
-from segue_schemas.transitions import verdict
-from segue_worker.health.routers import Orphans
-from segue_worker.requests.rpc import Answers
+from segue_schemas.ownership.rules import verdict
+from segue_worker.health.routers import Routers
+from segue_worker.requests.rpc import Rpc
 from segue_worker.worker import Worker
 
 _TOP = 12
 _COUNT_EVERY_S = 2.0
 _WATCHING: tuple[Callable[..., object], ...] = (
-    Answers.receive,
-    Orphans.hear,
-    Orphans.watch,
+    Rpc.receive,
+    Routers.hear,
+    Routers.watch,
     Worker.run,
     verdict,
 )

@@ -11,19 +11,20 @@ from functools import partial
 from aiohttp import web
 
 from segue_fleet.broker import Broker
-from segue_fleet.control import Desk
+from segue_fleet.control import Control
 from segue_fleet.health import Sampled, add_probes, listen
 from segue_fleet.nats.connection import Message
-from segue_fleet.operations import Ledger
+from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_router.apis.openai.routes import OpenAiApi
+from segue_router.http.server import HttpServer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.sweeper import Sweeper
 from segue_router.streaming.relay import Relay
-from segue_schemas.frames import ErrorInfo
+from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import FORMAT, ModelInfo
 
 log = logging.getLogger(__name__)
@@ -51,23 +52,16 @@ class RouterService:
         self._metrics = RouterMetrics(broker.bus)
         self._chores = Tasks(self._fail)
         self._errands = Tasks(lambda name, error: log.warning("%s failed: %r", name, error))
-        ledger, backlog = Ledger(broker, self._metrics), Backlog(broker, config.max_queue)
+        operations, backlog = Operations(broker, self._metrics), Backlog(broker, config.max_queue)
         self._catalog = Catalog(broker)
-        self._sweeper = Sweeper(broker, ledger, self._catalog, backlog, self._errands)
-        self._admission = Admission(broker, ledger, self._catalog, backlog, self._sweeper)
-        self._relay = Relay(broker, ledger, self._admission, self._errands)
-        self._desk = Desk(broker, ledger, stand_in=False)
-        self._api = OpenAiApi(
-            self._admission,
-            self._catalog,
-            self._relay,
-            self._metrics,
-            self._obstacle,
-            config.api_keys,
-            config.keep_alive_s,
-        )
+        self._sweeper = Sweeper(broker, operations, self._catalog, backlog, self._errands)
+        self._admission = Admission(broker, operations, self._catalog, backlog, self._sweeper)
+        self._relay = Relay(broker, operations, self._admission, self._errands)
+        self._control = Control(broker, operations, stand_in=False)
+        self._http = HttpServer(self._relay, self._metrics, self._obstacle, config.api_keys, config.keep_alive_s)
+        self._api = OpenAiApi(self._http, self._admission, self._catalog)
         self._metrics.registry.register(Sampled(backlog.sample))
-        self._metrics.open_requests.set_function(lambda: len(self._api.busy))
+        self._metrics.open_requests.set_function(lambda: len(self._http.busy))
         self._stopping = asyncio.Event()
         self._ready = self._hurried = False
         self._failure: BaseException | None = None
@@ -103,13 +97,13 @@ class RouterService:
         broker.bus.on_reconnect.append(self._reconnected)
         await persist(self._catalog.refresh)
         await self._relay.open()
-        await self._desk.open()
-        await self._desk.serve(broker.subjects.generate, self._admission.generate)
+        await self._control.open()
+        await self._control.serve(broker.subjects.generate, self._admission.generate)
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
         await broker.bus.flush()
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
-        self._chores.spawn(self._api.keep_time(), "timing streams")
+        self._chores.spawn(self._http.keep_time(), "timing streams")
         gc.freeze()
         gc.set_threshold(50_000)
         self._ready = True
@@ -131,7 +125,7 @@ class RouterService:
             self._broker.bus.publish(message.reply, b"")
 
     async def _drain(self, runner: web.AppRunner) -> None:
-        busy, connections = self._api.busy, runner.server.connections if runner.server else []
+        busy, connections = self._http.busy, runner.server.connections if runner.server else []
         log.info("draining %d open requests", len(busy))
         transports = [each.transport for each in connections if each.transport]
         # aiohttp's own `pre_shutdown` leaves idle connections open but deaf, and drops bodies that are on their way.
@@ -144,11 +138,11 @@ class RouterService:
 
         if self._ready:
             await self._broker.bus.unsubscribe(self._broker.subjects.routers)
-        await self._desk.close(_LAST_WRITES_S)
+        await self._control.close(_LAST_WRITES_S)
         deadline = time.monotonic() + self._config.drain_timeout_s
         while unfinished() and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        for call in self._api.calls:
+        for call in self._http.calls:
             call.fail(ErrorInfo("unavailable", "the router is shutting down"))
 
     def _signalled(self) -> None:

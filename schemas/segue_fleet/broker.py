@@ -1,7 +1,9 @@
 """Everything that a process reaches through NATS, in one place."""
 
 import logging
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from segue_fleet.nats.bus import Bus
@@ -32,17 +34,32 @@ class StoreOptions:
 
 
 class Broker:
-    now = staticmethod(time.time)
-
-    def __init__(self, bus: Bus, subjects: Subjects, options: StoreOptions) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        subjects: Subjects,
+        options: StoreOptions,
+        now: Callable[[], float] = time.time,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.now = now
+        """The time of day. It can jump, so it is only for times that are stored, or compared with stored ones."""
+        self.clock = clock
+        """For durations and order within this process."""
         self.bus = bus
         self.subjects = subjects
         self.options = options
         self.queue = Queue(bus, subjects)
-        self.claims = Claims(bus, subjects)
+        self.claims = Claims(bus, subjects, now)
         self.journals = Journals(bus, subjects)
         self.registry = Registry(bus, subjects)
         self.workers = Workers(bus, subjects)
+        self._reconnected_at = -math.inf
+        bus.on_reconnect.append(self._reconnected)
+
+    def steady_for(self, seconds: float) -> bool:
+        """Whether the connection has held for so long, so that another process's silence says something of it."""
+        return self.bus.connected and self.clock() - self._reconnected_at >= seconds
 
     async def open(self) -> None:
         """Waits for NATS, and creates what is missing."""
@@ -73,3 +90,6 @@ class Broker:
         ack_wait_s = await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s)
         await self.registry.add_model(model)
         return ack_wait_s
+
+    def _reconnected(self) -> None:
+        self._reconnected_at = self.clock()

@@ -9,26 +9,26 @@ import msgspec
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
-from segue_fleet.operations import Ledger
-from segue_fleet.tasks import Tasks, persist
+from segue_fleet.operations import Operations
+from segue_fleet.tasks import Tasks
+from segue_schemas.delta import error_delta
 from segue_schemas.envelope import salvage
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.frames import error_frame
+from segue_schemas.ownership import events
+from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import Listener
-from segue_schemas.request import Attach, Cancel, decode
+from segue_schemas.request import Attach, Cancel, Cancelled, decode
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 10.0
-"""How long a caller's write is retried: longer than a leader election takes."""
 _MAX_CALLS = 8192
 _SECOND_LOOK_S = 0.1
 
 
-class Desk:
-    def __init__(self, broker: Broker, ledger: Ledger, *, stand_in: bool) -> None:
+class Control:
+    def __init__(self, broker: Broker, operations: Operations, *, stand_in: bool) -> None:
         self._broker = broker
-        self._ledger = ledger
+        self._operations = operations
         self._stand_in = stand_in
         self._subjects: list[str] = []
         self._calls = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
@@ -75,8 +75,8 @@ class Desk:
 
     def _refuse(self, message: Message, error: RequestError) -> None:
         if message.reply:
-            request_id, _ = salvage(message.data, self._broker.subjects)
-            self._ledger.replayer.send(message.reply, [error_frame(request_id or "", error)])
+            request_id, _ = salvage(message.data)
+            self._operations.replayer.send(message.reply, [error_delta(request_id or "", error)])
 
     async def _attach(self, message: Message) -> None:
         call = decode(message.data, Attach)
@@ -86,12 +86,12 @@ class Desk:
         # The request itself may be only a moment ahead, on its way through another router.
         for delay_s in (0, _SECOND_LOOK_S):
             await asyncio.sleep(delay_s)
-            if await persist(lambda: self._ledger.attach(call.id, listener), within_s=PATIENCE_S):
+            if await self._operations.attach(call.id, events.Attach(listener)) is Outcome.KNOWN:
                 return
         raise RequestError("not_found", f"no request has the id {call.id!r}, or its result has expired")
 
     async def _cancel(self, message: Message) -> None:
         call = decode(message.data, Cancel)
-        await persist(lambda: self._ledger.cancel(call.id), within_s=PATIENCE_S)
+        await self._operations.cancel(call.id)
         if message.reply:
-            self._broker.bus.publish(message.reply, msgspec.json.encode({"id": call.id, "cancelled": True}))
+            self._broker.bus.publish(message.reply, msgspec.json.encode(Cancelled(call.id, True)))

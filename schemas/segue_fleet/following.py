@@ -1,4 +1,4 @@
-"""Turns frames that may repeat, skip or stop into each token once, in order, and one ending."""
+"""Turns deltas that may repeat, skip or stop into each token once, in order, and one ending."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.tasks import Tasks
+from segue_schemas.delta import Delta, error_delta
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.frames import Frame, error_frame
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Follower:
         healer: "Healer",
         request_id: str,
         offset: int,
-        deliver: Callable[[Frame], None],
+        deliver: Callable[[Delta], None],
         attach: Callable[["Follower"], Awaitable[None]],
     ) -> None:
         """`attach` asks for the frames from `count` on."""
@@ -45,21 +45,22 @@ class Follower:
         self.quiet = 0
         self.patience = _FIRST_PATIENCE_TICKS
 
-    def receive(self, frame: Frame) -> None:
+    def receive(self, delta: Delta) -> None:
         if self.paused or self.done:
             return
-        if frame.offset > self.count:
+        if delta.offset == self.count:
+            self.count = delta.end
+            self.done = delta.finish_reason is not None
+            self.deliver(delta)
+        elif delta.offset > self.count:
             self.healer.heal(self)
-        elif frame.offset == self.count:
-            self.count += len(frame.token_ids)
-            self.done = frame.finish_reason is not None
-            self.deliver(frame)
-        elif frame.error:
+        elif delta.error:
             self.done = True
-            self.deliver(Frame(frame.id, self.count, finish_reason="error", usage=frame.usage, error=frame.error))
-        elif frame.finish_reason and (total := frame.offset + len(frame.token_ids)) < self.count:
-            beyond = RequestError("invalid_request", f"cannot go on from token {self.count}: the answer has {total}")
-            self.receive(error_frame(frame.id, beyond))
+            at = self.count
+            self.deliver(Delta(delta.id, at, at, finish_reason="error", usage=delta.usage, error=delta.error))
+        elif delta.finish_reason and delta.end < self.count:
+            beyond = f"cannot go on from token {self.count}: the answer has {delta.end}"
+            self.receive(error_delta(delta.id, RequestError("invalid_request", beyond)))
 
 
 class Healer:

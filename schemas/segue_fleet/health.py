@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from segue_fleet.effects import Observer
 from segue_fleet.nats.bus import Bus
-from segue_fleet.operations import Observer
 from segue_schemas.errors import ErrorCode, SetupError
 from segue_schemas.records import Ending
 

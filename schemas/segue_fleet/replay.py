@@ -1,27 +1,32 @@
-"""Turns stored output back into the frames that first carried it, and sends frames to reply subjects."""
+"""Turns stored output back into the deltas that first carried it, and sends deltas to reply subjects."""
 
+import asyncio
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 from segue_fleet.nats.bus import Bus
-from segue_schemas.frames import Frame, Usage, encode_frames
+from segue_schemas.delta import Delta, Usage
+from segue_schemas.frames import encode_frames
 from segue_schemas.records import Claim, Ending, Listener, Output
 from segue_schemas.subjects import Subjects
 
-
-def frames_between(request_id: str, output: Output, start: int, stop: int) -> list[Frame]:
-    """Only a `start` inside a frame changes one: it gives the rest of that frame."""
-    if start >= stop:
-        return []
-    bounds = [start, *output.starts[bisect_right(output.starts, start) : bisect_left(output.starts, stop)], stop]
-    return [Frame(request_id, a, output.tokens[a:b], "".join(output.pieces[a:b])) for a, b in pairwise(bounds)]
+FRAMES_A_TURN = 512
+"""A longer replay lets the event loop run in between."""
 
 
-def last_frame(claim: Claim, ending: Ending, start: int) -> Frame:
-    output = claim.output
-    text = "".join(output.pieces[start:]) + ending.text
-    usage = Usage(claim.prompt_tokens, len(output.tokens))
-    return Frame(claim.id, start, output.tokens[start:], text, ending.reason, usage, claim.migrations, ending.error)
+def next_deltas(request_id: str, output: Output, start: int, stop: int) -> list[Delta]:
+    """A turn's worth. Only a `start` inside a frame changes one: it gives the rest of that frame."""
+    first, last = bisect_right(output.starts, start), bisect_left(output.starts, stop)
+    bounds = [start, *output.starts[first : min(last, first + FRAMES_A_TURN)], stop][: FRAMES_A_TURN + 1]
+    return [Delta(request_id, a, b, "".join(output.pieces[a:b]), output.tokens[a:b]) for a, b in pairwise(bounds)]
+
+
+def last_delta(claim: Claim, ending: Ending, start: int) -> Delta:
+    output, total = claim.output, len(claim.output.tokens)
+    text, usage = "".join(output.pieces[start:]) + ending.text, Usage(claim.prompt_tokens, total)
+    return Delta(
+        claim.id, start, total, text, output.tokens[start:], None, ending.reason, usage, claim.migrations, ending.error
+    )
 
 
 class Replayer:
@@ -29,38 +34,37 @@ class Replayer:
         self._bus = bus
         self._subjects = subjects
 
-    def send(self, subject: str, frames: list[Frame]) -> None:
-        """Sends frames in as few messages as they fit."""
-        data = encode_frames(frames)
-        if len(data) <= self._bus.max_payload or len(frames) == 1:
-            self._bus.publish(subject, data)
+    def send(self, subject: str, deltas: list[Delta]) -> None:
+        """Sends deltas of one request. Outside the fleet, each gets a message of its own."""
+        if len(deltas) > 1 and not self._subjects.is_router(subject):
+            for delta in deltas:
+                self._bus.publish(subject, encode_frames([delta]))
         else:
-            self.send(subject, frames[: len(frames) // 2])
-            self.send(subject, frames[len(frames) // 2 :])
+            self._bus.publish_all(subject, deltas, encode_frames)
 
-    def send_in_turn(self, subject: str, frames: list[Frame]) -> None:
-        """Sends frames of one request. Outside the fleet, each gets a message of its own."""
-        if len(frames) > 1 and self._subjects.is_router(subject):
-            self.send(subject, frames)
-        else:
-            for frame in frames:
-                self.send(subject, [frame])
+    async def announce(self, claim: Claim) -> None:
+        for index, listener in enumerate(claim.listeners):
+            if index:
+                await asyncio.sleep(0)
+            await self.catch_up(claim, listener)
 
-    def conclude(self, claim: Claim, listener: Listener) -> None:
-        """Sends a listener the rest of a finished request."""
-        if claim.ending is None:
-            raise ValueError(f"request {claim.id} has not finished")
+    async def catch_up(self, claim: Claim, listener: Listener) -> None:
+        """Sends a listener what it lacks of the claim's output, and the ending if there is one."""
         start = claim.sent if listener.owed_from is None else listener.owed_from
-        if not listener.stream:
-            data, start = encode_frames([last_frame(claim, claim.ending, 0)]), 0
+        ending, stop = claim.ending, len(claim.output.tokens)
+        if ending and not listener.stream:
+            data, start = encode_frames([last_delta(claim, ending, 0)]), 0
             if len(data) <= self._bus.max_payload:
                 self._bus.publish(listener.subject, data)
                 return
-        total = len(claim.output.tokens)
-        last = min(total, max(start, total - claim.ending.tokens))
-        frames = frames_between(claim.id, claim.output, start, last)
-        self.send_in_turn(listener.subject, [*frames, last_frame(claim, claim.ending, last)])
-
-    def announce(self, claim: Claim) -> None:
-        for listener in claim.listeners:
-            self.conclude(claim, listener)
+        if ending:
+            stop = min(stop, max(start, stop - ending.tokens))
+        deltas: list[Delta] = []
+        while start < stop:
+            if deltas:
+                self.send(listener.subject, deltas)
+                await asyncio.sleep(0)
+            deltas = next_deltas(claim.id, claim.output, start, stop)
+            start = deltas[-1].end
+        if deltas := [*deltas, last_delta(claim, ending, stop)] if ending else deltas:
+            self.send(listener.subject, deltas)

@@ -1,14 +1,17 @@
-"""Ownership of background tasks, and the one retry policy."""
+"""Ownership of background tasks, the one retry policy, and ways to keep long work from holding the event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar, TypeVarTuple
 
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+from tenacity import AsyncRetrying, retry_if_exception_type
 
 from segue_schemas.errors import Conflict, Unavailable
 
 _T = TypeVar("_T")
+_Arguments = TypeVarTuple("_Arguments")
+_INLINE_BYTES = 256 << 10
 
 
 class Tasks:
@@ -42,6 +45,11 @@ class Tasks:
             self._on_error(task.get_name(), error)
 
 
+def backoff_s(failures: int) -> float:
+    """How long to wait after a failure that follows so many others."""
+    return random.uniform(0, min(0.5, 0.0025 * 2 ** min(failures, 10))) if failures else 0.0
+
+
 async def persist(
     attempt: Callable[[], Awaitable[_T]],
     *,
@@ -57,7 +65,7 @@ async def persist(
         return await attempt()  # Nearly every call ends here, without the cost of a retry controller.
     except on as error:
         last = error
-    retrying = AsyncRetrying(retry=retry_if_exception_type(on), wait=wait_random_exponential(0.005, max=0.5))
+    retrying = AsyncRetrying(retry=retry_if_exception_type(on), wait=lambda trial: backoff_s(trial.attempt_number))
     try:
         async with asyncio.timeout_at(None if within_s is None else started + within_s):
             async for trial in retrying:
@@ -66,6 +74,19 @@ async def persist(
     except TimeoutError:
         pass
     raise Unavailable(str(last)) from last
+
+
+async def in_turns(items: Iterable[_T], a_turn: int) -> AsyncIterator[_T]:
+    """Lets the event loop run after every so many items."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % a_turn == 0:
+            await asyncio.sleep(0)
+
+
+async def off_loop(size: int, function: Callable[[*_Arguments], _T], *arguments: *_Arguments) -> _T:
+    """Calls a function whose cost grows with `size`, in bytes. For a large one it does so on a thread."""
+    return function(*arguments) if size <= _INLINE_BYTES else await asyncio.to_thread(function, *arguments)
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:

@@ -37,4 +37,7 @@ class Workers:
 
     async def _call(self, worker: str, call: Call, timeout_s: float, kind: type[_T]) -> _T:
         reply = await self._bus.request(self._subjects.worker(worker), pack(call), timeout_s)
-        return msgspec.msgpack.decode(reply.data, type=kind)
+        try:
+            return msgspec.msgpack.decode(reply.data, type=kind)
+        except msgspec.DecodeError as error:
+            raise Unavailable(f"this release cannot read the answer: {error}") from None

@@ -1,10 +1,12 @@
 """The queue's messages: a publisher's bare request, or the envelope that routers and workers put around one.
 
 Anyone who may publish can forge an envelope, so nothing in it reaches a client as output.
+
+An envelope has the oldest format that holds its request, so that older workers serve all that they can. In every
+format, present and future, `request.id` and `listeners` stay where they are.
 """
 
 import re
-from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +18,10 @@ from segue_schemas.request import Request, check, decode, digest
 from segue_schemas.subjects import Lane, Subjects, subject_token
 
 FORMAT_HEADER = "Segue-Format"
+_FORMAT_OF_FIELD = {"chat_template_kwargs": 2}
+"""The request's fields that format 1 lacks, with the format that brought each."""
+LATEST_FORMAT = max(_FORMAT_OF_FIELD.values(), default=FORMAT)
+_READABLE = frozenset(str(each) for each in range(FORMAT, LATEST_FORMAT + 1))
 _ENVELOPE_LISTENERS = 16
 ENVELOPE_BYTES = 16384
 """Kept free below the payload limit, so that every accepted request also fits in a hand-off."""
@@ -39,6 +45,16 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     fresh: bool = False
     """A router made up the id, so there is most likely no claim to read."""
     hand_off: HandOff | None = None
+    id: str | None = None
+    reply_to: str | None = None
+    """From format 2 on. A worker of format 1 looks for these two here when it turns away what it cannot read."""
+
+
+class Address(Struct, frozen=True):
+    """Whose a message is, as far as that can be made out whatever else it holds."""
+
+    id: str | None
+    listeners: tuple[Listener, ...] = ()
 
 
 class Delivery(Struct, frozen=True):
@@ -103,7 +119,14 @@ class Work(Struct, frozen=True):
         return Envelope(request, listeners[:_ENVELOPE_LISTENERS], hand_off=HandOff(epoch, self.priority, prefix))
 
 
+def format_of(request: Request) -> int:
+    return max((at for name, at in _FORMAT_OF_FIELD.items() if getattr(request, name) is not None), default=FORMAT)
+
+
 def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
+    if format_of(envelope.request) > FORMAT:
+        reply_to = envelope.listeners[0].subject if envelope.listeners else None
+        envelope = replace(envelope, id=envelope.request.id, reply_to=reply_to)
     data = msgspec.json.encode(envelope)
     if envelope.hand_off is None:
         check_size(len(data), max_payload)
@@ -128,25 +151,44 @@ def read_work(delivery: Delivery, subjects: Subjects, max_payload: int) -> Work:
     return Work(delivery, request.id or delivery.default_id, digest(request, delivery.model), envelope)
 
 
-def salvage(data: bytes, subjects: Subjects) -> tuple[str | None, str | None]:
-    """The id and reply subject of a message that was refused, as far as they can be made out and are valid."""
+def address_of(delivery: Delivery, subjects: Subjects | None = None) -> Address:
+    """Without `subjects` to check them by, it has no listeners."""
+    if delivery.format is None:
+        request_id, reply_to = salvage(delivery.data)
+        if subjects and reply_to and subjects.may_listen(reply_to) and not subjects.is_router(reply_to):
+            return Address(request_id, (Listener(reply_to),))
+        return Address(request_id)
+    try:
+        outline = msgspec.json.decode(delivery.data, type=_Outline)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return Address(None)
+    listeners = [each for each in _as_first_given(outline.listeners) if subjects and subjects.may_listen(each.subject)]
+    return Address(_valid_id(outline.request.id), tuple(listeners))
+
+
+def salvage(data: bytes) -> tuple[str | None, str | None]:
+    """The id and the unchecked reply subject of a bare request, even if its JSON is broken."""
     try:
         fields = msgspec.json.decode(data, type=_Addresses)
         request_id, reply_to = fields.id, fields.reply_to
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         found = {name: value.decode() for name, value in reversed(_SALVAGE.findall(data))}
         request_id, reply_to = found.get(b"id"), found.get(b"reply_to")
-    valid_id = request_id if isinstance(request_id, str) and _ID.fullmatch(request_id) else None
-    if isinstance(reply_to, str):
-        with suppress(RequestError):
-            subjects.check_reply(reply_to)
-            return valid_id, reply_to
-    return valid_id, None
+    return _valid_id(request_id), reply_to if isinstance(reply_to, str) else None
 
 
 class _Addresses(Struct):
     id: object = None
     reply_to: object = None
+
+
+class _Outline(Struct):
+    request: _Addresses
+    listeners: tuple[Listener, ...] = ()
+
+
+def _valid_id(request_id: object) -> str | None:
+    return request_id if isinstance(request_id, str) and _ID.fullmatch(request_id) else None
 
 
 def _bare(delivery: Delivery, subjects: Subjects, max_payload: int) -> Envelope:
@@ -159,11 +201,15 @@ def _bare(delivery: Delivery, subjects: Subjects, max_payload: int) -> Envelope:
 
 
 def _wrapped(delivery: Delivery, subjects: Subjects) -> Envelope:
-    if delivery.format != str(FORMAT):
-        raise UnknownFormat(f"a queue message has format {delivery.format!r:.20}; this release reads {FORMAT}")
+    if delivery.format not in _READABLE:
+        raise UnknownFormat(f"a queue message has format {delivery.format!r:.20}; this release reads {LATEST_FORMAT}")
     envelope = decode(delivery.data, Envelope)
-    listeners = tuple(Listener(each.subject, each.stream, leased=each.leased) for each in envelope.listeners)
+    listeners = _as_first_given(envelope.listeners)
     for listener in listeners:
         if not subjects.is_router(listener.subject):
             subjects.check_reply(listener.subject)
-    return replace(envelope, listeners=listeners[:_ENVELOPE_LISTENERS])
+    return replace(envelope, listeners=listeners)
+
+
+def _as_first_given(listeners: tuple[Listener, ...]) -> tuple[Listener, ...]:
+    return tuple(Listener(each.subject, each.stream, leased=each.leased) for each in listeners[:_ENVELOPE_LISTENERS])

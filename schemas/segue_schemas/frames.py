@@ -1,27 +1,11 @@
-"""What reply subjects receive: JSON frames, one a line."""
+"""Deltas on the wire: JSON frames, one a line, and the columns that a router gets for each engine step."""
 
-from typing import Literal
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
 
-from segue_schemas.errors import RequestError
-
-FinishReason = Literal["stop", "length", "cancelled", "error"]
-
-
-class Usage(Struct, frozen=True):
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class ErrorInfo(Struct, frozen=True):
-    code: str
-    message: str
-
-    @classmethod
-    def of(cls, error: RequestError) -> "ErrorInfo":
-        return cls(error.code, error.message)
+from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Usage
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -37,25 +21,47 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     error: ErrorInfo | None = None
 
 
-class Texts(Struct, frozen=True, gc=False, array_like=True):
-    """One step's frames as a router gets them: in columns, as MessagePack, and without token ids. None is a last."""
+class _Columns(Struct, frozen=True, gc=False, array_like=True):
+    """As MessagePack, and without token ids. None is a last. A new column goes at the end, with a default."""
 
     ids: list[str]
     offsets: list[int]
     ends: list[int]
-    """The offset of each request's next frame."""
     texts: list[str]
 
 
-def error_frame(request_id: str, error: RequestError) -> Frame:
-    return Frame(request_id, 0, finish_reason="error", error=ErrorInfo.of(error))
+_encode_lines = msgspec.json.Encoder().encode_lines
+_decode_lines = msgspec.json.Decoder(Frame).decode_lines
+_encode_columns = msgspec.msgpack.Encoder().encode
+_decode_columns = msgspec.msgpack.Decoder(_Columns).decode
+_FRAMES_BEGIN = b"{"
+"""Format 1 has no other mark for which of the two a router is sent. Columns begin with an array's tag."""
 
 
-_encoder = msgspec.json.Encoder()
-decode_frames = msgspec.json.Decoder(Frame).decode_lines
-encode_texts = msgspec.msgpack.Encoder().encode
-decode_texts = msgspec.msgpack.Decoder(Texts).decode
+def frame_of(d: Delta) -> Frame:
+    return Frame(d.id, d.offset, d.tokens or [], d.text, d.finish_reason, d.usage, d.migrations, d.error)
 
 
-def encode_frames(frames: list[Frame]) -> bytes:
-    return _encoder.encode_lines(frames)[:-1]
+def encode_frames(deltas: list[Delta]) -> bytes:
+    return _encode_lines(list(map(frame_of, deltas)))[:-1]
+
+
+def decode_frames(data: bytes) -> list[Delta]:
+    return [_delta_of(frame) for frame in _decode_lines(data)]
+
+
+def encode_columns(deltas: list[Delta]) -> bytes:
+    ids, texts = [each.id for each in deltas], [each.text for each in deltas]
+    return _encode_columns(_Columns(ids, [each.offset for each in deltas], [each.end for each in deltas], texts))
+
+
+def decode_for_router(data: bytes) -> Iterable[Delta]:
+    if data.startswith(_FRAMES_BEGIN):
+        return decode_frames(data)
+    step = _decode_columns(data)
+    return map(Delta, step.ids, step.offsets, step.ends, step.texts)
+
+
+def _delta_of(f: Frame) -> Delta:
+    end = f.offset + len(f.token_ids)
+    return Delta(f.id, f.offset, end, f.text, f.token_ids, None, f.finish_reason, f.usage, f.migrations, f.error)

@@ -1,21 +1,23 @@
 """Everything that is stored in NATS, apart from the queue's messages.
 
-Records outlive a release. Fields are encoded by name, a new field needs a default, and readers ignore fields
-that they do not know. `FORMAT` rises only for a change that an older reader would misread.
+Records outlive a release, and releases run side by side. Fields are encoded by name, and a new one needs a default.
+A reader ignores fields that it does not know, and keeps those at the top of a record that it rewrites.
 """
 
 from bisect import bisect_left
 from itertools import accumulate, pairwise
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from segue_schemas.delta import ErrorInfo, FinishReason
 from segue_schemas.errors import RequestError, UnknownFormat
-from segue_schemas.frames import ErrorInfo, FinishReason
 from segue_schemas.subjects import Role
 
 FORMAT = 1
+"""The `v` of a record that every release may read and rewrite."""
 
 State = Literal["queued", "running", "released", "finished"]
 Cause = Literal["drain", "crash", "fatal", "revoked", "preempted", "prefilled"]
@@ -23,7 +25,18 @@ Cause = Literal["drain", "crash", "fatal", "revoked", "preempted", "prefilled"]
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
+    version: ClassVar[int] = FORMAT
+    """This release's version of the kind of record. Each kind has its own."""
+
     v: int
+    """The oldest version whose readers may use and rewrite this one record. Older ones leave it alone."""
+
+
+class Rewritable(Record, frozen=True, kw_only=True):
+    """A record that one process reads, changes and writes back."""
+
+    unknown: bytes = b""
+    """The fields of a later release, still encoded. They are stored beside the others, not under this name."""
 
 
 class Listener(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +70,11 @@ class Output(Struct, omit_defaults=True):
         self.tokens += tokens
         self.pieces += pieces
 
+    def extend(self, part: "Output") -> None:
+        self.tokens += part.tokens
+        self.pieces += part.pieces
+        self.starts += part.starts
+
     def part(self, start: int, stop: int) -> "Output":
         """A copy of these tokens. `starts` still counts from the beginning of the whole."""
         starts = self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, stop)]
@@ -87,7 +105,7 @@ class Transfer(Struct, frozen=True):
     ticket: bytes
 
 
-class Claim(Record, frozen=True, kw_only=True):
+class Claim(Rewritable, frozen=True, kw_only=True):
     """The one authority on a request. Every write is a compare-and-set."""
 
     id: str
@@ -129,12 +147,18 @@ class Claim(Record, frozen=True, kw_only=True):
     paged_at: float = 0.0
 
 
+class Versioned(NamedTuple):
+    claim: Claim
+    revision: int
+    """0 for a claim that has not been written yet."""
+
+
 class Page(Record, frozen=True):
     output: Output
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
-    """One frame in a journal. There is one for each token, so its fields are stored in order: a new one goes last."""
+    """One delta in a journal. There is one for each token, so its fields are stored in order: a new one goes last."""
 
     slot: int
     offset: int
@@ -176,7 +200,7 @@ class JournalRecord(Record, frozen=True):
     revokes: list[Revoke] = []
 
 
-class ModelInfo(Record, frozen=True):
+class ModelInfo(Rewritable, frozen=True):
     name: str
     created: int = 0
     vocab_size: int = 0
@@ -194,10 +218,19 @@ class WorkerInfo(Record, frozen=True):
     host: str = ""
     pid: int = 0
     port: int = 0
+    reads: int = 1
+    """The latest format of queue messages that it reads."""
 
 
 _R = TypeVar("_R", bound=Record)
-pack = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder().encode
+_split = msgspec.msgpack.Decoder(dict[str, Raw]).decode
+
+
+def pack(record: object) -> bytes:
+    if isinstance(record, Rewritable) and record.unknown:
+        return _encode(_split(record.unknown) | _split(_encode(replace(record, unknown=b""))))
+    return _encode(record)
 
 
 def unpack(data: bytes, kind: type[_R]) -> _R:
@@ -205,6 +238,8 @@ def unpack(data: bytes, kind: type[_R]) -> _R:
         record = msgspec.msgpack.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise UnknownFormat(f"cannot read a stored {kind.__name__}: {error}") from None
-    if record.v > FORMAT:
-        raise UnknownFormat(f"a stored {kind.__name__} has format {record.v}; this release reads {FORMAT}")
+    if record.v > kind.version:
+        raise UnknownFormat(f"a stored {kind.__name__} has format {record.v}; this release reads {kind.version}")
+    if isinstance(record, Rewritable) and (unknown := (fields := _split(data)).keys() - kind.__struct_fields__):
+        return replace(record, unknown=_encode({name: fields[name] for name in sorted(unknown)}))
     return record

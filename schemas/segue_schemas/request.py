@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from segue_schemas.delta import ErrorInfo
 from segue_schemas.errors import RequestError
 
 MAX_STOPS = 64
@@ -15,6 +16,7 @@ MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_BYTES = 256 << 10
 _MAX_BRACKETS = 250_000
 _INT32 = 2**31 - 1
+_TEMPLATE_INPUTS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "strftime_now"})
 
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,128}\Z")]
 TokenId = Annotated[int, Meta(ge=0, le=_INT32)]
@@ -82,6 +84,7 @@ class Request(Generation, frozen=True):
     prompt: str | list[TokenId] | None = None
     messages: list[Message] | None = None
     reply_to: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -111,6 +114,14 @@ class Cancel(Strict, frozen=True):
     id: RequestId
 
 
+class Cancelled(Struct, frozen=True, omit_defaults=True):
+    """The answer to a cancel. A refusal comes as an error frame, which also reads as one of these."""
+
+    id: str
+    cancelled: bool = False
+    error: ErrorInfo | None = None
+
+
 def decode(data: bytes, kind: type[_T]) -> _T:
     # Building millions of lists would hold up every stream of the process.
     if len(data) > _MAX_BRACKETS and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
@@ -127,16 +138,11 @@ def decode(data: bytes, kind: type[_T]) -> _T:
 
 def check(request: Request) -> None:
     """The rules that span several fields."""
-    if fault := _prompt_fault(request) or _limit_fault(request) or _format_fault(request):
+    if fault := _prompt_fault(request) or _limit_fault(request) or _format_fault(request) or _template_fault(request):
         raise RequestError("invalid_request", fault)
 
 
 def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_length: int) -> None:
-    for name, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
-        if ids and (highest := max(ids)) >= vocab_size:
-            raise RequestError(
-                "invalid_request", f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}"
-            )
     wanted = request.max_tokens or request.min_tokens or 1
     if len(prompt) + wanted > context_length:
         raise RequestError(
@@ -144,6 +150,11 @@ def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_
             f"the prompt has {len(prompt)} tokens and the answer needs {wanted} (`max_tokens`), "
             f"but the model's context holds {context_length}",
         )
+    for name, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
+        if ids and (highest := max(ids)) >= vocab_size:
+            raise RequestError(
+                "invalid_request", f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}"
+            )
 
 
 def digest(request: Request, model: str) -> str:
@@ -183,13 +194,30 @@ def _format_fault(request: Request) -> str | None:
         return "`response_format` of type `json_schema` needs `json_schema.schema`"
     if request.ignore_eos and wanted.type != "text":
         return "`response_format` cannot be combined with `ignore_eos`"
+    return _size_fault("the `response_format` schema", schema)  # One that the type leaves unused is still stored.
+
+
+def _template_fault(request: Request) -> str | None:
+    variables = request.chat_template_kwargs
+    if not variables:
+        return None
+    if request.messages is None:
+        return "`chat_template_kwargs` needs `messages`"
+    if taken := sorted(_TEMPLATE_INPUTS & variables.keys()):
+        return f"`chat_template_kwargs` cannot set `{taken[0]}`"
+    return _size_fault("`chat_template_kwargs`", variables)
+
+
+def _size_fault(what: str, document: dict[str, Any] | None) -> str | None:
+    if not document:
+        return None
     try:
-        if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
-            return f"the `response_format` schema takes more than {MAX_SCHEMA_BYTES} bytes"
+        if len(msgspec.json.encode(document)) > MAX_SCHEMA_BYTES:
+            return f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
     except RecursionError:
-        return "the `response_format` schema is nested too deeply"
-    level: list[Any] = [schema] if schema else []  # One that the type leaves unused is still encoded and stored.
+        return f"{what} is nested too deeply"
+    level: list[Any] = [document]
     for _ in range(MAX_SCHEMA_DEPTH):
         nested = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    return f"the `response_format` schema is nested more than {MAX_SCHEMA_DEPTH} deep" if level else None
+    return f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep" if level else None

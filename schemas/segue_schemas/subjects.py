@@ -50,6 +50,10 @@ class Subjects:
     def queue(self, model: str, lane: Lane) -> str:
         return f"{self._public}queue.{model}.{lane}"
 
+    @property
+    def any_queue(self) -> str:
+        return f"{self._public}queue.*.*"
+
     def claim(self, key: str) -> str:
         return f"{self._internal}claim.{key}"
 
@@ -67,6 +71,9 @@ class Subjects:
 
     def is_router(self, subject: str) -> bool:
         return subject.startswith(self._any_router) and self._router_inbox.fullmatch(subject) is not None
+
+    def may_listen(self, subject: str) -> bool:
+        return self.is_router(subject) or self._reply_fault(subject) is None
 
     def check_reply(self, subject: str) -> None:
         """Workers publish to reply subjects with the fleet's permissions, so these are held to strict rules."""

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -60,12 +60,16 @@ class LocalFleet:
             self.urls.append(f"nats://127.0.0.1:{client_port}")
         await (form_cluster(self.servers) if nodes > 1 else self.servers[-1].ready("/healthz"))
 
-    def launch(self, command: str, *arguments: object, port: int = 0) -> Process:
-        """Starts `segue worker` or `segue router`, without waiting for it."""
+    def launch(self, command: str, *arguments: object, port: int = 0, program: Sequence[str] = ()) -> Process:
+        """Starts `segue worker` or `segue router`, without waiting for it. `program` names another build of `segue`."""
         name, port = f"{command}-{len(self.processes) + 1}", port or free_port()
-        line = [sys.executable, "-m", "segue", command, "--nats", self.url, "--port", str(port), *map(str, arguments)]
-        self.processes.append(Process(name, line, port, self.folder / f"{name}.log" if self._quiet else None, self.env))
+        program = program or (sys.executable, "-m", "segue")
+        line = [*program, command, "--nats", self.url, "--port", str(port), *map(str, arguments)]
+        self.processes.append(self.start_segue(name, line, port, self.folder / f"{name}.log" if self._quiet else None))
         return self.processes[-1]
+
+    def start_segue(self, name: str, command: list[str], port: int, log: Path | None) -> Process:
+        return Process(name, command, port, log, self.env)
 
     async def router(self, *arguments: object) -> Process:
         return await self._started(self.launch("router", *arguments))

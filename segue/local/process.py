@@ -69,7 +69,7 @@ class Process:
                 stderr=output,
                 env=self._env,
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                preexec_fn=die_with_parent,
             )
 
     def signal(self, number: signal.Signals) -> None:
@@ -114,6 +114,6 @@ class Process:
         return ":\n" + self.log.read_text(errors="replace")[-2000:] if self.log else ""
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

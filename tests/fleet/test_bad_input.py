@@ -43,6 +43,12 @@ CASES = [
     ({"messages": [[]] * 250_000}, "too_large", "bracket"),
     ({"response_format": {"type": "json_schema"}}, INVALID, "schema"),
     ({"priority": 1, "routing": {"priority": 2}}, INVALID, "disagree"),
+    ({"chat_template_kwargs": {"a": 1}}, INVALID, "needs `messages`"),
+    (
+        {"prompt": None, "messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"messages": []}},
+        INVALID,
+        "cannot set",
+    ),
     ({"id": "a.b"}, INVALID, "id"),
     ({"id": "a\n"}, INVALID, "id"),
     ({"id": "a" * 129}, INVALID, "id"),

@@ -88,11 +88,7 @@ async def test_the_canary_runs_when_idle_and_stays_out_of_user_metrics(fleet):
 def worker_with(fleet, sabotage, *flags):
     """A real worker whose sim engine has been tampered with."""
     script = f"import time\nfrom segue_worker.engines.sim import *\n{sabotage}\nfrom segue.cli import main\nmain()"
-    worker = fleet.launch("worker", *flags)
-    worker.kill()
-    worker.command = [sys.executable, "-c", script, *worker.command[3:]]
-    worker.start()
-    return worker
+    return fleet.launch("worker", *flags, program=(sys.executable, "-c", script))
 
 
 async def test_a_failing_canary_keeps_a_worker_unready_and_then_ends_it(fleet):

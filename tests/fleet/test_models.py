@@ -57,6 +57,7 @@ async def test_a_sentencepiece_model_with_yarn_and_flags(fleet, publisher, tmp_p
     edit(tmp_path, "generation_config.json", do_sample=False)
     (tmp_path / "mine.txt").write_text("{{ ' w300' * 150 }}")
     fleet.env |= {"SEGUE_CHAT_TEMPLATE": str(tmp_path / "mine.txt"), "SEGUE_GENERATION_CONFIG": "auto"}
+    fleet.forking = False  # What the worker imports is part of the test.
     worker, router = await fleet.worker("--model", tmp_path), await fleet.router()
     assert await listed(router) == {"smol": 512}
     chat = await (await publisher.generate(messages=HI, stop=names[third])).end()

@@ -1,17 +1,12 @@
 import asyncio
-import warnings
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import pytest
 
 from segue.local.fleet import LocalFleet
 from segue.local.process import Process
-
-pytest.register_assert_rewrite("tests.http.callers")
-
-from tests.http.callers import KEY, OTHER_KEY, Callers  # noqa: E402
-from tests.http.inspected import launch_inspected  # noqa: E402
+from tests.http.callers import KEY, OTHER_KEY
+from tests.http.inspected import launch_inspected
 
 
 @dataclass
@@ -43,14 +38,6 @@ def shared(running_fleet):
     start = running_fleet.router.log.stat().st_size
     yield running_fleet
     assert "Traceback" not in running_fleet.router.log.read_bytes()[start:].decode(errors="replace")
-
-
-@pytest.fixture
-async def callers():
-    # The SDK marks its method for /v1/completions as deprecated. Other clients live on that route.
-    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, r"tests\.http\.")
-    async with AsyncExitStack() as stack:
-        yield Callers(stack)
 
 
 @pytest.fixture

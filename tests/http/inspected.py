@@ -13,10 +13,10 @@ from aiohttp import web
 
 from segue.cli import main
 from segue.local.process import Process, free_port
-from segue_router.apis.openai import events
+from segue_router.http import sse
 
 
-def launch_inspected(fleet, *arguments, max_unread_s=events._MAX_UNREAD_S):
+def launch_inspected(fleet, *arguments, max_unread_s=sse._MAX_UNREAD_S):
     port = free_port()
     log = fleet.folder / f"router-{port}.log"
     command = [sys.executable, __file__, log.with_suffix(".json"), max_unread_s]
@@ -36,13 +36,13 @@ async def look_inside(router):
 
 def _report(file):
     gc.collect()
-    objects = gc.get_objects()
+    objects = [each for each in gc.get_objects() if not str(type(each).__module__).startswith("nats.")]
     handlers = [each for each in objects if type(each) is web.RequestHandler]
     transports = [each.transport for each in handlers if each.transport and not each.transport.is_closing()]
     sockets = [each.get_extra_info("socket") for each in transports]
     report = {
         "objects": Counter(type(each).__name__ for each in objects),
-        "paused": sum(each.paused for each in objects if type(each).__name__ == "Leg"),
+        "paused": sum(each.paused for each in objects if type(each).__name__ == "Subscription"),
         "unsent_bytes": sum(each.get_write_buffer_size() for each in transports),
         "no_delay": [bool(each.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)) for each in sockets],
     }
@@ -51,6 +51,6 @@ def _report(file):
 
 
 if __name__ == "__main__":
-    target, events._MAX_UNREAD_S = Path(sys.argv[1]), float(sys.argv[2])
+    target, sse._MAX_UNREAD_S = Path(sys.argv[1]), float(sys.argv[2])
     signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon_threadsafe(_report, target))
     main(sys.argv[3:])

@@ -13,7 +13,7 @@ from tests.http.callers import ENDLESS, greedy, greedy_text, start, texts
 from tests.http.inspected import launch_inspected, look_inside
 
 FINISHED, RUNNING = "segue_requests_finished_total", "segue_num_requests_running"
-PER_CALL = ("Leg", "EventStream", "WholeAnswer", "Cursor", "Outlet")
+PER_CALL = ("Subscription", "EventStream", "WholeAnswer", "Cursor", "SocketWriter")
 
 
 @pytest.mark.parametrize("stream", [False, True])

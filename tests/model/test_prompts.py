@@ -31,6 +31,12 @@ async def test_a_template_sees_the_requests_date_and_special_tokens(folder, toke
     assert tokenizer.decode(prompt, skip_special_tokens=False) == "<|im_start|>1970-01-02"
 
 
+async def test_a_template_sees_the_requests_own_variables(folder, tokenizer):
+    (folder / "chat_template.jinja").write_text("{{ 'think' if enable_thinking is not false else 'answer' }}")
+    for variables, text in ((None, "think"), ({"enable_thinking": False}, "answer")):
+        assert tokenizer.decode((await prepare(folder, messages=HI, chat_template_kwargs=variables)).prompt) == text
+
+
 async def test_a_model_without_a_template_says_so(folder):
     (folder / "tokenizer_config.json").unlink()
     with pytest.raises(RequestError, match="no chat template"):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from segue_schemas.records import FORMAT, Claim, Output
+from segue_schemas.records import FORMAT, Claim, Entry, Output
 from segue_schemas.request import MAX_STOP_CHARS, MAX_STOPS
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript
@@ -35,7 +35,8 @@ def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1, chat=Fa
         stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops), chat=chat))
         while not stream.ending and stream.made < min(until, len(tokens)):
             job.tokens += tokens[stream.made : min(until, stream.made + frame)]
-            if entry := stream.cut():
+            if delta := stream.cut():
+                entry = Entry(0, delta.offset, delta.tokens, delta.text, delta.lengths)
                 journalled.add_frame(entry.tokens, entry.pieces)
         output = stream.output
     assert journalled == output.part(0, output.starts[-1]), "the journal must give back every frame but the last"

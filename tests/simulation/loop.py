@@ -12,8 +12,16 @@ class Process:
         self.loop, self.name = loop, name
         self.frozen = self.dead = False
         self.deferred = []
+        self.clock_error_s = 0.0
         self.context = contextvars.Context()
         self.context.run(_PROCESS.set, self)
+
+    def time_of_day(self):
+        return self.loop.time() + self.clock_error_s
+
+    def uptime(self):
+        """It has another origin than the time of day, so that mixing the two shows."""
+        return self.loop.time() - 900
 
     def call(self, callback, *args):
         self.loop.call_soon(callback, *args, context=self.context.copy())

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 
+from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.connection import Message
 from segue_schemas.errors import NoResponders, Unavailable
 from tests.simulation.stores import JetStream, fault
@@ -65,6 +66,7 @@ class Link:
     clustered = False
     server_version = "2.10.27"
     reconnects = 0
+    publish_all = Bus.publish_all
 
     def __init__(self, network, process):
         self.network, self.process, self.loop = network, process, network.loop

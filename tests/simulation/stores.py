@@ -31,7 +31,11 @@ class Stream:
     ids: dict = field(default_factory=dict)
     last_seq: int = 0
 
+    created: float = 0.0
+
     def on(self, subject):
+        if subject.endswith("*.*"):
+            return list(self.messages.values())
         return [message for message in self.messages.values() if message.subject == subject]
 
 
@@ -64,10 +68,16 @@ class JetStream:
         if verb[0] == "CONSUMER":
             return self._consumer_call(verb[1], name, body, reply)
         if verb[1] == "CREATE":
-            self.streams.setdefault(name, Stream(body))
+            self.streams.setdefault(name, Stream(body, created=self.loop.time()))
         if name not in self.streams:
             return fault(10059)
         return self._stream_call(self._aged(self.streams[name]), verb[-1], body)
+
+    def wipe(self):
+        """The store is lost and set up again, so sequences start anew."""
+        self.streams = {name: Stream(each.config, created=self.loop.time()) for name, each in self.streams.items()}
+        for consumer in self.consumers.values():
+            consumer.pulls, consumer.delivered = [], 0
 
     def _aged(self, stream):
         limit = self.loop.time() * 1e9 - stream.config.get("max_age", 1e30)
@@ -96,7 +106,9 @@ class JetStream:
         if verb in ("INFO", "CREATE", "UPDATE"):
             prefix = body.get("subjects_filter", "").rstrip("*") or "?"
             subjects = {each.subject: 1 for each in stream.messages.values() if each.subject.startswith(prefix)}
-            return {"config": stream.config, "state": {"subjects": subjects}}
+            state = {"subjects": subjects, "messages": len(stream.messages), "last_seq": stream.last_seq}
+            state["first_seq"] = min(stream.messages, default=stream.last_seq + 1)
+            return {"config": stream.config, "created": str(stream.created), "state": state}
         if verb == "GET":
             return self._get(stream, body)
         if verb == "DELETE":
@@ -128,12 +140,14 @@ class JetStream:
 
     def _consumer_call(self, verb, name, body, reply):
         if verb == "DURABLE":
-            self.consumers.setdefault(name, SimpleNamespace(config=body["config"], pulls=[]))
+            self.consumers.setdefault(name, SimpleNamespace(config=body["config"], pulls=[], delivered=0))
         if name not in self.consumers:
             return fault(10014)
         consumer = self.consumers[name]
         if verb != "MSG":
-            return {"config": consumer.config}
+            counts = [each.deliveries for each in self.streams["segue_queue"].on(consumer.config["filter_subject"])]
+            depth = {"num_pending": counts.count(0), "num_ack_pending": len(counts) - counts.count(0)}
+            return {"config": consumer.config, "delivered": {"stream_seq": consumer.delivered}, **depth}
         pull = SimpleNamespace(reply=reply, credit=body["batch"])
         consumer.pulls.append(pull)
         self.dispatch()
@@ -172,6 +186,7 @@ class JetStream:
                 delivery = connection.Message("", f"$JS.ACK.segue_queue.{name}.{numbers}", message.data, message.block)
                 if self.send(pull.reply, delivery):
                     message.deliveries, message.due = message.deliveries + 1, now + self._ack_wait()
+                    consumer.delivered = max(consumer.delivered, message.seq)
                     ready.pop(0)
                     pull.credit -= 1
                     consumer.pulls += [pull] * bool(pull.credit)

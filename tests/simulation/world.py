@@ -15,10 +15,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from segue_fleet.broker import Broker, StoreOptions
-from segue_fleet.operations import Ledger, Observer
-from segue_fleet.tasks import persist
+from segue_fleet.effects import Observer
+from segue_fleet.operations import Operations
 from segue_schemas.envelope import read_work
 from segue_schemas.errors import Conflict, RequestError, Unavailable
+from segue_schemas.ownership.events import Attach, Tend
+from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT, Claim, Listener, ModelInfo, WorkerInfo, unpack
 from segue_schemas.subjects import Subjects
 from segue_worker.engines import EngineOptions
@@ -32,7 +34,6 @@ from tests.simulation.loop import Process, SimLoop
 from tests.simulation.network import Link, Network
 from tests.simulation.promises import Story, Violation
 
-RETENTION_S = 60.0
 MODEL = ModelInfo(FORMAT, "m")
 SETTINGS = {"hang_timeout_s": 0.8, "probe_interval_s": 0.2, "calm_after_reconnect_s": 0.5, "preempt_poll_s": 0.3}
 SETTINGS |= {"pull_s": 1.5, "tick_s": 0.4, "trim_s": 0.5, "checkpoint_records": 5, "progress_tokens": 3}
@@ -55,6 +56,8 @@ class Prompts:
 
 
 class World:
+    retention_s = 60.0
+
     def __init__(self, seed, say=lambda _: None):
         random.seed(seed)
         self.rng = rng = random.Random(seed)
@@ -84,13 +87,7 @@ class World:
 
     async def _play(self):
         rng, network = self.rng, self.network
-        self.broker = self._connect("router")
-        self.ledger = Ledger(self.broker, Observer())
-        await self.broker.ensure_stores()
-        await self.broker.ensure_model(MODEL)
-        network.jetstream.on_removed = self._check_queue
-        network.before_send = self._burn_fuses
-        network.answer_delay = self._ambush
+        await self._set_up()
         for role in self.roles:
             self._start_worker(role)
         await asyncio.sleep(0.7)
@@ -100,12 +97,22 @@ class World:
         self.fuses, network.trouble = [], 0
         await self._settle()
 
+    async def _set_up(self):
+        network = self.network
+        self.broker = self._connect("router")
+        self.operations = Operations(self.broker, Observer())
+        await self.broker.ensure_stores()
+        await self.broker.ensure_model(MODEL)
+        network.jetstream.on_removed = self._check_queue
+        network.before_send = self._burn_fuses
+        network.answer_delay = self._ambush
+
     async def _settle(self):
         queue = self.network.jetstream.streams["segue_queue"].messages
         for _ in range(800):
             await asyncio.sleep(0.25)
             self.network.jetstream.dispatch()
-            if self.problems or (not queue and not any(w.context.slots for w, link in self.workers if link.connected)):
+            if self.problems or (not queue and not any(w.slots for w, link in self.workers if link.connected)):
                 break
         else:
             raise Violation(f"the queue never empties: {list(queue)}")
@@ -115,9 +122,9 @@ class World:
 
     def _connect(self, name):
         self.processes.append(Process(self.loop, name))
-        broker = Broker(Link(self.network, self.processes[-1]), Subjects(), StoreOptions(1, RETENTION_S, 3.0))
-        broker.now = self.loop.time
-        broker.claims.retention_s = RETENTION_S
+        process, options = self.processes[-1], StoreOptions(1, self.retention_s, 3.0)
+        broker = Broker(Link(self.network, process), Subjects(), options, process.time_of_day, process.uptime)
+        broker.claims.retention_s = self.retention_s
         return broker
 
     def _start_worker(self, role):
@@ -154,7 +161,7 @@ class World:
     def _bury(self, worker, link, delay_s):
         link.process.dead = True
         link.cut()
-        self.loop.call_later(delay_s, self._start_worker, worker.context.info.role, context=self.loop.server_context)
+        self.loop.call_later(delay_s, self._start_worker, worker.info.role, context=self.loop.server_context)
 
     async def _inflict(self):
         rng = self.rng
@@ -164,7 +171,7 @@ class World:
         await asyncio.sleep(1)
 
     def _burn_fuses(self, link, subject):
-        busy = next((w for w, each in self.workers if each is link and w.context.slots and link.connected), None)
+        busy = next((w for w, each in self.workers if each is link and w.slots and link.connected), None)
         if busy and self.fuses and not link.process.frozen and "MSG.NEXT" not in subject:
             self.fuses[0][0] -= 1
             if self.fuses[0][0] <= 0:
@@ -206,7 +213,7 @@ class World:
             self.lossy = True
             for each, its_link in self.workers:
                 if not its_link.process.dead:
-                    self._bury(each, its_link, RETENTION_S + 5)
+                    self._bury(each, its_link, self.retention_s + 5)
         else:
             process.call(getattr(worker, fault))
 
@@ -216,14 +223,14 @@ class World:
             with suppress(Conflict, Unavailable):
                 stored = await self.broker.claims.read(story.id)
                 if stored and stored.claim.state == "running" and stored.claim.owner == owner:
-                    await self.ledger.evict(owner, [stored], "revoked")
+                    await self.operations.evict(owner, [stored], "revoked")
 
     async def _purge(self, worker, link):
         """A journal that ages out, revokes and all, while its worker is frozen."""
         link.process.frozen = True
         await asyncio.sleep(self.rng.choice([0.1, 2.5]))
         stream = self.network.jetstream.streams["segue_journal"]
-        for message in stream.on(f"segue.internal.journal.{worker.context.info.id}"):
+        for message in stream.on(f"segue.internal.journal.{worker.info.id}"):
             del stream.messages[message.seq]
         await asyncio.sleep(self.rng.choice([0, 1.5, 6]))
         link.process.thaw()
@@ -256,22 +263,22 @@ class World:
                 self._enqueue(story, lane, body)
         elif action == "cancel":
             story.may_end.add("cancelled")
-            await persist(lambda: self.ledger.cancel(story.id), within_s=30)
+            await self.operations.cancel(story.id, 30)
         elif action == "attach":
             offset = self.rng.choice([0, len(story.tokens)])
             listener = Listener(story.listen(offset), True, offset)
             story.ears[listener.subject].required = False
-            found = await persist(lambda: self.ledger.attach(story.id, listener), within_s=30)
-            story.ears[listener.subject].required = found
+            found = await self.operations.attach(story.id, Attach(listener), 30)
+            story.ears[listener.subject].required = found is Outcome.KNOWN
         elif action == "forge":
             forged = {"request": body, "hand_off": {"epoch": self.rng.randint(0, 2), "prefix": [7, 7, 7]}}
             self.network.jetstream.handle(
                 "segue.v1.queue.m.resume", json.dumps(forged).encode(), "", {"Segue-Format": "1"}
             )
-        elif (delivery := await self.broker.queue.read(sequence)) and not self._delivered(sequence):
+        elif (delivery := await self.broker.queue.read(sequence, story.id)) and not self._delivered(sequence):
             work = read_work(delivery, self.broker.subjects, 1 << 20)
             with suppress(RequestError):
-                await persist(lambda: self.ledger.register(work), within_s=30)
+                await self.operations.tend(story.id, Tend("register", work), 30)
 
     def _delivered(self, sequence):
         message = self.network.jetstream.streams["segue_queue"].messages.get(sequence)
@@ -307,6 +314,10 @@ class World:
         self.loop.close()
 
 
-if __name__ == "__main__":
+def replay(world):
     logging.basicConfig(level=logging.DEBUG, format="         %(message)s", stream=sys.stdout)
-    World(int(sys.argv[1]), print).run()
+    world(int(sys.argv[1]), print).run()
+
+
+if __name__ == "__main__":
+    replay(World)

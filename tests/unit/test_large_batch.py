@@ -6,14 +6,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from segue_schemas.envelope import Delivery
-from segue_schemas.records import FORMAT, Claim, JournalRecord, pack, unpack
+from segue_schemas.records import FORMAT, Claim, Hold, JournalRecord, pack, unpack
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript
-from segue_worker.requests.checkpoints import Upkeep
 from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
 from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.checkpoints import Checkpoints
 from segue_worker.tokens.journal import MAX_ENTRIES, JournalWriter
 from segue_worker.tokens.stream import Stream
 
@@ -36,9 +35,9 @@ async def test_streams_take_turns_although_all_have_news_for_every_record():
         step()
         return after + 1
 
-    broker = Mock(bus=Mock(max_payload=1 << 20), now=lambda: 1.0, journals=Mock(append=append))
+    broker = Mock(bus=Mock(max_payload=1 << 20), now=lambda: 1.0, clock=lambda: 1.0, journals=Mock(append=append))
     step()
-    writing = asyncio.create_task(JournalWriter("w", broker, batch, Slots(STREAMS), Mock()).run())
+    writing = asyncio.create_task(JournalWriter("w", broker, batch, Mock()).run())
     written = [(await records.get()).entries for _ in range(6)]
     writing.cancel()
     assert [len(entries) for entries in written] == [MAX_ENTRIES] * 6
@@ -47,22 +46,20 @@ async def test_streams_take_turns_although_all_have_news_for_every_record():
 
 @pytest.mark.parametrize(("streams", "records"), [(MAX_ENTRIES, 256), (STREAMS, 3 * 256)])
 def test_a_request_is_checkpointed_no_more_often_in_a_large_batch(streams, records):
-    slots = Slots(streams)
-    slot, *_ = [slots.add(Delivery("m", "normal", number, 0, b""), 0.0) for number in range(streams)]
-    slot.run = Mock()
-    context = Mock(settings=Settings(), slots=slots, broker=Mock(claims=Mock(retention_s=3600)))
-    for count, checkpoints in ((records - 1, 0), (records, 1)):
-        context.writer.count = count
-        Upkeep(context, 8.0)._tend(0.0)
-        assert slot.run.checkpoint.call_count == checkpoints
+    journal = Mock(count=0)
+    checkpoints = Checkpoints(Mock(claims=Mock(retention_s=3600), clock=lambda: 0.0), journal, Settings())
+    for slot in range(streams):
+        checkpoints.pin(Hold(slot, "r", slot, ""))
+    for journal.count, due in ((records - 1, 0), (records, streams)):
+        assert len(checkpoints.due()) == due
 
 
 def test_a_search_for_work_to_displace_meets_only_lower_lanes():
-    slots, runs = Slots(4), {}
+    slots, held = Slots(4), {}
     for priority in (1, 0, -1, -2):
-        slot = slots.add(Delivery("m", "resume", 0, 0, b""), 0.0)
-        runs[priority] = Mock(slot=slot, work=Mock(priority=priority))
-        slots.start(runs[priority])
-    slots.remove(runs[-2].slot)
-    below = [list(slots.runs_below(lane)) for lane in ("high", "normal", "low")]
-    assert below == [[runs[0], runs[-1]], [runs[-1]], []]
+        held[priority] = Mock(number=priority, work=Mock(priority=priority))
+        slots.add(held[priority])
+        slots.start(held[priority], Mock())
+    slots.remove(held[-2])
+    below = [[slot for slot, _ in slots.running(below=lane)] for lane in ("high", "normal", "low")]
+    assert below == [[held[0], held[-1]], [held[-1]], []]

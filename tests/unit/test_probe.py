@@ -31,7 +31,7 @@ async def probed(states):
         sent.append(data)
 
     bus = SimpleNamespace(new_inbox=lambda: "inbox", subscribe=subscribe, publish=publish)
-    probe = Probe(SimpleNamespace(bus=bus, subjects=Subjects(), now=lambda: clock[0]), HOUR, 2, set())
+    probe = Probe(SimpleNamespace(bus=bus, subjects=Subjects(), clock=lambda: clock[0]), HOUR, 2, set())
     await probe.open()
     watch = asyncio.create_task(probe.until_missed("w"))
     for _ in range(2 * len(states) - 1):

@@ -4,10 +4,17 @@ import pytest
 from msgspec.structs import replace
 
 from segue_schemas.envelope import Delivery, Envelope, HandOff, Work
+from segue_schemas.ownership.rules import (
+    MAX_LISTENERS,
+    Step,
+    decide,
+    kept_by_another,
+    released,
+    with_journal,
+    with_listener,
+)
 from segue_schemas.records import FORMAT, Entry, JournalRecord, Listener, Output
 from segue_schemas.request import Request
-from segue_schemas.transitions import MAX_LISTENERS, released, with_journal, with_listener
-from segue_worker.rules import Step, decide, kept_by_another
 
 NOW, RETENTION_S = 1000.0, 100.0
 

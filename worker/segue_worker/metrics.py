@@ -1,7 +1,7 @@
 """A worker's metrics. Names and buckets follow vLLM's where it measures the same thing."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import get_args
 
@@ -14,7 +14,6 @@ from segue_fleet.health import ProcessMetrics, Sampled
 from segue_fleet.nats.bus import Bus
 from segue_schemas.records import Cause
 from segue_worker.engines.base import Engine
-from segue_worker.requests.slots import Slots
 
 # fmt: off
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
@@ -66,13 +65,15 @@ class WorkerMetrics(ProcessMetrics):
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
 
-    def watch(self, slots: Slots, engine: Engine) -> None:
+    def watch(self, engine: Engine, capacity: int, count: Callable[[], tuple[int, int]]) -> None:
+        """`count` gives the requests that run, and those that have a slot."""
+
         def sample() -> Iterator[Metric]:
-            stats, running = engine.stats(), sum(1 for _ in slots.runs())
+            stats, (running, held) = engine.stats(), count()
             gauge, total = GaugeMetricFamily, CounterMetricFamily
             yield gauge("segue_num_requests_running", "Requests that this worker owns.", running)
-            yield gauge("segue_num_requests_waiting", "Requests taken but not yet owned.", len(slots) - running)
-            yield gauge("segue_slots", "How many requests this worker runs at once.", slots.capacity)
+            yield gauge("segue_num_requests_waiting", "Requests taken but not yet owned.", held - running)
+            yield gauge("segue_slots", "How many requests this worker runs at once.", capacity)
             yield gauge("segue_kv_cache_usage_perc", "The share of KV memory in use, 0 to 1.", stats.kv_usage)
             yield total("segue_prefix_cache_queries", "Context tokens given to the engine.", stats.context_tokens)
             yield total("segue_prefix_cache_hits", "Context tokens found in its prefix cache.", stats.cached_tokens)

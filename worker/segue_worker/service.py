@@ -19,6 +19,7 @@ from aiohttp import web
 
 from segue_fleet.broker import Broker
 from segue_fleet.health import add_probes, listen
+from segue_schemas.envelope import LATEST_FORMAT
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import Role, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
@@ -83,7 +84,7 @@ class WorkerService:
             guard = tasks.create_task(guard_event_loop(self._config.settings.stall_timeout_s), name="watchdog")
             await worker.run()
             guard.cancel()
-        log.info("worker %s has stopped", worker.context.info.id)
+        log.info("worker %s has stopped", worker.info.id)
         return int(worker.failed)
 
     async def _load(self, port: int) -> Worker:
@@ -103,6 +104,7 @@ class WorkerService:
             host=host,
             pid=os.getpid(),
             port=port,
+            reads=LATEST_FORMAT,
         )
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
         listing = ModelInfo(FORMAT, info.model, int(time.time()), model.vocab_size, model.context_length)
@@ -126,7 +128,7 @@ class WorkerService:
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:
         if self._worker is None:
             loading.cancel()
-        elif self._worker.context.draining:
+        elif self._worker.draining:
             log.info("second signal: releasing every request now")
             self._worker.hurry()
         else:
@@ -134,7 +136,7 @@ class WorkerService:
 
     def _obstacle(self) -> str | None:
         worker = self._worker
-        if worker and worker.context.draining:
+        if worker and worker.draining:
             return "draining"
         if not self._broker.bus.connected:
             return "not connected to NATS"

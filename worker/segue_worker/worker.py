@@ -1,4 +1,4 @@
-"""One worker's life, from its first canary to its last release."""
+"""One worker's parts, and its life from its first canary to its last release."""
 
 import asyncio
 import logging
@@ -6,26 +6,27 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from segue_fleet.broker import Broker
-from segue_fleet.control import Desk
-from segue_fleet.operations import Ledger
+from segue_fleet.control import Control
+from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
-from segue_schemas.errors import Unavailable, UnknownFormat
+from segue_schemas.errors import Unavailable
 from segue_schemas.records import Cause, ModelInfo, WorkerInfo
-from segue_worker.context import Context
 from segue_worker.engines.base import Engine
-from segue_worker.health import engine as vitals
-from segue_worker.health.peers import Watcher
-from segue_worker.health.routers import Orphans
+from segue_worker.health.engine import EngineChecks, EngineFailure
+from segue_worker.health.peers import Peers
+from segue_worker.health.routers import Routers
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
-from segue_worker.requests.acquire import Taker
-from segue_worker.requests.checkpoints import Upkeep
+from segue_worker.requests.acquire import Acquirer
+from segue_worker.requests.dispatch import Dispatcher
 from segue_worker.requests.intake import Intake
 from segue_worker.requests.kv_transfer import Transfers
-from segue_worker.requests.rpc import Answers
-from segue_worker.requests.slots import Slot, Slots
+from segue_worker.requests.owner import Owner
+from segue_worker.requests.rpc import Rpc
+from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
 from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.checkpoints import Checkpoints
 from segue_worker.tokens.journal import JournalWriter
 
 log = logging.getLogger(__name__)
@@ -46,142 +47,124 @@ class Worker:
         prompts: Prompts,
         metrics: WorkerMetrics,
     ) -> None:
-        slots, batch = Slots(info.max_concurrency), Batch(engine, self.fail)
-        writer = JournalWriter(info.id, broker, batch, slots, metrics)
-        transfers = Transfers(broker, engine, slots, metrics, settings.transfer_timeout_s)
-        ledger = Ledger(broker, metrics)
-        self.context = Context(info, settings, broker, ledger, metrics, prompts, slots, batch, writer, transfers)
-        self._model = model
-        self._chores = Tasks(self.fail)
-        self._requests = Tasks(self.fail)
-        self._watcher = Watcher(self.context, self._chores)
-        self._taker = Taker(self.context, self._watcher)
-        self._desk = Desk(broker, ledger, stand_in=True)
-        self._repair_due = asyncio.Event()
-        self._intake = Intake(self.context, self._admit, self._repair_due.set)
-        self._stopping = asyncio.Event()
-        self.ready = False
-        self.failed = False
-        metrics.watch(slots, engine)
+        self.info = info
+        self.ready = self.failed = self.draining = False
+        self._hurried = False
+        """The drain has run out of time, or the engine has failed: no request may start or go on."""
+        self._model, self._settings, self._broker, self._metrics = model, settings, broker, metrics
+        self._chores, self._requests = Tasks(self.fail), Tasks(self.fail)
+        self._stopping, self._repair_due = asyncio.Event(), asyncio.Event()
+
+        slots = self.slots = Slots(info.max_concurrency)
+        batch = self._batch = Batch(engine, self.fail)
+        journal = self._journal = JournalWriter(info.id, broker, batch, metrics)
+        checkpoints = self._checkpoints = Checkpoints(broker, journal, settings)
+        transfers = self._transfers = Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s)
+        operations = Operations(broker, metrics)
+        self._checks = EngineChecks(batch, settings, metrics)
+        self._routers = Routers(broker, slots, settings)
+        self._peers = Peers(info, broker, operations, settings, metrics, self._chores)
+        self._control = Control(broker, operations, stand_in=True)
+
+        acquirer = Acquirer(broker, slots, prompts, batch, checkpoints, self._peers.investigate)
+        replayer, vocabulary, progress = operations.replayer, prompts.vocabulary, settings.progress_tokens
+        owner = Owner(broker, replayer, slots, batch, checkpoints, transfers, vocabulary, metrics, progress)
+        performers = {**operations.performers, **acquirer.performers, **owner.performers}
+        self._dispatcher = Dispatcher(info, broker, slots, checkpoints, owner, performers, self._requests)
+        self._intake = Intake(info, broker, slots, self._dispatcher, settings, self._repair_due.set)
+        self._rpc = Rpc(info, broker.bus, slots, transfers, self._chores, self.drain, lambda: self.draining)
+        journal.on_revoked, journal.before_append = self._dispatcher.revoke, self._peers.ride_along
+        metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
     def drain(self) -> None:
-        context = self.context
-        if context.draining:
+        if self.draining:
             return
-        context.draining = True
-        context.metrics.draining.set(1)
+        self.draining = True
+        self._metrics.draining.set(1)
+        self._intake.close()
         self._stopping.set()
-        log.info("draining %d requests", len(context.slots.owned))
-        for slot in context.slots:
-            if slot.run:
-                slot.run.hand_off()
-            elif slot.task and not slot.epoch:
-                slot.task.cancel()
+        log.info("draining %d requests", len(self.slots.owned))
+        self._dispatcher.drain()
 
     def hurry(self, cause: Cause = "drain") -> None:
         """Releases every request now."""
-        self.context.leaving_now = True
-        for run in self.context.slots.runs():
-            run.stop(cause)
+        self._hurried = True
+        self._peers.stay_unlisted()
+        self._dispatcher.stop(cause)
         self.drain()
 
     def fail(self, what: str, error: BaseException) -> None:
         """Anything that a task did not expect is fatal. Releasing needs no help from the engine."""
-        log.critical("%s failed: %s", what, error, exc_info=None if isinstance(error, vitals.EngineFailure) else error)
+        log.critical("%s failed: %s", what, error, exc_info=None if isinstance(error, EngineFailure) else error)
         self.failed = True
         self.hurry("fatal")
 
     async def run(self) -> None:
         """Serves until the worker has drained or failed."""
-        context = self.context
         try:
-            self._chores.spawn(context.batch.run(), "the engine")
-            self._chores.spawn(vitals.watch_for_stall(context), "the engine")
+            self._chores.spawn(self._batch.run(), "the engine")
+            self._chores.spawn(self._checks.watch_for_stall(), "the engine")
             starting = self._chores.spawn(self._start(), "starting")
             await self._stopping.wait()
             starting.cancel()
             self._chores.spawn(self._retry_hand_offs(), "handing off")
-            timeout_s = context.settings.drain_timeout_s
-            await self._until(lambda: self._idle() or context.leaving_now, timeout_s - min(RELEASE_S, timeout_s / 2))
+            timeout_s = self._settings.drain_timeout_s
+            await self._until(lambda: self._idle() or self._hurried, timeout_s - min(RELEASE_S, timeout_s / 2))
             self.hurry()
             await self._leave()
         finally:
-            await self._desk.close(0)
+            await self._control.close(0)
             await self._requests.close()
             await self._chores.close()
 
     async def _start(self) -> None:
-        context, broker, spawn = self.context, self.context.broker, self._chores.spawn
-        await vitals.pass_canary(context)
-        upkeep = Upkeep(context, await persist(lambda: broker.ensure_model(self._model)))
-        answers = Answers(context, self._chores, self.drain)
-        await broker.bus.subscribe(broker.subjects.worker(context.info.id), answers.receive)
-        broker.bus.on_reconnect.append(self._reconnected)
-        spawn(context.writer.run(), "the journal")
-        await context.writer.anchored.wait()
-        await persist(lambda: broker.registry.add_worker(context.info))
-        await self._desk.open()
-        spawn(self._watcher.run(), "watching other workers")
-        spawn(upkeep.tend_slots(), "tending requests")
-        spawn(upkeep.trim_journal(), "trimming the journal")
-        spawn(Orphans(context).watch(), "watching routers")
-        spawn(vitals.keep_canary(context), "the engine")
+        info, broker, spawn = self.info, self._broker, self._chores.spawn
+        await self._checks.pass_canary()
+        ack_wait_s = await persist(lambda: broker.ensure_model(self._model))
+        await broker.bus.subscribe(broker.subjects.worker(info.id), self._rpc.receive)
+        broker.bus.on_reconnect.append(self._repair_due.set)
+        spawn(self._journal.run(), "the journal")
+        await self._journal.anchored.wait()
+        await persist(lambda: broker.registry.add_worker(info))
+        await self._control.open()
+        spawn(self._peers.run(), "watching other workers")
+        spawn(self._dispatcher.keep_alive(ack_wait_s), "keeping messages alive")
+        spawn(self._checkpoints.run(self._dispatcher.checkpoint), "checkpointing")
+        spawn(self._checkpoints.trim(), "trimming the journal")
+        spawn(self._routers.watch(), "watching routers")
+        spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True
-        log.info("worker %s is ready: %s on %s", context.info.id, context.info.model, context.info.engine)
+        log.info("worker %s is ready: %s on %s", info.id, info.model, info.engine)
 
     async def _retry_hand_offs(self) -> None:
         """For those that the broker could not store at once."""
         while True:
-            await asyncio.sleep(self.context.settings.tick_s)
-            for run in self.context.slots.runs():
-                run.hand_off()
+            await asyncio.sleep(self._settings.tick_s)
+            self._dispatcher.drain()
 
     async def _leave(self) -> None:
-        context = self.context
-        await self._until(lambda: not context.slots and not self._intake.pulling, RELEASE_S)
-        if context.slots:
-            log.warning("could not release %d requests; other workers will recover them", len(context.slots))
+        await self._until(lambda: not self._requests and not self._intake.pulling, RELEASE_S)
+        if self.slots:
+            log.warning("could not release %d requests; other workers will recover them", len(self.slots))
             return
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(RELEASE_S / 4):
-                await context.broker.registry.remove_worker(context.info.id)
-                await context.broker.journals.trim(context.info.id, context.writer.position)
+                await self._broker.registry.remove_worker(self.info.id)
+                await self._broker.journals.trim(self.info.id, self._journal.position)
 
     def _idle(self) -> bool:
-        return not self.context.slots and not self.context.transfers
+        return not self.slots and not self._transfers
 
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
-        deadline = self.context.broker.now() + timeout_s
-        while not condition() and self.context.broker.now() < deadline:  # noqa: ASYNC110
+        deadline = self._broker.clock() + timeout_s
+        while not condition() and self._broker.clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
-
-    def _admit(self, slot: Slot) -> None:
-        slot.task = self._requests.spawn(self._serve(slot), f"queue message {slot.message}")
-        # A callback, as a task that is cancelled before it starts runs none of its own clean-up.
-        slot.task.add_done_callback(lambda task: self._vacate(slot, task))
-
-    async def _serve(self, slot: Slot) -> None:
-        if run := await self._taker.claim(slot):
-            self.context.slots.start(run)
-            self._intake.make_room(run)
-            with suppress(UnknownFormat):  # A later release has taken the request.
-                await run.live()
-
-    def _vacate(self, slot: Slot, task: asyncio.Task[None]) -> None:
-        if task.cancelled() and slot.ack and not slot.epoch:
-            self.context.broker.queue.nak(slot.ack)
-        self.context.writer.drop(slot)
-        self.context.slots.remove(slot)
-
-    def _reconnected(self) -> None:
-        self.context.reconnected_at = self.context.broker.now()
-        self._repair_due.set()
 
     async def _repair(self) -> None:
         """Creates the streams again, in case NATS has come back without them."""
-        broker = self.context.broker
+        broker = self._broker
         while True:
             await self._repair_due.wait()
             await persist(broker.ensure_stores)

@@ -9,20 +9,20 @@ MAX_UNSENT_BYTES = 128 << 10
 _MAX_GATHERED_BYTES = 8 << 10
 
 
-class Outlet:
+class SocketWriter:
     """The plain TCP connection of a response whose headers have left.
 
     Writes are gathered until the event loop has read what was waiting, so that a backlog costs one send a client.
-    They go past the transport, through a descriptor of the outlet's own: the transport's may be closed and given to
+    They go past the transport, through a descriptor of the writer's own: the transport's may be closed and given to
     another client at any time.
     """
 
     __slots__ = ("_backed_up", "_chunked", "_due", "_gathered", "_on_full", "_socket", "_transport", "used")
 
     def __init__(
-        self, transport: asyncio.Transport, due: list["Outlet"], on_full: Callable[[], None], *, chunked: bool
+        self, transport: asyncio.Transport, due: list["SocketWriter"], on_full: Callable[[], None], *, chunked: bool
     ) -> None:
-        """`due` is shared by all outlets, and lists those that have gathered something."""
+        """`due` is shared by all writers, and lists those that have gathered something."""
         self._transport = transport
         self._due = due
         self._on_full = on_full
@@ -57,8 +57,8 @@ class Outlet:
     def _send_due(self) -> None:
         due = self._due.copy()
         self._due.clear()
-        for outlet in due:
-            outlet._send()
+        for writer in due:
+            writer._send()
 
     def _send(self) -> None:
         data = self._gathered

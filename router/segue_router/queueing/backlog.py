@@ -23,7 +23,7 @@ _STALE_S = 30.0
 class _Model:
     lanes: dict[Lane, LaneDepth] = field(default_factory=dict)
     oldest: dict[Lane, float] = field(default_factory=dict)
-    counted_at: float = 0.0
+    counted_at: float = float("-inf")
     counting: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0
     """New work at the last count. Hand-offs are never refused, and so not counted."""
@@ -57,10 +57,10 @@ class Backlog:
             model.adding -= 1
 
     async def count(self, name: str) -> dict[Lane, LaneDepth]:
-        model, asked_at = self._models[name], self._broker.now()
+        model, asked_at = self._models[name], self._broker.clock()
         async with model.counting:
             if model.counted_at < asked_at:
-                started, added = self._broker.now(), model.added
+                started, added = self._broker.clock(), model.added
                 depths = await asyncio.gather(*(self._broker.queue.depth(subject_token(name), lane) for lane in LANES))
                 model.lanes = dict(zip(LANES, depths, strict=True))
                 model.waiting = sum(depth.waiting for lane, depth in model.lanes.items() if lane != "resume")
@@ -81,7 +81,7 @@ class Backlog:
         queued = GaugeMetricFamily("segue_queued_requests", "Requests that no worker has taken.", labels=by_lane)
         oldest = GaugeMetricFamily("segue_oldest_waiting_seconds", "How long the oldest has waited.", labels=by_lane)
         for name, model in self._models.items():
-            if now - model.counted_at > _STALE_S:
+            if self._broker.clock() - model.counted_at > _STALE_S:
                 continue
             demand.add_metric([name], sum(depth.waiting + depth.taken for depth in model.lanes.values()))
             for lane, depth in model.lanes.items():

@@ -4,8 +4,9 @@ import asyncio
 
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist, wait_for_event
+from segue_schemas.envelope import LATEST_FORMAT
 from segue_schemas.errors import RequestError
-from segue_schemas.records import ModelInfo
+from segue_schemas.records import ModelInfo, WorkerInfo
 
 _RELIST_S = 5.0
 _RECENT_S = 0.05
@@ -16,22 +17,26 @@ class Catalog:
         self._broker = broker
         self._changed = asyncio.Event()
         self._listing = asyncio.Lock()
-        self._listed_at = 0.0
+        self._listed_at = float("-inf")
+        self._workers: list[WorkerInfo] | None = None
+        """Listed only when a request needs them."""
+        self._changes = 0
         self.models: dict[str, ModelInfo] = {}
 
     async def run(self) -> None:
-        await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
+        await self._broker.bus.subscribe(self._broker.subjects.membership, self._note_change)
         while True:
             self._changed.clear()
             await persist(lambda: self.refresh(0))
-            await wait_for_event(self._changed, _RELIST_S)
+            if not await wait_for_event(self._changed, _RELIST_S):
+                self._note_change()  # Word of one may have been lost.
 
     async def refresh(self, recent_s: float = _RECENT_S) -> None:
         """Callers share a listing, so a flood of unknown names puts no load on NATS."""
-        asked_at = self._broker.now()
+        asked_at = self._broker.clock()
         async with self._listing:
             if self._listed_at < asked_at - recent_s:
-                started = self._broker.now()
+                started = self._broker.clock()
                 self.models = {model.name: model for model in await self._broker.registry.models()}
                 self._listed_at = started
 
@@ -45,6 +50,22 @@ class Catalog:
             raise RequestError("invalid_request", f"give `model`: this fleet serves {served}")
         problem = f"unknown model {name!r}" if name else "there is no model"
         raise RequestError("unknown_model", f"{problem}; this fleet serves {served}")
+
+    async def oldest_reader(self, name: str) -> int:
+        """The latest format of queue messages that all the model's workers read. Workers yet to come may read any."""
+        async with self._listing:
+            if self._workers is None:
+                changes = self._changes
+                workers = await persist(self._broker.registry.workers, within_s=2.0)
+                self._workers = workers if changes == self._changes else None
+            else:
+                workers = self._workers
+        return min((each.reads for each in workers if each.model == name), default=LATEST_FORMAT)
+
+    def _note_change(self, _: object = None) -> None:
+        self._workers = None
+        self._changes += 1
+        self._changed.set()
 
     def _find(self, name: str | None) -> ModelInfo | None:
         if name is None and len(self.models) == 1:

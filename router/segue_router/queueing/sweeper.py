@@ -1,84 +1,162 @@
 """Looks after requests while they wait, since no worker does.
 
-It reads each waiting message once. A bad one gets its error, a directly published one gets a claim so that attach
-and cancel find it, and one with a deadline gets a timer. Every router does this, and doing it twice is harmless.
+Once a backlog forms, it has each message read and indexed. A bad one gets its error, one with a deadline gets a timer,
+one that a cancel came ahead of is ended, and the claims of those that wait long are kept from expiring. Every router
+does this, and doing it twice is harmless.
 """
 
 import asyncio
-from contextlib import suppress
+import logging
+from collections.abc import Awaitable, Callable
+from itertools import islice
 
 from segue_fleet.broker import Broker
-from segue_fleet.operations import Ledger
-from segue_fleet.stores.queue import LaneDepth
-from segue_fleet.tasks import Tasks, persist
+from segue_fleet.operations import Operations
+from segue_fleet.stores.queue_index import MAX_IDS
+from segue_fleet.tasks import Tasks
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
-from segue_schemas.envelope import Delivery, read_work
-from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
-from segue_schemas.records import Claim
-from segue_schemas.subjects import Lane, subject_token
+from segue_schemas.envelope import Delivery, Work
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.ownership import rules
+from segue_schemas.ownership.events import Tend
+from segue_schemas.subjects import subject_token
+
+log = logging.getLogger(__name__)
 
 _SWEEP_S = 0.5
-_MESSAGES_A_SWEEP = 256
-_MAX_TIMERS = 100_000
-"""Past this, a deadline is enforced when a worker takes the request or a client attaches."""
+_HEAD_START_S = 0.2
+"""Workers usually get to a new message first."""
+_AT_ONCE = 16
+_MAX_RENEWAL_S = 900.0
+_Chore = Callable[[str], Awaitable[None]]
 
 
 class Sweeper:
-    def __init__(self, broker: Broker, ledger: Ledger, catalog: Catalog, backlog: Backlog, tasks: Tasks) -> None:
+    def __init__(
+        self, broker: Broker, operations: Operations, catalog: Catalog, backlog: Backlog, tasks: Tasks
+    ) -> None:
         self._broker = broker
-        self._ledger = ledger
+        self._operations = operations
+        self._index = operations.index
         self._catalog = catalog
         self._backlog = backlog
         self._tasks = tasks
-        self._seen: dict[tuple[str, Lane], int] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        broker.bus.on_reconnect.append(self._seen.clear)
+        self._urgent, self._routine = _Chores(), _Chores()
+        self._index.on_read = self._note
 
     async def run(self) -> None:
         try:
-            while True:
-                self._backlog.keep_only(set(self._catalog.models))
-                for name in list(self._catalog.models):
-                    with suppress(Unavailable):
-                        for lane, depth in (await self._backlog.count(name)).items():
-                            await self._sweep(name, lane, depth)
-                await asyncio.sleep(_SWEEP_S)
+            async with asyncio.TaskGroup() as group:
+                for chore in (self._count(), self._renew_in_rounds(), self._urgent.run(), self._routine.run()):
+                    group.create_task(chore)
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
-    def watch_deadline(self, claim: Claim) -> None:
-        if claim.deadline and claim.id not in self._timers and len(self._timers) < _MAX_TIMERS:
-            delay_s = claim.deadline - self._broker.now() + 0.01
-            self._timers[claim.id] = asyncio.get_running_loop().call_later(delay_s, self._expire, claim.id)
+    def watch_deadline(self, request_id: str, deadline: float | None) -> None:
+        """Past `MAX_IDS` timers, a deadline is enforced when a worker takes the request or a client attaches."""
+        if deadline is not None:
+            self._later(request_id, deadline - self._broker.now() + 0.01, self._expire)
 
-    def _expire(self, request_id: str) -> None:
-        del self._timers[request_id]
-        self._tasks.spawn(persist(lambda: self._ledger.enforce(request_id), within_s=60.0), "enforcing a deadline")
+    async def _count(self) -> None:
+        reading: asyncio.Task[None] | None = None
+        while True:
+            self._backlog.keep_only(set(self._catalog.models))
+            waits = [await self._longest_wait_s(name) for name in list(self._catalog.models)]
+            if max(waits, default=0) >= _HEAD_START_S and (reading is None or reading.done()):
+                reading = self._tasks.spawn(self._index.catch_up(), "reading the backlog")
+            await asyncio.sleep(_SWEEP_S)
 
-    async def _sweep(self, name: str, lane: Lane, depth: LaneDepth) -> None:
-        queue, model = self._broker.queue, subject_token(name)
-        oldest = await queue.peek(model, lane, depth.delivered) if depth.waiting else None
-        self._backlog.note_oldest(name, lane, oldest.stored_at if oldest else None)
-        for _ in range(_MESSAGES_A_SWEEP if oldest else 0):
-            delivery = await queue.peek(model, lane, max(depth.delivered, self._seen.get((name, lane), 0)))
-            # Workers usually get to a new message first.
-            if delivery is None or self._broker.now() - delivery.stored_at < _SWEEP_S / 2:
-                return
-            with suppress(UnknownFormat):
-                await self._look_at(delivery)
-            self._seen[name, lane] = delivery.sequence
-
-    async def _look_at(self, delivery: Delivery) -> None:
+    async def _longest_wait_s(self, name: str) -> float:
+        wait_s = 0.0
         try:
-            work = read_work(delivery, self._broker.subjects, self._broker.bus.max_payload)
-        except RequestError as error:
-            await self._ledger.refuse(delivery, error)
-            await self._broker.queue.remove(delivery.sequence)
-            return
-        if work.envelope.fresh and work.request.timeout_s is None:
-            return
-        claim = await persist(lambda: self._ledger.register(work), within_s=_SWEEP_S)
-        if claim.state != "finished":
-            self.watch_deadline(claim)
+            for lane, depth in (await self._backlog.count(name)).items():
+                queue, model = self._broker.queue, subject_token(name)
+                oldest = await queue.peek(model, lane, depth.delivered) if depth.waiting else None
+                self._backlog.note_oldest(name, lane, oldest.stored_at if oldest else None)
+                if oldest:  # A message from the future shows that the clocks disagree, not that it is new.
+                    wait_s = max(wait_s, abs(self._broker.now() - oldest.stored_at))
+        except Unavailable as error:
+            log.debug("could not count the queue of %s: %s", name, error)
+        return wait_s
+
+    async def _renew_in_rounds(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._broker.claims.retention_s / 4, _MAX_RENEWAL_S))
+            try:
+                await self._index.catch_up()
+            except Unavailable as error:
+                log.debug("could not read the queue: %s", error)
+            self._routine.add_all(self._index.ids(), self._renew)
+
+    def _note(self, request_id: str, delivery: Delivery, work: Work | Exception) -> None:
+        if isinstance(work, RequestError):
+            self._later(f"{delivery.sequence} {request_id}", _HEAD_START_S, self._refuse)
+        elif isinstance(work, Work):
+            timeout_s, hand_off = work.request.timeout_s, work.envelope.hand_off
+            if timeout_s and hand_off:
+                self._urgent.add(request_id, self._expire)  # Only its claim knows when it was first queued.
+            elif timeout_s:
+                self.watch_deadline(request_id, delivery.stored_at + timeout_s)
+            if delivery.format is None and work.request.id:
+                self._routine.add(request_id, self._check)
+
+    def _later(self, key: str, delay_s: float, chore: _Chore) -> None:
+        def ring() -> None:
+            del self._timers[key]
+            self._urgent.add(key, chore)
+
+        if key not in self._timers and len(self._timers) < MAX_IDS:
+            self._timers[key] = asyncio.get_running_loop().call_later(delay_s, ring)
+
+    async def _check(self, request_id: str) -> None:
+        await self._operations.tend(request_id, Tend("check"))
+
+    async def _expire(self, request_id: str) -> None:
+        claim = await self._operations.tend(request_id, Tend("register"), 60.0)
+        if claim and claim.state in ("queued", "released"):
+            self.watch_deadline(claim.id, claim.deadline)
+
+    async def _renew(self, request_id: str) -> None:
+        delivery, broker = await self._index.find_seen(request_id), self._broker
+        if delivery:
+            due = rules.is_due_for_renewal(delivery, broker.now(), broker.claims.retention_s)
+            await self._operations.tend(request_id, Tend("renew" if due else "check"))
+
+    async def _refuse(self, key: str) -> None:
+        sequence, _, request_id = key.partition(" ")
+        delivery = await self._index.find(request_id, int(sequence))
+        if delivery and isinstance(error := await self._index.parse(delivery), RequestError):
+            await self._operations.refuse(delivery, error)
+
+
+class _Chores:
+    """At most one for each request, done a few at a time. One that fails is left to the next round, or to a worker."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, _Chore] = {}
+        self._added = asyncio.Event()
+
+    def add(self, key: str, chore: _Chore) -> None:
+        self.add_all([key], chore)
+
+    def add_all(self, keys: list[str], chore: _Chore) -> None:
+        if len(self._due) < MAX_IDS:
+            self._due.update(dict.fromkeys(keys, chore))
+            self._added.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._added.wait()
+            self._added.clear()
+            due, self._due = iter(self._due.items()), {}
+            while batch := list(islice(due, _AT_ONCE)):
+                await asyncio.gather(*(self._attempt(key, chore) for key, chore in batch))
+
+    async def _attempt(self, key: str, chore: _Chore) -> None:
+        try:
+            await chore(key)
+        except Unavailable as error:
+            log.debug("could not look after request %s: %s", key, error)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import nats.errors
@@ -31,6 +31,8 @@ DEFAULT_URL = "nats://127.0.0.1:4222"
 _HEADER_BYTES = 512
 _ALARM_GAP_S = 0.005
 _LINK_ERRORS = (OSError, nats.errors.Error, TimeoutError)
+_REFUSALS = (ssl.SSLError, nats.errors.SecureConnWantedError, nats.errors.InvalidUserCredentialsError)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,15 @@ class Bus:
                 asyncio.get_running_loop().call_soon(self._send)
             self._outbox.append(encode_publish(subject, data, reply, headers))
 
+    def publish_all(self, subject: str, items: list[_T], encode: Callable[[list[_T]], bytes]) -> None:
+        """Sends the items in as few messages as they fit."""
+        data = encode(items)
+        if len(data) <= self.max_payload or len(items) == 1:
+            self.publish(subject, data)
+        else:
+            self.publish_all(subject, items[: len(items) // 2], encode)
+            self.publish_all(subject, items[len(items) // 2 :], encode)
+
     async def request(
         self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
     ) -> Message:
@@ -232,7 +243,7 @@ class Bus:
                 cause = self._client.last_error or error
                 failures.append(f"{url.rpartition('@')[2]} ({str(cause) or type(cause).__name__})")
                 # Waiting mends none of these at the start. Later they may be a server that is being reconfigured.
-                if first and (isinstance(cause, ssl.SSLError) or _is_refusal(cause)):
+                if first and _is_refusal(cause):
                     raise SetupError(f"cannot connect to NATS at {failures[-1]}") from None
         raise Unavailable(f"cannot reach NATS at {', '.join(failures)}")
 
@@ -278,4 +289,5 @@ class Bus:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    return any(word in str(error).lower() for word in ("authoriz", "authentic", "invalid", "secure conn"))
+    """The protocol has no code for a failed login, and nats-py no type while it connects: only the server's words."""
+    return isinstance(error, _REFUSALS) or any(word in str(error).lower() for word in ("authoriz", "authentic"))

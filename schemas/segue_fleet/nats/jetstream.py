@@ -1,8 +1,10 @@
 """The few JetStream calls that the stores need. Reads go to the stream's leader, as direct gets can be stale."""
 
-import calendar
+import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 _TIMEOUT_S = 2.0
 _WARN_EVERY_S = 10.0
 _SMALLEST_STORE_BYTES = 1 << 18
+_SHORTEST_STRETCH = 16
 OLDEST_FOR_REPLICAS = (2, 10, 26)
 NS = 1_000_000_000
 
@@ -50,7 +53,7 @@ class Stored(Struct):
     @property
     def stored_ns(self) -> int:
         seconds, _, fraction = self.time.rstrip("Z").partition(".")
-        return calendar.timegm(time.strptime(seconds, "%Y-%m-%dT%H:%M:%S")) * NS + int(fraction.ljust(9, "0"))
+        return int(datetime.fromisoformat(f"{seconds}Z").timestamp()) * NS + int(fraction.ljust(9, "0"))
 
 
 class _Ack(Reply):
@@ -63,9 +66,14 @@ class _Got(Reply):
 
 class _State(Struct):
     subjects: dict[str, int] = {}
+    messages: int = 0
+    bytes: int = 0
+    first_seq: int = 0
+    last_seq: int = 0
 
 
 class StreamInfo(Reply):
+    created: str = ""
     config: dict[str, Any] = msgspec.field(default_factory=dict)
     state: _State = msgspec.field(default_factory=_State)
 
@@ -114,6 +122,28 @@ class Stream:
     async def next(self, subject: str, sequence: int) -> Stored | None:
         """The subject's first message at or after `sequence`."""
         return await self._get({"seq": max(sequence, 1), "next_by_subj": subject})
+
+    async def scan(
+        self, subject: str, sequences: range, readers: int, visit: Callable[[Stored], Awaitable[None]]
+    ) -> bool:
+        """Visits the subject's messages among `sequences`. False if a reader ran out of messages before its end.
+
+        Stretches are read side by side, with no consumer: creating one needs a cluster's meta leader, and a work queue
+        allows no second one.
+        """
+
+        async def walk(sequence: int, stop: int) -> bool:
+            while sequence < stop:
+                if (stored := await self.next(subject, sequence)) is None:
+                    return False
+                if stored.seq < stop:
+                    await visit(stored)
+                sequence = stored.seq + 1
+            return True
+
+        length = max(_SHORTEST_STRETCH, -(-len(sequences) // readers))
+        stretches = (walk(start, min(start + length, sequences.stop)) for start in sequences[::length])
+        return all(await asyncio.gather(*stretches))
 
     async def delete(self, sequence: int) -> None:
         try:

@@ -1,15 +1,13 @@
 """The journal store: one subject for each worker process."""
 
-import asyncio
-from itertools import pairwise
-
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stored, Stream
 from segue_schemas.errors import Unavailable
-from segue_schemas.records import JournalRecord, pack, unpack
+from segue_schemas.records import FORMAT, JournalRecord, Revoke, pack, unpack
 from segue_schemas.subjects import Subjects
 
 _PARALLEL_READS = 8
+_REVOKES_A_RECORD = 256
 
 Records = dict[int, JournalRecord]
 """By sequence, in order."""
@@ -26,6 +24,13 @@ class Journals:
 
     async def append(self, worker: str, record: JournalRecord, after: int | None) -> int:
         return await self._stream.append(self._subjects.journal(worker), pack(record), after=after)
+
+    async def revoke(self, worker: str, revokes: list[Revoke]) -> int:
+        """Breaks the worker's chain of appends. Gives the sequence of the last record that this took."""
+        for index in range(0, max(1, len(revokes)), _REVOKES_A_RECORD):
+            record = JournalRecord(FORMAT, revokes=revokes[index : index + _REVOKES_A_RECORD])
+            sequence = await self.append(worker, record, None)
+        return sequence
 
     async def end(self, worker: str) -> int:
         """The sequence of the last record; 0 if there is none."""
@@ -47,26 +52,15 @@ class Journals:
         )
 
     async def read(self, worker: str, first: int, last: int) -> Records:
-        """The records from `first` to `last`, which must name a record that was stored.
+        """The records from `first` to `last`, which must name a record that was stored."""
+        found: Records = {}
 
-        Stretches are read side by side, with no consumer: creating one needs a cluster's meta leader.
-        """
-        subject = self._subjects.journal(worker)
-        step = max(16, (last - first) // _PARALLEL_READS + 1)
-        bounds = [*range(first, last + 1, step), last + 1]
-        stretches = await asyncio.gather(*(self._walk(subject, start, stop, last) for start, stop in pairwise(bounds)))
-        return {stored.seq: unpack(stored.data, JournalRecord) for stretch in stretches for stored in stretch}
+        async def note(stored: Stored) -> None:
+            found[stored.seq] = unpack(stored.data, JournalRecord)
+
+        if not await self._stream.scan(self._subjects.journal(worker), range(first, last + 1), _PARALLEL_READS, note):
+            raise Unavailable(f"the journal does not show record {last} yet")  # A deposed leader has answered.
+        return dict(sorted(found.items()))
 
     async def trim(self, worker: str, keep_from: int) -> None:
         await self._stream.purge(self._subjects.journal(worker), before=keep_from)
-
-    async def _walk(self, subject: str, sequence: int, stop: int, last: int) -> list[Stored]:
-        found = []
-        while sequence < stop:
-            stored = await self._stream.next(subject, sequence)
-            if stored is None:  # Not the end, as `last` lies ahead: a deposed leader has answered.
-                raise Unavailable(f"the journal does not show record {last} yet")
-            if stored.seq < stop:
-                found.append(stored)
-            sequence = stored.seq + 1
-        return found

@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.connection import Message
-from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream
-from segue_fleet.tasks import persist
-from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
+from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
+from segue_fleet.tasks import off_loop, persist
+from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope, format_of
 from segue_schemas.errors import RequestError, StoreFull, Unavailable
-from segue_schemas.records import FORMAT
+from segue_schemas.ownership import rules
 from segue_schemas.subjects import LANES, Lane, Subjects
 
 _MAX_BYTES = 1 << 30
@@ -86,7 +86,7 @@ class Queue:
         data = encode_envelope(envelope, self._bus.max_payload)
         subject = self._subjects.queue(model, lane)
         # The message id only makes retries safe. One shared with an earlier message would be acknowledged unstored.
-        headers = {FORMAT_HEADER: str(FORMAT), "Nats-Msg-Id": secrets.token_hex(8)}
+        headers = {FORMAT_HEADER: str(format_of(envelope.request)), "Nats-Msg-Id": secrets.token_hex(8)}
 
         async def attempt() -> int:
             try:
@@ -95,7 +95,7 @@ class Queue:
                 raise RequestError("overloaded", f"the broker has no room for more work: {error}") from None
 
         sequence = await persist(attempt, within_s=within_s)
-        return Delivery(model, lane, sequence, time.time_ns(), data, str(FORMAT))
+        return Delivery(model, lane, sequence, time.time_ns(), data, headers[FORMAT_HEADER])
 
     async def puller(
         self, model: str, lane: Lane, on_delivery: Callable[[Delivery], None], on_end: Callable[[bool], None]
@@ -108,8 +108,7 @@ class Queue:
             if not message.reply:
                 on_end(message.status in (b"404", b"408"))
                 return
-            parts = message.reply.split(".")
-            count, sequence, _, stored_ns, pending = map(int, parts[4:9] if len(parts) == 9 else parts[6:11])
+            count, sequence, _, stored_ns, pending = _numbers_in(message.reply)
             wrapped = _format_in(message.headers)
             on_delivery(
                 Delivery(model, lane, sequence, stored_ns, message.data, wrapped, message.reply, count, pending)
@@ -131,12 +130,31 @@ class Queue:
     def keep_alive(self, ack: str) -> None:
         self._bus.publish(ack, b"+WPI")
 
-    async def remove(self, sequence: int) -> None:
-        """As good as an acknowledgement, for someone who was not delivered the message."""
-        await self._stream.delete(sequence)
+    async def ack_if_current(self, ack: str) -> None:
+        """For a delivery from before a reconnect. NATS goes by the sequence, which a wiped store gives out again."""
+        _, sequence, _, stored_ns, _ = _numbers_in(ack)
+        stored = await self._stream.at(sequence)
+        if stored and stored.stored_ns == stored_ns:
+            self.ack(ack)
 
-    async def read(self, sequence: int) -> Delivery | None:
-        return _peeked(await self._stream.at(sequence))
+    async def remove(self, sequence: int, request_id: str) -> None:
+        """As good as an acknowledgement, for someone who was not delivered the message."""
+        if await self.read(sequence, request_id):
+            await self._stream.delete(sequence)
+
+    async def read(self, sequence: int, request_id: str) -> Delivery | None:
+        """The message with this sequence, if it is that request's."""
+        delivery = _peeked(await self._stream.at(sequence))
+        if delivery is None:
+            return None
+        theirs = await off_loop(len(delivery.data), rules.is_message_of, delivery, request_id)
+        return delivery if theirs else None
+
+    async def info(self) -> StreamInfo:
+        return await self._stream.info()
+
+    async def scan(self, sequences: range, readers: int, visit: Callable[[Delivery], Awaitable[None]]) -> None:
+        await self._stream.scan(self._subjects.any_queue, sequences, readers, lambda each: visit(_delivery(each)))
 
     async def peek(self, model: str, lane: Lane, after: int) -> Delivery | None:
         return _peeked(await self._stream.next(self._subjects.queue(model, lane), after + 1))
@@ -152,10 +170,18 @@ class Queue:
 
 
 def _peeked(stored: Stored | None) -> Delivery | None:
-    if stored is None:
-        return None
+    return _delivery(stored) if stored else None
+
+
+def _delivery(stored: Stored) -> Delivery:
     model, lane = stored.subject.split(".")[-2:]
     return Delivery(model, cast(Lane, lane), stored.seq, stored.stored_ns, stored.data, _format_in(stored.hdrs))
+
+
+def _numbers_in(ack: str) -> list[int]:
+    """The delivery count, the sequences in stream and consumer, the time of storing and the number pending."""
+    parts = ack.split(".")
+    return [*map(int, parts[4:9] if len(parts) == 9 else parts[6:11])]
 
 
 def _format_in(headers: bytes | None) -> str | None:

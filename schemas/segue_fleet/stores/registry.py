@@ -1,14 +1,17 @@
 """The fleet's models and workers. A model stays listed with no workers; a dead worker until it is rescued."""
 
+import logging
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
-from segue_fleet.nats.jetstream import Stream
-from segue_schemas.errors import SetupError
+from segue_fleet.nats.jetstream import Stored, Stream
+from segue_schemas.errors import SetupError, UnknownFormat
 from segue_schemas.records import ModelInfo, Record, WorkerInfo, pack, unpack
 from segue_schemas.subjects import Subjects, subject_token
+
+log = logging.getLogger(__name__)
 
 _MAX_NAME_CHARS = 200
 _R = TypeVar("_R", bound=Record)
@@ -19,6 +22,7 @@ class Registry:
         self._bus = bus
         self._subjects = subjects
         self._stream = Stream(bus, subjects.stream("fleet"))
+        self._warned = False
 
     async def ensure(self, replicas: int) -> None:
         await self._stream.ensure(replicas, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
@@ -29,10 +33,11 @@ class Registry:
         subject = self._model(model.name)
         stored = await self._stream.last(subject)
         if stored:
-            known = unpack(stored.data, ModelInfo)
+            if (known := self._open(stored, ModelInfo)) is None:
+                return
             if known.name != model.name:
                 raise SetupError(f"the model names {model.name!r} and {known.name!r} would share one queue: rename one")
-            model = replace(model, created=known.created)
+            model = replace(model, created=known.created, unknown=known.unknown)
             if model == known or not model.vocab_size:
                 return
         await self._stream.append(subject, pack(model), after=stored.seq if stored else 0)
@@ -70,4 +75,13 @@ class Registry:
 
     async def _all(self, kind: str, record: type[_R]) -> list[_R]:
         stored = [await self._stream.last(subject) for subject in await self._listed(kind)]
-        return [unpack(each.data, record) for each in stored if each]
+        return [opened for each in stored if each and (opened := self._open(each, record))]
+
+    def _open(self, stored: Stored, record: type[_R]) -> _R | None:
+        """A record from a later release is left alone."""
+        try:
+            return unpack(stored.data, record)
+        except UnknownFormat as error:
+            log.log(logging.DEBUG if self._warned else logging.WARNING, "ignoring %s: %s", stored.subject, error)
+            self._warned = True
+            return None

@@ -9,10 +9,13 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from segue_fleet.tasks import wait_for_event
-from segue_worker.context import Context
 from segue_worker.engines.base import Job, Sampling
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.settings import Settings
+from segue_worker.tokens.batch import Batch
 
 log = logging.getLogger(__name__)
 
@@ -25,44 +28,47 @@ class EngineFailure(Exception):
     """The engine no longer works, though it has raised nothing itself."""
 
 
-async def watch_for_stall(context: Context) -> None:
-    timeout_s, batch = context.settings.stall_timeout_s, context.batch
-    progress, idle_ticks = -1, 0
-    while idle_ticks < _TICKS:
-        await asyncio.sleep(timeout_s / _TICKS)
-        previous, progress = progress, batch.engine.stats().progress
-        idle_ticks = idle_ticks + 1 if progress == previous and batch.busy else 0
-    raise EngineFailure(f"the engine stalled: no progress for {timeout_s:g} s (--stall-timeout)")
+class EngineChecks:
+    def __init__(self, batch: Batch, settings: Settings, metrics: WorkerMetrics) -> None:
+        self._batch = batch
+        self._settings = settings
+        self._metrics = metrics
 
+    async def watch_for_stall(self) -> None:
+        timeout_s, batch = self._settings.stall_timeout_s, self._batch
+        progress, idle_ticks = -1, 0
+        while idle_ticks < _TICKS:
+            await asyncio.sleep(timeout_s / _TICKS)
+            previous, progress = progress, batch.engine.stats().progress
+            idle_ticks = idle_ticks + 1 if progress == previous and batch.busy else 0
+        raise EngineFailure(f"the engine stalled: no progress for {timeout_s:g} s (--stall-timeout)")
 
-async def pass_canary(context: Context) -> None:
-    """Returns once a one-token request has succeeded."""
-    for _ in range(_CANARY_FAILURES):
-        failure = await _canary(context)
-        context.metrics.canaries.labels("failed" if failure else "ok").inc()
-        if failure is None:
-            return
-        log.warning("the canary failed: %s", failure)
-        await asyncio.sleep(min(1.0, context.settings.canary_interval_s))
-    raise EngineFailure(f"the canary failed {_CANARY_FAILURES} times in a row: {failure}")
+    async def pass_canary(self) -> None:
+        """Returns once a one-token request has succeeded."""
+        for _ in range(_CANARY_FAILURES):
+            failure = await self._canary()
+            self._metrics.canaries.labels("failed" if failure else "ok").inc()
+            if failure is None:
+                return
+            log.warning("the canary failed: %s", failure)
+            await asyncio.sleep(min(1.0, self._settings.canary_interval_s))
+        raise EngineFailure(f"the canary failed {_CANARY_FAILURES} times in a row: {failure}")
 
+    async def keep_canary(self, draining: Callable[[], bool]) -> None:
+        """Tests the engine whenever no tokens have flowed for a while."""
+        while True:
+            seen = self._batch.reports
+            await asyncio.sleep(self._settings.canary_interval_s)
+            if self._batch.reports == seen and not draining():
+                await self.pass_canary()
 
-async def keep_canary(context: Context) -> None:
-    """Tests the engine whenever no tokens have flowed for a while."""
-    while True:
-        seen = context.batch.reports
-        await asyncio.sleep(context.settings.canary_interval_s)
-        if context.batch.reports == seen and not context.draining:
-            await pass_canary(context)
-
-
-async def _canary(context: Context) -> str | None:
-    job = Job(list(_CANARY_PROMPT), Sampling(1, temperature=0), canary=True)
-    with context.batch.trial(job) as done:
-        for _ in range(_TICKS):
-            if await wait_for_event(done, context.settings.stall_timeout_s / _TICKS):
-                return job.error.message if job.error else None if job.tokens else "no token"
-    return "no answer"
+    async def _canary(self) -> str | None:
+        job = Job(list(_CANARY_PROMPT), Sampling(1, temperature=0), canary=True)
+        with self._batch.trial(job) as done:
+            for _ in range(_TICKS):
+                if await wait_for_event(done, self._settings.stall_timeout_s / _TICKS):
+                    return job.error.message if job.error else None if job.tokens else "no token"
+        return "no answer"
 
 
 async def guard_event_loop(timeout_s: float) -> None:

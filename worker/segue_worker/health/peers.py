@@ -10,15 +10,15 @@ from bisect import bisect_right
 from contextlib import suppress
 from enum import Enum, auto
 
-from segue_fleet.stores.claims import Versioned
+from segue_fleet.broker import Broker
+from segue_fleet.operations import Operations
 from segue_fleet.stores.journals import Records
 from segue_fleet.tasks import Tasks, persist, wait_for_event
-from segue_schemas.envelope import read_work
-from segue_schemas.errors import NoResponders, RequestError, Unavailable, UnknownFormat
-from segue_schemas.records import Hold
-from segue_worker.context import Context
+from segue_schemas.errors import NoResponders, Unavailable, UnknownFormat
+from segue_schemas.records import Hold, Versioned, WorkerInfo
 from segue_worker.health.probe import Probe
-from segue_worker.rules import PROBATION_CRASHES, kept_by_another
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +36,40 @@ class _Echo(Enum):
     SILENCE = auto()
 
 
-class Watcher:
-    def __init__(self, context: Context, tasks: Tasks) -> None:
-        self._context = context
-        self._broker = context.broker
+class Peers:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        broker: Broker,
+        operations: Operations,
+        settings: Settings,
+        metrics: WorkerMetrics,
+        tasks: Tasks,
+    ) -> None:
+        self._info = info
+        self._broker = broker
+        self._operations = operations
+        self._settings = settings
+        self._metrics = metrics
         self._tasks = tasks
+        self._leaving = False
         self._changed = asyncio.Event()
         self._watches: dict[tuple[int, str], asyncio.Task[None]] = {}
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
         self._probes = (
-            Probe(context.broker, context.settings.probe_interval_s, _KNOCKS, self._answered),
-            Probe(context.broker, _SECOND_IN_LINE_S, 0, self._answered),
+            Probe(broker, settings.probe_interval_s, _KNOCKS, self._answered),
+            Probe(broker, _SECOND_IN_LINE_S, 0, self._answered),
         )
-        context.writer.before_append = self._probes[0].ride_along
+        self.ride_along = self._probes[0].ride_along
+
+    @property
+    def _calm(self) -> bool:
+        return self._broker.steady_for(self._settings.calm_after_reconnect_s)
+
+    def stay_unlisted(self) -> None:
+        """For a worker that is about to take itself off the registry."""
+        self._leaving = True
 
     async def run(self) -> None:
         for probe in self._probes:
@@ -67,11 +87,11 @@ class Watcher:
         return await asyncio.shield(self._inquiries[worker])
 
     async def _follow_membership(self) -> None:
-        me, registry = self._context.info, self._broker.registry
+        me, registry = self._info, self._broker.registry
         others = await registry.worker_ids()
         if me.id in others:
             others.remove(me.id)
-        elif not self._context.leaving_now:
+        elif not self._leaving:
             await registry.add_worker(me)  # At the start, and after a watcher took this worker for dead.
         at = bisect_right(others, me.id)
         wanted = list(enumerate((others[at:] + others[:at])[: len(self._probes)]))
@@ -87,7 +107,7 @@ class Watcher:
             await self._probes[rank].until_missed(worker)
             await asyncio.sleep(rank * _SECOND_IN_LINE_S)
             await self.investigate(worker)
-            await asyncio.sleep(self._context.settings.probe_interval_s)
+            await asyncio.sleep(self._settings.probe_interval_s)
 
     async def _ping(self, worker: str, timeout_s: float) -> _Echo:
         try:
@@ -113,7 +133,7 @@ class Watcher:
 
         Time is counted in this process's own sleeps, so that its pauses are not blamed on the other.
         """
-        settings = self._context.settings
+        settings = self._settings
         # "No responders" is often wrong just after a subscription, so it is believed only of one who has answered.
         doubt_s = 0 if worker in self._answered and not self._broker.bus.clustered else _DOUBT_S
         pings: list[asyncio.Task[_Echo]] = []
@@ -122,7 +142,7 @@ class Watcher:
             pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
             await asyncio.sleep(pause_s)
             echoes = [ping.result() for ping in pings if ping.done()]
-            if _Echo.ANSWER in echoes or not self._context.calm:
+            if _Echo.ANSWER in echoes or not self._calm:
                 return False
             silent_s += pause_s
             absent_s += pause_s * (_Echo.NOBODY in echoes)
@@ -133,41 +153,28 @@ class Watcher:
         broker = self._broker
         records = await broker.journals.read_needed(worker)
         holds = _open_holds(records)
-        claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
+        ids = list(dict.fromkeys(hold.id for hold in holds))
+        claims = dict(zip(ids, await asyncio.gather(*map(broker.claims.read, ids)), strict=True))
         # Those reads may have waited out a broker fault, which would explain the silence as well.
-        echo = await self._ping(worker, self._context.settings.hang_timeout_s / 8)
-        if echo is _Echo.ANSWER or not self._context.calm:
+        echo = await self._ping(worker, self._settings.hang_timeout_s / 8)
+        if echo is _Echo.ANSWER or not self._calm:
             return False
-        running = {each.claim.id: each for each in claims if each and _runs_on(each, worker)}
+        running = [each for each in claims.values() if each and _runs_on(each, worker)]
+        await self._operations.evict(worker, running, "crash", records, [(hold, claims[hold.id]) for hold in holds])
         if running:
-            await self._context.ledger.evict(worker, list(running.values()), "crash", records)
             log.warning("worker %s is dead or hung: its %d requests will resume", worker, len(running))
-            self._context.metrics.rescues.inc()
-            self._tasks.spawn(self._promote(list(running.values())), f"promote-{worker}")
-        for hold, stored in zip(holds, claims, strict=True):
-            if hold.ack and not kept_by_another(stored and stored.claim, hold.message, worker):
-                broker.queue.nak(hold.ack)
+            self._metrics.rescues.inc()
+            self._tasks.spawn(self._promote(running), f"promote-{worker}")
         await broker.registry.remove_worker(worker)
         if records:  # The rest stays until it ages out, for a claim whose hold never reached the journal.
             await broker.journals.trim(worker, min(records))
         return True
 
     async def _promote(self, evicted: list[Versioned]) -> None:
-        """Moves to the `resume` lane what no worker had room for, so that it does not wait behind new work."""
         await asyncio.sleep(_PROMOTE_AFTER_S)
-        broker = self._broker
-        for old, _ in evicted:
-            with suppress(Unavailable, RequestError, UnknownFormat):  # It then stays at the head of its own lane.
-                stored = await broker.claims.read(old.id)
-                claim = stored.claim if stored else old
-                if claim.state != "released" or claim.epoch != old.epoch or claim.crashes >= PROBATION_CRASHES:
-                    continue
-                delivery = await broker.queue.read(claim.message)
-                if delivery and delivery.lane != "resume":
-                    work = read_work(delivery, broker.subjects, broker.bus.max_payload)
-                    envelope = work.handed_off(claim.epoch, claim.output.tokens, claim.listeners)
-                    await broker.queue.put(delivery.model, "resume", envelope, _PROMOTE_AFTER_S)
-                    await broker.queue.remove(delivery.sequence)
+        for claim, _ in evicted:
+            with suppress(Unavailable):  # It then stays at the head of its own lane.
+                await self._operations.promote(claim)
 
 
 def _runs_on(stored: Versioned, worker: str) -> bool:

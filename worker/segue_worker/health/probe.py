@@ -55,7 +55,7 @@ class Probe:
         broker, self._unanswered = self._broker, self._count % (self._knocks + 1) == 0
         self._count += 1
         broker.bus.publish(broker.subjects.worker(self._worker), b"" if self._unanswered else KNOCK, self._inbox)
-        self._may_leave_at = broker.now() + _EARLIEST * self._interval_s
+        self._may_leave_at = broker.clock() + _EARLIEST * self._interval_s
         self._timer = asyncio.get_running_loop().call_later(_LATEST * self._interval_s, self._send)
 
     def _stop(self) -> None:

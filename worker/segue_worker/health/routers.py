@@ -3,10 +3,13 @@
 import asyncio
 import logging
 
+from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
-from segue_schemas.frames import ErrorInfo
+from segue_schemas.delta import ErrorInfo
+from segue_schemas.ownership.events import Stop
 from segue_schemas.records import Ending
-from segue_worker.context import Context
+from segue_worker.requests.slots import Slots
+from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -16,21 +19,23 @@ _ORPHANED = Ending("cancelled", error=ErrorInfo("unavailable", "the request was 
 """With an error, so that a router that comes back does not pass off the cut answer as whole."""
 
 
-class Orphans:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class Routers:
+    def __init__(self, broker: Broker, slots: Slots, settings: Settings) -> None:
+        self._broker = broker
+        self._slots = slots
+        self._settings = settings
         self._unanswered: dict[str, int] = {}
         """For each router, the pings since it was last heard."""
 
     async def watch(self) -> None:
-        context, bus = self._context, self._context.broker.bus
+        bus, settings = self._broker.bus, self._settings
         inbox = bus.new_inbox()
         await bus.subscribe(inbox, self.hear)
         while True:
-            await asyncio.sleep(context.settings.orphan_timeout_s / _PINGS)
-            for router in dict.fromkeys(lease for run in context.slots.runs() if (lease := run.audience.lease)):
+            await asyncio.sleep(settings.orphan_timeout_s / _PINGS)
+            for router in dict.fromkeys(lease for _, each in self._slots.running() if (lease := each.listeners.lease)):
                 unanswered = self._unanswered.pop(router, 0)
-                if context.calm:
+                if self._broker.steady_for(settings.calm_after_reconnect_s):
                     self._unanswered[router] = unanswered + 1
                     if unanswered >= _PINGS:
                         self._cancel(router)
@@ -42,7 +47,7 @@ class Orphans:
         self._unanswered.pop(message.data.decode(errors="replace"), None)
 
     def _cancel(self, router: str) -> None:
-        for run in self._context.slots.runs():
-            if run.audience.lease == router:
-                log.info("cancelling request %s: its router is gone", run.work.id)
-                run.stop(_ORPHANED)
+        for slot, generation in self._slots.running():
+            if generation.listeners.lease == router:
+                log.info("cancelling request %s: its router is gone", slot.state.id)
+                slot.feed(Stop(_ORPHANED))

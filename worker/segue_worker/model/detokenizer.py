@@ -7,7 +7,7 @@ it at the same cost anywhere in an answer. The prompt plays no part and therefor
 import codecs
 from itertools import islice
 
-from segue_schemas.frames import FinishReason
+from segue_schemas.delta import FinishReason
 from segue_worker.engines.base import Sampling
 from segue_worker.model.stops import StopStrings
 from segue_worker.model.vocabulary import Vocabulary

@@ -60,7 +60,7 @@ class Prompts:
         return Prepared(prompt, self._sampling(request, model.context_length - len(prompt)))
 
     def knows(self, tokens: list[int]) -> bool:
-        return all(0 <= token < self._model.vocab_size for token in tokens)
+        return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
     def _sampling(self, request: Request, room: int) -> Sampling:
         model, special_ids = self._model, self.vocabulary.special_ids
@@ -73,7 +73,7 @@ class Prompts:
         return sampling_for(request, room, model.eos_token_ids)
 
     def _tokenize(self, request: Request, queued_at: float) -> list[int]:
-        text = str(request.prompt) if request.messages is None else self._render(request.messages, queued_at)
+        text = str(request.prompt) if request.messages is None else self._render(request, queued_at)
         context_length, chars = self._model.context_length, _FIRST_SLICE_CHARS
         while True:
             ids = self._encoder.encode(text[:chars], add_special_tokens=request.messages is None)
@@ -87,15 +87,15 @@ class Prompts:
                 )
             chars *= 4
 
-    def _render(self, messages: list[Message], queued_at: float) -> str:
+    def _render(self, request: Request, queued_at: float) -> str:
         if self._template is None:
             raise RequestError("invalid_request", _NO_TEMPLATE)
         # A template that prints the date must give every owner of the request the same prompt.
         strftime = datetime.fromtimestamp(queued_at, UTC).strftime
         try:
             return self._template.render(
-                self._model.named_tokens,
-                messages=[_plain(message) for message in messages],
+                {**self._model.named_tokens, **(request.chat_template_kwargs or {})},
+                messages=[_plain(message) for message in request.messages or ()],
                 tools=None,
                 documents=None,
                 add_generation_prompt=True,
@@ -128,7 +128,8 @@ def _is_short(request: Request) -> bool:
     contents = (message.content for message in request.messages or ())
     texts = chain.from_iterable([each] if isinstance(each, str) else (part.text for part in each) for each in contents)
     sizes = accumulate((len(text) + 20 for text in texts), initial=len(request.prompt or ""))
-    return len(request.messages or ()) * 20 <= _INLINE_CHARS and all(size <= _INLINE_CHARS for size in sizes)
+    few = len(request.messages or ()) * 20 <= _INLINE_CHARS
+    return few and not request.chat_template_kwargs and all(size <= _INLINE_CHARS for size in sizes)
 
 
 def _plain(message: Message) -> dict[str, str]:

@@ -19,11 +19,14 @@ _READ_TIMEOUT_S = 2.0
 
 
 class Transfers:
-    """The sending side."""
+    """The sending side, and the way to the receiving one."""
 
-    def __init__(self, broker: Broker, engine: Engine, slots: Slots, metrics: WorkerMetrics, timeout_s: float) -> None:
+    def __init__(
+        self, worker: str, broker: Broker, engine: Engine, slots: Slots, metrics: WorkerMetrics, timeout_s: float
+    ) -> None:
         self._broker = broker
         self._engine = engine
+        self._worker = worker
         self._slots = slots
         self._metrics = metrics
         self._timeout_s = timeout_s
@@ -32,11 +35,15 @@ class Transfers:
     def __len__(self) -> int:
         return len(self._held)
 
-    def offer(self, request_id: str, epoch: int, ticket: bytes) -> None:
+    def offer(self, request_id: str, epoch: int, ticket: bytes) -> Transfer:
         self.free(request_id, epoch)
         expiry = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, request_id, epoch)
         self._held[request_id, epoch] = ticket, expiry
         self._slots.lend(1)
+        return Transfer(self._worker, epoch, ticket)
+
+    def source(self, request_id: str, transfer: Transfer) -> "RemoteKv":
+        return RemoteKv(self._broker, self._metrics, transfer, request_id, self._timeout_s)
 
     async def read(self, call: ReadKv) -> Answer:
         held = self._held.get((call.id, call.epoch))
@@ -70,12 +77,12 @@ class RemoteKv:
         self._metrics = metrics
         self._worker = transfer.worker
         self._key = request_id, transfer.epoch
-        self._deadline = broker.now() + timeout_s
+        self._deadline = broker.clock() + timeout_s
         self._open = True
         self.ticket = transfer.ticket
 
     async def read(self, offset: int) -> bytes:
-        if self._broker.now() > self._deadline:
+        if self._broker.clock() > self._deadline:
             raise TransferError("the transfer took too long")
         try:
             answer = await self._broker.workers.ask(self._worker, ReadKv(*self._key, offset), _READ_TIMEOUT_S)

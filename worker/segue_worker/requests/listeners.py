@@ -1,12 +1,15 @@
 """Which reply subjects a running stream feeds, and how one that comes late catches up."""
 
+import asyncio
 from functools import lru_cache
 
 from msgspec.structs import replace
 
-from segue_fleet.replay import Replayer, frames_between
+from segue_fleet.replay import FRAMES_A_TURN, Replayer, next_deltas
 from segue_schemas.records import Claim, Listener
 from segue_worker.tokens.stream import Stream
+
+_Key = tuple[str, int]
 
 
 @lru_cache(maxsize=256)
@@ -15,17 +18,22 @@ def _shared(routes: tuple[str, ...]) -> tuple[str, ...]:
     return routes
 
 
-class Audience:
+def _key(listener: Listener) -> _Key:
+    return listener.subject, listener.asked_at
+
+
+class Listeners:
     def __init__(self, stream: Stream, replayer: Replayer, claim: Claim) -> None:
         self._stream = stream
         self._replayer = replayer
         self._listeners: tuple[Listener, ...] = ()
-        self._served: set[Listener] = set()
-        self.waiting: list[Listener] = []
-        """They asked for an offset that the stream has not reached."""
-        for listener in claim.listeners:
-            if listener.stream and listener.owed_from is None:
-                self._send(listener, claim.sent)
+        self._owed: dict[_Key, int | None] = {}
+        """Overrules a listener's `owed_from`, once this owner has sent it anything."""
+        self._next_turn: asyncio.Handle | None = None
+        self.waiting = False
+        """One of them asked for an offset that the stream has not reached."""
+        if claim.sent < stream.sent:
+            self._owed = {_key(each): claim.sent for each in claim.listeners if each.stream and each.owed_from is None}
         self.update(claim.listeners)
 
     @property
@@ -36,26 +44,41 @@ class Audience:
 
     def update(self, listeners: tuple[Listener, ...]) -> None:
         self._listeners = listeners
-        self._served.intersection_update(listeners)
+        if self._owed:
+            self._owed = {key: self._owed[key] for key in map(_key, listeners) if key in self._owed}
         self.catch_up()
 
     def catch_up(self) -> None:
-        routes, self.waiting = [], []
+        """A listener gets new frames only when it has all earlier ones, which may take several turns of the loop."""
+        self.pause()
+        stream, routes, room, self.waiting = self._stream, [], FRAMES_A_TURN, False
         for listener in self._listeners:
             if not listener.stream:
                 continue
-            if listener.owed_from is not None and listener not in self._served:
-                if listener.owed_from > self._stream.sent:
-                    self.waiting.append(listener)
-                    continue
-                self._send(listener, listener.owed_from)
-                self._served.add(listener)
-            routes.append(listener.subject)
-        self._stream.routes = _shared(tuple(routes))
+            owed = self._owed.get(_key(listener), listener.owed_from)
+            if owed is not None and owed < stream.sent and room > 0:
+                deltas = next_deltas(stream.id, stream.output, owed, stream.sent)
+                self._replayer.send(listener.subject, deltas)
+                owed = self._owed[_key(listener)] = deltas[-1].end
+                room -= len(deltas)
+            if owed is None:
+                routes.append(listener.subject)
+            elif owed == stream.sent:
+                self._owed[_key(listener)] = None
+                routes.append(listener.subject)
+            elif owed > stream.sent:
+                self.waiting = True
+            elif stream.live and not self._next_turn:
+                self._next_turn = asyncio.get_running_loop().call_soon(self.catch_up)
+        stream.routes = _shared(tuple(routes))
+
+    def pause(self) -> None:
+        if self._next_turn:
+            self._next_turn.cancel()
+            self._next_turn = None
 
     def for_claim(self) -> tuple[Listener, ...]:
-        return tuple(replace(each, owed_from=None) if each in self._served else each for each in self._listeners)
-
-    def _send(self, listener: Listener, start: int) -> None:
-        stream = self._stream
-        self._replayer.send_in_turn(listener.subject, frames_between(stream.id, stream.output, start, stream.sent))
+        if not self._owed:
+            return self._listeners
+        owed = self._owed
+        return tuple(replace(e, owed_from=owed.get(_key(e), e.owed_from)) if e.stream else e for e in self._listeners)

@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 import msgspec
 
+from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import Tasks
 from segue_schemas import calls
 from segue_schemas.calls import Answer, WorkerStatus
-from segue_schemas.records import pack
-from segue_worker.context import Context
-from segue_worker.requests.owner import Run
+from segue_schemas.ownership.events import ClaimChanged, Offered, Stop
+from segue_schemas.records import WorkerInfo, pack
+from segue_worker.requests.generation import Generation
+from segue_worker.requests.kv_transfer import Transfers
+from segue_worker.requests.slots import Slot, Slots
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +25,24 @@ _ALIGN_S = 0.05
 _LISTED_REQUESTS = 256
 
 
-class Answers:
-    def __init__(self, context: Context, tasks: Tasks, drain: Callable[[], None]) -> None:
-        self._context = context
+class Rpc:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        bus: Bus,
+        slots: Slots,
+        transfers: Transfers,
+        tasks: Tasks,
+        drain: Callable[[], None],
+        draining: Callable[[], bool],
+    ) -> None:
+        self._info = info
+        self._bus = bus
+        self._slots = slots
+        self._transfers = transfers
         self._tasks = tasks
         self._drain = drain
+        self._draining = draining
 
     def receive(self, message: Message) -> None:
         if message.data == calls.KNOCK:
@@ -44,47 +61,44 @@ class Answers:
             self._tasks.spawn(self._reply_later(message, answer), "answer")
 
     def _answer(self, call: calls.Call) -> Answer | WorkerStatus | Awaitable[Answer]:
-        context = self._context
         match call:
             case calls.Sync():
-                slot = context.slots.owned.get(call.id)
-                if slot and slot.run:
-                    slot.run.sync()
-                elif slot:
-                    slot.stale = True
+                if slot := self._slots.owned.get(call.id):
+                    slot.feed(ClaimChanged())
                 return Answer(slot is not None)
             case calls.Offer():
-                slot = context.slots.owner_of(call.id, call.epoch)
-                if slot and slot.run:
-                    slot.run.offer(call)
+                if slot := self._slots.owner_of(call.id, call.epoch):
+                    slot.feed(Offered(call))
                 return Answer(slot is not None)
             case calls.Release():
-                slot = context.slots.owner_of(call.id, call.epoch)
-                return self._release(slot.run, call.have) if slot and slot.run else Answer(slot is not None)
+                slot = self._slots.owner_of(call.id, call.epoch)
+                if slot and slot.generation:
+                    return self._release(slot, slot.generation, call.have)
+                return Answer(slot is not None)
             case calls.ReadKv():
-                return context.transfers.read(call)
+                return self._transfers.read(call)
             case calls.FreeKv():
-                context.transfers.free(call.id, call.epoch)
+                self._transfers.free(call.id, call.epoch)
                 return Answer(False)
             case calls.Drain():
                 self._drain()
                 return Answer(True)
             case calls.Describe():
-                ids = [run.work.id for run in context.slots.runs()]
-                return WorkerStatus(
-                    context.info, "draining" if context.draining else "ready", len(ids), ids[:_LISTED_REQUESTS]
-                )
+                ids = [slot.state.id for slot, _ in self._slots.running()]
+                state: Literal["ready", "draining"] = "draining" if self._draining() else "ready"
+                return WorkerStatus(self._info, state, len(ids), ids[:_LISTED_REQUESTS])
 
-    async def _release(self, run: Run, have: int | None) -> Answer:
-        if not run.leaving and not run.stopping:
-            return Answer(True)
-        if not run.stopping:
-            if have is not None and run.stream.sent - have > _MAX_LAG_TOKENS:
-                return Answer(True, run.stream.output.tokens[have : have + _MAX_CATCH_UP_TOKENS])
+    async def _release(self, slot: Slot, generation: Generation, have: int | None) -> Answer:
+        if slot.state.exit is None:
+            stream = generation.stream
+            if not slot.state.leaving:
+                return Answer(True)
+            if have is not None and stream.sent - have > _MAX_LAG_TOKENS:
+                return Answer(True, stream.output.tokens[have : have + _MAX_CATCH_UP_TOKENS])
             # Just after a token, the move has a whole step to hide in.
-            await run.next_frame(_ALIGN_S)
-            run.stop("drain")
-        await run.closed.wait()
+            await generation.next_frame(_ALIGN_S)
+            slot.feed(Stop("drain"))
+        await generation.closed.wait()
         return Answer(False)
 
     async def _reply_later(self, message: Message, answer: Awaitable[Answer]) -> None:
@@ -92,4 +106,4 @@ class Answers:
 
     def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
-            self._context.broker.bus.publish(message.reply, data)
+            self._bus.publish(message.reply, data)

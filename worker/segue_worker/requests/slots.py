@@ -1,111 +1,111 @@
 """The table of what a worker holds. Drains, cancels and revokes reach a request through it, and in no other way."""
 
 import asyncio
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
-from segue_schemas.envelope import Delivery
+from segue_fleet.driver import Driver, Performers
+from segue_schemas.envelope import Delivery, Work
+from segue_schemas.ownership.events import Serve
+from segue_schemas.ownership.state import State
+from segue_schemas.records import Hold
 from segue_schemas.subjects import LANES, Lane, lane_for
+from segue_worker.model.prompts import Prepared
+from segue_worker.requests.generation import Generation
 
-if TYPE_CHECKING:
-    from segue_worker.requests.owner import Run
 
+class Slot(Driver):
+    """One delivery with its ownership machine, from its arrival until the worker is done with it."""
 
-@dataclass(eq=False, slots=True)
-class Slot:
-    """One delivery, from its arrival until the worker is done with it."""
+    def __init__(
+        self, number: int, delivery: Delivery, retention_s: float, performers: Performers, now: Callable[[], float]
+    ) -> None:
+        super().__init__(State("", retention_s, message=delivery.sequence, ack=delivery.ack), performers, now)
+        self.number = number
+        self.delivery = delivery
+        self.borrowed = False
+        """Taken beyond capacity, to displace something less urgent."""
+        self.protected = False
+        """Taken out of turn so that its lane does not starve, and therefore never displaced."""
+        self.prepared: Prepared | None = None
+        self.generation: Generation | None = None
+        """Set once the worker owns the request."""
 
-    number: int
-    delivery: Delivery
-    message: int
-    ack: str
-    """Empty once the message is no longer this worker's to keep alive."""
-    kept_at: float
-    borrowed: bool = False
-    """Taken beyond capacity, to displace something less urgent."""
-    protected: bool = False
-    """Taken out of turn so that its lane does not starve, and therefore never displaced."""
-    id: str = ""
-    task: asyncio.Task[None] | None = None
+    @property
+    def work(self) -> Work:
+        return self.state.aim(Serve).work
 
-    position: int = 0
-    """Trimming keeps the journal from here on."""
-    pinned_count: int = 0
-    pinned_at: float = 0.0
+    @property
+    def hold(self) -> Hold:
+        return Hold(self.number, self.state.id, self.state.message, self.state.ack)
 
-    epoch: int = 0
-    """Set before the claim is written, as a revoke or a sync can arrive ahead of the write's answer."""
-    revoked: bool = False
-    stale: bool = False
-    on_probation: bool = False
-    run: "Run | None" = None
+    @property
+    def displaceable(self) -> bool:
+        """A request that was displaced before gets some way first, so that it ends however often this happens."""
+        state, generation = self.state, self.generation
+        if generation is None or self.protected or not state.movable or state.exit is not None:
+            return False
+        return generation.progressed or state.claim.cause != "preempted"
 
 
 class Slots:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.owned: dict[str, Slot] = {}
+        """By request id, from just before the claim is written."""
         self.freed = asyncio.Event()
+        self.taken = 0
         self._lent = 0
         self._slots: dict[int, Slot] = {}
-        self._runs: dict[Lane, dict[Run, None]] = {lane: {} for lane in LANES}
-        self.taken = 0
+        self._running: dict[Lane, dict[Slot, Generation]] = {lane: {} for lane in LANES}
         self._probation = asyncio.Lock()
+        self._on_probation: Slot | None = None
 
     def __len__(self) -> int:
         return len(self._slots)
 
     def __iter__(self) -> Iterator[Slot]:
-        return iter(self._slots.values())
+        return iter(list(self._slots.values()))
+
+    def __getitem__(self, number: int) -> Slot:
+        return self._slots[number]
 
     @property
     def free(self) -> int:
         return self.capacity - len(self._slots) - self._lent
 
-    def runs(self) -> Iterator["Run"]:
-        return (slot.run for slot in self.owned.values() if slot.run)
+    def running(self, below: Lane | None = None) -> Iterator[tuple[Slot, Generation]]:
+        """A full worker asks for the lower lanes after each request, so that must not visit the others."""
+        for lane in LANES[LANES.index(below) + 1 :] if below else LANES:
+            yield from self._running[lane].items()
 
-    def runs_below(self, lane: Lane) -> Iterator["Run"]:
-        """Those of lower priority. A full worker asks after each request, so this must not visit the others."""
-        return (run for lower in LANES[LANES.index(lane) + 1 :] for run in self._runs[lower])
-
-    def add(self, delivery: Delivery, now: float) -> Slot:
+    def add(self, slot: Slot) -> None:
         self.taken += 1
-        slot = Slot(self.taken, delivery, delivery.sequence, delivery.ack, now)
         self._slots[slot.number] = slot
-        return slot
 
-    def start(self, run: "Run") -> None:
-        run.slot.run = run
-        self._runs[lane_for(run.work.priority)][run] = None
+    def start(self, slot: Slot, generation: Generation) -> None:
+        slot.generation = self._running[lane_for(slot.work.priority)][slot] = generation
 
     def remove(self, slot: Slot) -> None:
-        if slot.run:
-            del self._runs[lane_for(slot.run.work.priority)][slot.run]
-        self.disown(slot)
+        if slot.generation:
+            del self._running[lane_for(slot.work.priority)][slot]
+        self.unregister(slot)
         self.end_probation(slot)
         del self._slots[slot.number]
-        slot.run = slot.task = None  # They refer back to the slot, and would otherwise wait for the cycle collector.
+        slot.generation = None  # It refers back to the slot, and both would otherwise wait for the cycle collector.
         if self.free <= 1:  # With more, every lane has a pull open already.
             self.freed.set()
 
-    def own(self, slot: Slot, epoch: int) -> bool:
-        """Registers the claim that is about to be written. False while another delivery has the request."""
-        if self.owned.setdefault(slot.id, slot) is not slot:
-            return False
-        if slot.epoch != epoch:
-            slot.epoch, slot.revoked = epoch, False
-        return True
+    def register(self, slot: Slot) -> bool:
+        """False while another delivery has the request."""
+        return self.owned.setdefault(slot.state.id, slot) is slot
 
-    def disown(self, slot: Slot) -> None:
-        if self.owned.get(slot.id) is slot:
-            del self.owned[slot.id]
-        slot.epoch = 0
+    def unregister(self, slot: Slot) -> None:
+        if self.owned.get(slot.state.id) is slot:
+            del self.owned[slot.state.id]
 
     def owner_of(self, request_id: str, epoch: int) -> Slot | None:
         slot = self.owned.get(request_id)
-        return slot if slot and slot.epoch == epoch else None
+        return slot if slot and slot.state.epoch == epoch else None
 
     def lend(self, count: int) -> None:
         """Takes capacity out of use, or gives it back: a KV cache that awaits collection fills a slot's memory."""
@@ -114,9 +114,9 @@ class Slots:
 
     async def begin_probation(self, slot: Slot) -> None:
         await self._probation.acquire()
-        slot.on_probation = True
+        self._on_probation = slot
 
     def end_probation(self, slot: Slot) -> None:
-        if slot.on_probation:
-            slot.on_probation = False
+        if self._on_probation is slot:
+            self._on_probation = None
             self._probation.release()

@@ -8,18 +8,19 @@ and what the engine makes meanwhile joins the next.
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from itertools import islice
 
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist
-from segue_schemas.errors import Conflict
-from segue_schemas.frames import Frame, Texts, encode_frames, encode_texts
+from segue_schemas.delta import Delta
+from segue_schemas.errors import Conflict, UnknownFormat
+from segue_schemas.frames import encode_columns, encode_frames
+from segue_schemas.ownership import rules
 from segue_schemas.records import FORMAT, Entry, Hold, JournalRecord, Revoke
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.stream import Stream
 
@@ -34,16 +35,15 @@ _HOLD_BYTES = 640
 
 
 class JournalWriter:
-    def __init__(self, worker: str, broker: Broker, batch: Batch, slots: Slots, metrics: WorkerMetrics) -> None:
-        self._worker = worker
+    def __init__(self, worker: str, broker: Broker, batch: Batch, metrics: WorkerMetrics) -> None:
+        self.worker = worker
         self._broker = broker
         self._batch = batch
-        self._slots = slots
         self._metrics = metrics
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
-        self._staged: dict[Stream, Entry] = {}
+        self._staged: dict[Stream, Delta] = {}
         self._must_write = True
         self.position = 0
         """The last record that is known to be in the journal."""
@@ -55,21 +55,16 @@ class JournalWriter:
         """Positions below this were lost with the journal."""
         self.before_append: Callable[[float], None] = lambda now: None
         """What this publishes leaves in one packet with the record."""
+        self.on_revoked: Callable[[Set[Revoke] | None], None] = lambda revokes: None
+        """It must mute those streams before it returns. None says that the revokes cannot be known."""
 
-    def pin(self, slot: Slot) -> None:
-        """Moves a slot's position to the journal's end."""
-        slot.position = self.hold(slot)
-
-    def hold(self, slot: Slot) -> int:
-        """Notes the slot's message in the next record, and gives a position from which a reader finds that note."""
-        slot.pinned_count, slot.pinned_at = self.count, self._broker.now()
-        self._holds[slot.number] = Hold(slot.number, slot.id, slot.message, slot.ack)
+    def hold(self, hold: Hold) -> None:
+        self._holds[hold.slot] = hold
         self._batch.news.set()
-        return self.position
 
-    def drop(self, slot: Slot) -> None:
-        self._holds.pop(slot.number, None)
-        self._drops.append(slot.number)
+    def drop(self, slot: int) -> None:
+        self._holds.pop(slot, None)
+        self._drops.append(slot)
 
     def touch(self) -> None:
         """Asks for a record even if there are no tokens."""
@@ -82,8 +77,8 @@ class JournalWriter:
             batch.news.clear()
             self._collect()
             if self._staged or self._holds or self._must_write:
-                await self._commit()
-                self._publish()
+                await self.commit()
+                self.publish()
             if batch.changed or self._holds:
                 await asyncio.sleep(0)  # The frames leave at the loop's next turn, and should not wait for a record.
             else:
@@ -97,31 +92,32 @@ class JournalWriter:
             stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
-            if entry := stream.cut():
-                staged[stream] = entry
-                room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(entry.text)
+            if delta := stream.cut():
+                staged[stream] = delta
+                room -= _ENTRY_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + 4 * len(delta.text)
                 if job.tokens:
                     changed[job] = None
                 if room <= 0:
                     break
 
-    async def _commit(self) -> None:
+    async def commit(self) -> None:
         limit = max(1, self._broker.bus.max_payload // 8 // _HOLD_BYTES)
         holds = [self._holds.pop(number) for number in list(self._holds)[:limit]]
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False
         self.count += 1
-        started, entries = self._broker.now(), list(self._staged.values())
-        self._record = JournalRecord(FORMAT, self.count, started, self.needed_from, entries, holds, drops)
+        started = self._broker.clock()
+        entries = [Entry(s.slot, d.offset, d.tokens or [], d.text, d.lengths) for s, d in self._staged.items()]
+        self._record = JournalRecord(FORMAT, self.count, self._broker.now(), self.needed_from, entries, holds, drops)
         self.before_append(started)
         await persist(self._append)
-        self.written_at = self._broker.now()
+        self.written_at = self._broker.clock()
         self._metrics.append_time.observe(self.written_at - started)
 
     async def _append(self) -> None:
         """One attempt. A retry repeats the same record, so it does not matter which of the two is stored."""
         try:
-            self._advance(await self._broker.journals.append(self._worker, self._record, self.position))
+            self._advance(await self._broker.journals.append(self.worker, self._record, self.position))
         except Conflict:
             if not await self._catch_up():
                 raise
@@ -129,15 +125,17 @@ class JournalWriter:
     async def _catch_up(self) -> bool:
         """Reads what broke the chain. True if the record in hand turns out to be stored."""
         journals = self._broker.journals
-        end = await journals.end(self._worker)
+        end = await journals.end(self.worker)
         if end == self.position:
             return False
-        records = await journals.read(self._worker, self.position or 1, end) if end > self.position else {}
+        try:
+            records = await journals.read(self.worker, self.position or 1, end) if end > self.position else {}
+        except UnknownFormat:  # A later release's revoke.
+            records = {}
         if self.position and self.position not in records:
             self._start_over(end)
             return False
-        revokes = {revoke for seq, each in records.items() if seq > self.position for revoke in each.revokes}
-        if revokes:
+        if revokes := rules.revokes_in(records, self.position):
             self._metrics.stale_appends.inc()
             self._obey(revokes)
         if end:
@@ -146,18 +144,15 @@ class JournalWriter:
 
     def _obey(self, revokes: set[Revoke]) -> None:
         log.warning("%d requests were revoked", len(revokes))
-        for slot in list(self._slots.owned.values()):
-            if Revoke(slot.id, slot.epoch) in revokes:
-                _revoke(slot)
+        self.on_revoked(revokes)
         gone = {stream.slot for stream in self._staged if Revoke(stream.id, stream.epoch) in revokes}
         entries = [entry for entry in self._record.entries if entry.slot not in gone]
         self._record = replace(self._record, entries=entries)
 
     def _start_over(self, end: int) -> None:
         """The last record is gone, and with it any revoke that followed: so every request counts as revoked."""
-        log.warning("this worker's journal is gone; giving up its %d requests", len(self._slots.owned))
-        for slot in list(self._slots.owned.values()):
-            _revoke(slot)
+        log.warning("this worker's journal is gone or unreadable; giving up its requests")
+        self.on_revoked(None)
         self._record = replace(self._record, entries=[])
         self.anchored.clear()
         self.position = 0
@@ -170,15 +165,18 @@ class JournalWriter:
             self.floor = position
             self.anchored.set()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         now, tokens = self.written_at, 0
-        streams = [stream for stream in self._staged if stream.live]
-        by_subject: defaultdict[str, list[Stream]] = defaultdict(list)
-        for stream in streams:
-            for subject in stream.routes:
-                by_subject[subject].append(stream)
-        for subject, speakers in by_subject.items():
-            self._send(subject, speakers)
+        streams: list[Stream] = []
+        by_subject: defaultdict[str, list[Delta]] = defaultdict(list)
+        for stream, delta in self._staged.items():
+            if stream.live:
+                streams.append(stream)
+                for subject in stream.routes:
+                    by_subject[subject].append(delta)
+        for subject, deltas in by_subject.items():
+            encode = encode_columns if self._broker.subjects.is_router(subject) else encode_frames
+            self._broker.bus.publish_all(subject, deltas, encode)
         self._staged.clear()
         self._record.entries.clear()  # Freeing them is cheaper now than a step later.
         last_spoke: defaultdict[float, int] = defaultdict(int)
@@ -194,25 +192,3 @@ class JournalWriter:
         for spoke_at, frames_sent in last_spoke.items():
             if spoke_at:
                 self._metrics.inter_token.observe(now - spoke_at, frames_sent)
-
-    def _send(self, subject: str, streams: list[Stream]) -> None:
-        """Sends the streams' staged frames in as few messages as they fit."""
-        staged, bus = self._staged, self._broker.bus
-        if self._broker.subjects.is_router(subject):
-            ids, texts = [each.id for each in streams], [staged[each].text for each in streams]
-            data = encode_texts(Texts(ids, [each.sent for each in streams], [each.made for each in streams], texts))
-        else:
-            data = encode_frames(
-                [Frame(each.id, each.sent, staged[each].tokens, staged[each].text) for each in streams]
-            )
-        if len(data) <= bus.max_payload or len(streams) == 1:
-            bus.publish(subject, data)
-        else:
-            self._send(subject, streams[: len(streams) // 2])
-            self._send(subject, streams[len(streams) // 2 :])
-
-
-def _revoke(slot: Slot) -> None:
-    slot.revoked = True
-    if slot.run:
-        slot.run.revoke()

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Callable
 
-from segue_schemas.records import Claim, Ending, Entry, Output
+from segue_schemas.delta import Delta
+from segue_schemas.records import Claim, Ending, Output
 from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
 
@@ -44,6 +45,7 @@ class Stream:
         self.job = job
         self.made = self.sent = len(claim.output.tokens)
         self.spoke_at = 0.0
+        """When it last published, by the process's own clock."""
         self.routes: tuple[str, ...] = ()
         """The subjects that get each frame."""
         self.live = True
@@ -71,8 +73,8 @@ class Stream:
         self._file()
         return self._transcript
 
-    def cut(self) -> Entry | None:
-        """Makes a frame of the new tokens. A last frame is not returned: it goes out after the claim is finished."""
+    def cut(self) -> Delta | None:
+        """Makes a delta of the new tokens. The last is not returned: it goes out after the claim is finished."""
         job, offset = self.job, self.made
         tokens, job.tokens = job.tokens, []
         if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
@@ -80,7 +82,7 @@ class Stream:
             if text is not None and token not in self._stop_ids:
                 self._unfiled.append(token)
                 self.made = offset + 1
-                return Entry(self.slot, offset, tokens, text)
+                return Delta(self.id, offset, offset + 1, text, tokens)
         if len(tokens) > MAX_FRAME_TOKENS:
             tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
         transcript = self.transcript
@@ -91,7 +93,10 @@ class Stream:
             self._conclude(len(pieces))
         if not (pieces and self.live):
             return None
-        return Entry(self.slot, offset, tokens, "".join(pieces), list(map(len, pieces)))
+        return Delta(self.id, offset, self.made, "".join(pieces), tokens, list(map(len, pieces)))
+
+    def mute(self) -> None:
+        self.live = False
 
     def seal(self) -> None:
         """Takes the stream off the token path, with all that the engine has made in `output`."""

@@ -72,7 +72,7 @@ class Body(Struct, frozen=True):
     include_usage: bool
 
 
-def parse_body(data: bytes, *, chat: bool) -> Body:
+def parse_body(data: bytes, chat: bool) -> Body:
     fields = _meaningful(decode(data, dict[str, Any]))
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
     for name in ("id", "reply_to", other):

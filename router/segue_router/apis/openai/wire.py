@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from segue_schemas.frames import ErrorInfo, Frame
+from segue_schemas.delta import Delta, ErrorInfo
 
 encode = msgspec.json.Encoder().encode
 
@@ -55,32 +55,43 @@ def json_response(body: bytes, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-class Format:
+class OpenAiEncoder:
     """The shapes of one call's responses."""
 
-    def __init__(self, call_id: str, model: str, n: int, *, chat: bool) -> None:
+    error_response = staticmethod(error_response)
+
+    def __init__(self, call_id: str, model: str, n: int, *, chat: bool, usage: bool) -> None:
+        self._with_usage = usage
         self._chat = chat
         self._n = n
         kind = "chat.completion.chunk" if chat else "text_completion"
         self._head = {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
 
-    def event(self, index: int, text: str, finish_reason: str | None, *, first: bool) -> bytes:
+    def event(self, index: int, delta: Delta, *, first: bool) -> bytes:
         role = {"role": "assistant"} if first else {}
-        content = {"delta": {**role, "content": text}} if self._chat else {"text": text}
-        choice = {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+        content = {"delta": {**role, "content": delta.text}} if self._chat else {"text": delta.text}
+        choice = {"index": index, **content, "logprobs": None, "finish_reason": delta.finish_reason}
         return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
 
     def template(self, index: int) -> bytes:
-        """A choice's ordinary event, with `%b` for its text."""
-        before, _, after = self.event(index, _TEXT, None, first=False).rpartition(encode(_TEXT))
+        before, _, after = self.event(index, Delta("", 0, 0, _TEXT), first=False).rpartition(encode(_TEXT))
         return before.replace(b"%", b"%%") + b"%b" + after
 
-    def usage_event(self, endings: list[Frame]) -> bytes:
+    def end_event(self) -> bytes:
+        return b"data: [DONE]\n\n"
+
+    def error_event(self, error: ErrorInfo) -> bytes:
+        return b"event: error\ndata: %b\n\n" % error_body(error)
+
+    def summary_event(self, endings: list[Delta]) -> bytes:
+        if not self._with_usage:
+            return b""
         return b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": self._usage(endings)})
 
-    def whole(self, texts: list[str], endings: list[Frame]) -> bytes:
-        choices = []
-        for index, (text, ending) in enumerate(zip(texts, endings, strict=True)):
+    def whole(self, answers: list[list[Delta]]) -> bytes:
+        choices, endings = [], [deltas[-1] for deltas in answers]
+        for index, (deltas, ending) in enumerate(zip(answers, endings, strict=True)):
+            text = "".join([delta.text for delta in deltas])
             content: dict[str, Any] = (
                 {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
             )
@@ -88,7 +99,7 @@ class Format:
         kind = "chat.completion" if self._chat else "text_completion"
         return encode({**self._head, "object": kind, "choices": choices, "usage": self._usage(endings)})
 
-    def _usage(self, endings: list[Frame]) -> dict[str, int]:
+    def _usage(self, endings: list[Delta]) -> dict[str, int]:
         prompt = sum(each.usage.prompt_tokens for each in endings[:: self._n] if each.usage)
         completion = sum(each.usage.completion_tokens for each in endings if each.usage)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,7 +1,7 @@
 """One streamed HTTP response.
 
-Frames go from the NATS callback to the socket with no task switch for a token. A client that stops
-reading has its frames dropped, and they are fetched again by offset when it reads on.
+Deltas go from the NATS callback to the socket with no task switch for a token. A client that stops
+reading has its deltas dropped, and they are fetched again by offset when it reads on.
 """
 
 import asyncio
@@ -9,19 +9,21 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
 from aiohttp import web
 
-from segue_router.apis.openai.wire import Format, error_body, error_response
-from segue_router.http.socket_writer import MAX_UNSENT_BYTES, Outlet
-from segue_router.streaming.subscription import Leg
+from segue_router.http.encoder import Encoder
+from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
+from segue_router.streaming.subscription import Subscription
+from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.errors import RequestError
-from segue_schemas.frames import ErrorInfo, Frame
 
 _MAX_UNREAD_S = 300.0
 _POLL_S = 0.05
 _KEEP_ALIVE = b": keep-alive\n"
 """With a blank line after it, the Python SDK would raise once it has seen an event id."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_encode = msgspec.json.Encoder().encode
 _MARK = re.compile(r"([0-9]{1,9})(e?)")
 
 
@@ -52,26 +54,25 @@ class _Response(web.StreamResponse):
 
 class EventStream:
     def __init__(
-        self, request: web.Request, shapes: Format, cursor: Cursor, due: list[Outlet], *, keyed: bool, usage: bool
+        self, request: web.Request, encoder: Encoder, cursor: Cursor, due: list[SocketWriter], *, keyed: bool
     ) -> None:
-        self.legs: list[Leg] = []
+        self.subscriptions: list[Subscription] = []
         self._request = request
-        self._shapes = shapes
+        self._encoder = encoder
         self._cursor = cursor
         self._due = due
         self._keyed = keyed
-        self._usage = usage
-        self._endings: dict[int, Frame] = {}
+        self._endings: dict[int, Delta] = {}
         self._error: ErrorInfo | None = None
         self._changed = asyncio.Event()
-        self._outlet: Outlet | None = None
+        self._writer: SocketWriter | None = None
         self._held = bytearray()
         """Events that come before the headers have left, or wait for the tail."""
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
 
-    def receiver(self, index: int) -> Callable[[Frame], None]:
+    def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, index)
 
     def fail(self, error: ErrorInfo) -> None:
@@ -80,14 +81,14 @@ class EventStream:
 
     def tick(self, period_s: float, keep_alive_s: float) -> None:
         """Stands in for timers of its own: it sends keep-alives, and drops a client that has stopped reading."""
-        unsent, outlet = self._unsent(), self._outlet
+        unsent, writer = self._unsent(), self._writer
         self._unread_s = self._unread_s + period_s if 0 < unsent == self._unsent_bytes else 0.0
         self._unsent_bytes = unsent
         if self._unread_s >= _MAX_UNREAD_S and self._request.transport:
             self._request.transport.abort()
-        self._silent_s = 0.0 if unsent or (outlet and outlet.used) else self._silent_s + period_s
-        if outlet:
-            outlet.used = False
+        self._silent_s = 0.0 if unsent or (writer and writer.used) else self._silent_s + period_s
+        if writer:
+            writer.used = False
         if self._silent_s + period_s >= keep_alive_s:
             self._write(_KEEP_ALIVE)
 
@@ -96,13 +97,13 @@ class EventStream:
             # The status waits for the first frame or keep-alive, so that a worker's refusal can still be a 400.
             await self._changed.wait()
             if self._error and not self._held:
-                return error_response(self._error)
+                return self._encoder.error_response(self._error)
             response = _Response(headers=_HEADERS | headers)
             await response.prepare(self._request)
             await response.write(self._take_held() or _KEEP_ALIVE)
             await self._relay_events()
         finally:
-            self._close_outlet()
+            self._close_writer()
         await response.write_eof(self._take_held() + self._tail())
         return response
 
@@ -110,49 +111,49 @@ class EventStream:
         transport = self._request.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has left")
-        self._outlet = Outlet(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
+        self._writer = SocketWriter(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
         if self._held:
             self._write(self._take_held())
-        while self._error is None and len(self._endings) < len(self.legs):
+        while self._error is None and len(self._endings) < len(self.subscriptions):
             self._changed.clear()
             await (self._wait_for_reader() if self._blocked else self._changed.wait())
 
-    def _close_outlet(self) -> None:
-        if self._outlet:
-            self._held += self._outlet.close()
-        self._outlet = None
-        for leg in self.legs:
-            leg.outlet = None
+    def _close_writer(self) -> None:
+        if self._writer:
+            self._held += self._writer.close()
+        self._writer = None
+        for index, subscription in enumerate(self.subscriptions):
+            subscription.deliver = self.receiver(index)
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
         return bytes(held)
 
-    def _deliver(self, index: int, frame: Frame) -> None:
-        cursor, leg = self._cursor, self.legs[index]
-        if frame.error:
-            self.fail(frame.error)
+    def _deliver(self, index: int, delta: Delta) -> None:
+        cursor, subscription = self._cursor, self.subscriptions[index]
+        if delta.error:
+            self.fail(delta.error)
             return
-        if frame.finish_reason:
-            self._endings[index] = frame
+        if delta.finish_reason:
+            self._endings[index] = delta
             self._changed.set()
-            if len(self._endings) == len(self.legs):
-                self._close_outlet()  # The last event leaves with the tail.
+            if len(self._endings) == len(self.subscriptions):
+                self._close_writer()  # The last event leaves with the tail.
             if cursor.ended[index]:
                 return
             cursor.ended[index] = True
-        elif not frame.text:
+        elif not delta.text:
             return
-        event = self._shapes.event(index, frame.text, frame.finish_reason, first=not cursor.counts[index])
-        cursor.counts[index] = leg.count
+        event = self._encoder.event(index, delta, first=not cursor.counts[index])
+        cursor.counts[index] = subscription.count
         self._write(cursor.line() + event if self._keyed else event)
-        if self._outlet and not (self._keyed or leg.outlet):
-            leg.outlet, leg.template = self._outlet, self._shapes.template(index)
+        if self._writer and not (self._keyed or delta.finish_reason):
+            subscription.deliver = _short_cut(self._writer, self._encoder.template(index), self.receiver(index))
 
     def _write(self, data: bytes) -> None:
         self._silent_s = 0.0
-        if self._outlet:
-            self._outlet.write(data)
+        if self._writer:
+            self._writer.write(data)
             return
         self._held += data
         self._changed.set()
@@ -165,20 +166,23 @@ class EventStream:
 
     def _pause(self, paused: bool) -> None:
         self._blocked = paused
-        for leg in self.legs:
-            leg.paused = paused
+        for subscription in self.subscriptions:
+            subscription.paused = paused
 
     async def _wait_for_reader(self) -> None:
         while not (self._error or self._can_read_on()):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         self._pause(False)
-        for leg in self.legs:
-            if not leg.done:
-                leg.healer.heal(leg)
+        for subscription in self.subscriptions:
+            if not subscription.done:
+                subscription.healer.heal(subscription)
 
     def _can_read_on(self) -> bool:
         # An attach asked for during another would be put off for seconds.
-        return not any(leg.healing for leg in self.legs) and self._unsent() < MAX_UNSENT_BYTES // 4
+        return (
+            not any(subscription.healing for subscription in self.subscriptions)
+            and self._unsent() < MAX_UNSENT_BYTES // 4
+        )
 
     def _unsent(self) -> int:
         transport = self._request.transport
@@ -186,43 +190,21 @@ class EventStream:
 
     def _tail(self) -> bytes:
         if self._error:  # A stream that merely ended would look like success.
-            return b"event: error\ndata: %b\n\n" % error_body(self._error)
-        usage = b""
-        if self._usage and not self._cursor.past_usage:
+            return self._encoder.error_event(self._error)
+        summary = b""
+        if not self._cursor.past_usage:
             self._cursor.past_usage = True
-            usage = self._shapes.usage_event([frame for _, frame in sorted(self._endings.items())])
-            usage = self._cursor.line() + usage if self._keyed else usage
-        return usage + b"data: [DONE]\n\n"
+            summary = self._encoder.summary_event([delta for _, delta in sorted(self._endings.items())])
+        return (self._cursor.line() + summary if summary and self._keyed else summary) + self._encoder.end_event()
 
 
-class WholeAnswer:
-    """The same interface, for a call that is not streamed."""
+def _short_cut(writer: SocketWriter, template: bytes, otherwise: Callable[[Delta], None]) -> Callable[[Delta], None]:
+    """A plain token's way, which touches as little memory as it can."""
 
-    def __init__(self, shapes: Format) -> None:
-        self.legs: list[Leg] = []
-        self._shapes = shapes
-        self._frames: dict[int, list[Frame]] = {}
-        self._error: ErrorInfo | None = None
-        self._over = asyncio.Event()
+    def deliver(delta: Delta) -> None:
+        if delta.finish_reason:
+            otherwise(delta)
+        elif delta.text:
+            writer.write(template % _encode(delta.text))
 
-    def receiver(self, index: int) -> Callable[[Frame], None]:
-        return partial(self._deliver, self._frames.setdefault(index, []))
-
-    def fail(self, error: ErrorInfo) -> None:
-        self._error = self._error or error
-        self._over.set()
-
-    async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
-        await self._over.wait()
-        if self._error:
-            return error_response(self._error)
-        texts = ["".join(frame.text for frame in frames) for frames in self._frames.values()]
-        body = self._shapes.whole(texts, [frames[-1] for frames in self._frames.values()])
-        return web.Response(body=body, content_type="application/json", headers=headers)
-
-    def _deliver(self, frames: list[Frame], frame: Frame) -> None:
-        frames.append(frame)
-        if frame.error:
-            self.fail(frame.error)
-        elif all(leg.done for leg in self.legs):
-            self._over.set()
+    return deliver

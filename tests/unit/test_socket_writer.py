@@ -1,4 +1,4 @@
-"""An outlet writes past its transport, and must still keep order and stay on its own connection."""
+"""An writer writes past its transport, and must still keep order and stay on its own connection."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from segue_router.http.socket_writer import MAX_UNSENT_BYTES, Outlet
+from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
 
 
 @pytest.fixture
@@ -29,18 +29,18 @@ async def read(client, size):
 
 async def test_a_backlog_leaves_as_one_chunk(connection):
     transport, client = connection
-    outlet = Outlet(transport, [], pytest.fail, chunked=True)
+    writer = SocketWriter(transport, [], pytest.fail, chunked=True)
     for event in (b"one", b"two", b"three"):
-        outlet.write(event)
+        writer.write(event)
     assert await read(client, 16) == b"b\r\nonetwothree\r\n"
-    assert outlet.close() == b""
+    assert writer.close() == b""
 
 
 async def test_closing_gives_back_what_has_not_left_and_lets_the_connection_end(connection):
     transport, client = connection
-    outlet = Outlet(transport, [], pytest.fail, chunked=True)
-    outlet.write(b"last")
-    assert outlet.close() == b"last"
+    writer = SocketWriter(transport, [], pytest.fail, chunked=True)
+    writer.write(b"last")
+    assert writer.close() == b"last"
     transport.close()
     assert await asyncio.wait_for(asyncio.get_running_loop().sock_recv(client, 100), 10) == b""
 
@@ -48,28 +48,31 @@ async def test_closing_gives_back_what_has_not_left_and_lets_the_connection_end(
 async def test_nothing_overtakes_what_a_full_socket_left_over(connection):
     transport, client = connection
     full, first = [], os.urandom(32 * MAX_UNSENT_BYTES)
-    outlet = Outlet(transport, [], lambda: full.append(True), chunked=False)
-    outlet.write(first)
+    writer = SocketWriter(transport, [], lambda: full.append(True), chunked=False)
+    writer.write(first)
     await asyncio.sleep(0)
     assert full
     received = client.recv(len(first))  # The socket has room again, and the transport has not noticed yet.
     second = os.urandom(MAX_UNSENT_BYTES)
-    outlet.write(second[:1])
-    outlet.write(second[1:])  # Too much to gather, so it is sent at once.
+    writer.write(second[:1])
+    writer.write(second[1:])  # Too much to gather, so it is sent at once.
     assert received + await read(client, len(first + second) - len(received)) == first + second
-    outlet.close()
+    writer.close()
 
 
 async def test_a_closed_connection_sends_nothing_to_the_next_holder_of_its_descriptor(connection):
     transport, _ = connection
-    outlet, descriptor = Outlet(transport, [], pytest.fail, chunked=False), transport.get_extra_info("socket").fileno()
+    writer, descriptor = (
+        SocketWriter(transport, [], pytest.fail, chunked=False),
+        transport.get_extra_info("socket").fileno(),
+    )
     ours, stranger = socket.socketpair()
     transport.abort()
     await asyncio.sleep(0)
     with ours, stranger, socket.socket(fileno=os.dup2(ours.fileno(), descriptor)):
-        outlet.write(b"private")
+        writer.write(b"private")
         await asyncio.sleep(0)
-        outlet.close()
+        writer.close()
         with pytest.raises(BlockingIOError):
             stranger.recv(100, socket.MSG_DONTWAIT)
 
@@ -77,7 +80,7 @@ async def test_a_closed_connection_sends_nothing_to_the_next_holder_of_its_descr
 async def test_it_works_with_no_descriptor_to_spare(connection, monkeypatch):
     transport, client = connection
     monkeypatch.setattr(socket, "dup", lambda _: os.dup(-1))
-    Outlet(transport, [], pytest.fail, chunked=False).write(b"event")
+    SocketWriter(transport, [], pytest.fail, chunked=False).write(b"event")
     assert await read(client, 5) == b"event"
 
 
@@ -85,22 +88,22 @@ def test_a_broken_connection_costs_the_others_nothing():
     """On the router's own kind of event loop."""
 
     async def scenario():
-        due, outlets, transports, clients = [], [], [], []
+        due, writers, transports, clients = [], [], [], []
         for _ in range(3):
             ours, theirs = socket.socketpair()
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, sock=ours)
-            outlets.append(Outlet(transport, due, pytest.fail, chunked=False))
+            writers.append(SocketWriter(transport, due, pytest.fail, chunked=False))
             transports.append(transport)
             clients.append(theirs)
         for client in clients[:2]:
             client.shutdown(socket.SHUT_RD)  # Only a write can find this out.
         transports[1].abort()
         await asyncio.sleep(0)
-        for outlet in outlets:
-            outlet.write(b"event")
+        for writer in writers:
+            writer.write(b"event")
         await asyncio.sleep(0)
         assert clients[2].recv(100, socket.MSG_DONTWAIT) == b"event"
-        for each in (*outlets, *transports, *clients):
+        for each in (*writers, *transports, *clients):
             each.close()
 
     uvloop.run(scenario())

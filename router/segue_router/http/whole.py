@@ -1,0 +1,41 @@
+"""One HTTP response that is not streamed."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from aiohttp import web
+
+from segue_router.http.encoder import Encoder
+from segue_router.streaming.subscription import Subscription
+from segue_schemas.delta import Delta, ErrorInfo
+
+
+class WholeAnswer:
+    def __init__(self, encoder: Encoder) -> None:
+        self.subscriptions: list[Subscription] = []
+        self._encoder = encoder
+        self._deltas: dict[int, list[Delta]] = {}
+        self._error: ErrorInfo | None = None
+        self._over = asyncio.Event()
+
+    def receiver(self, index: int) -> Callable[[Delta], None]:
+        return partial(self._deliver, self._deltas.setdefault(index, []))
+
+    def fail(self, error: ErrorInfo) -> None:
+        self._error = self._error or error
+        self._over.set()
+
+    async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
+        await self._over.wait()
+        if self._error:
+            return self._encoder.error_response(self._error)
+        body = self._encoder.whole(list(self._deltas.values()))
+        return web.Response(body=body, content_type="application/json", headers=headers)
+
+    def _deliver(self, deltas: list[Delta], delta: Delta) -> None:
+        deltas.append(delta)
+        if delta.error:
+            self.fail(delta.error)
+        elif delta.finish_reason and all(each.done for each in self.subscriptions):
+            self._over.set()

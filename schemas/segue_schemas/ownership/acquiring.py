@@ -1,0 +1,180 @@
+"""A worker with a queue message, until it owns the request or has dealt with the message.
+
+After any failure it starts again from a fresh read of the claim.
+"""
+
+from msgspec.structs import replace
+
+from segue_schemas.calls import Offer, Release
+from segue_schemas.errors import RequestError
+from segue_schemas.ownership import owning, rules
+from segue_schemas.ownership.effects import (
+    Announce,
+    Ask,
+    AwaitProbation,
+    Evict,
+    Interrupt,
+    ListWorkers,
+    Pause,
+    Prepare,
+    SendError,
+    Unregister,
+    WarmUp,
+    WriteClaim,
+)
+from segue_schemas.ownership.events import Answered, Drain, Failed, Listed, Ready, Rejected, Serve, Stop, Warm, Written
+from segue_schemas.ownership.rules import Step
+from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak
+from segue_schemas.ownership.state import Phase, Result, State, done, go, read
+from segue_schemas.records import Ending, Versioned
+from segue_schemas.subjects import ROLE_LANES
+
+_WARM_UP_ROUNDS = 3
+_LOOK_AGAIN_S = 0.25
+_NOT_HANDED_OFF = RequestError("not_resumable", "no worker has handed off a request with this id")
+
+
+def serve(state: State, goal: Serve, now: float) -> Result:
+    state = replace(state, id=goal.work.id, goal=goal)
+    unclaimed = goal.work.envelope.fresh and goal.work.delivery.count == 1
+    return judge(state, goal, now) if unclaimed else read(state)
+
+
+def judge(state: State, goal: Serve, now: float) -> Result:
+    known, revision = state.stored or (None, 0)
+    state = replace(state, stored=Versioned(rules.claim_for(goal.work, known), revision))
+    if state.epoch and rules.runs_on(state.claim, goal.worker.id, state.epoch):
+        return owning.begin(state, now)  # The last write was stored, though its answer said otherwise or never came.
+    if state.draining:
+        return done(state, *nak(state))
+    step = rules.decide(goal.work, known, now, state.retention_s)
+    if step is Step.START:
+        return _start(state, goal)
+    registered, state = state.epoch, replace(state, epoch=0, revoked=False, exit=None)
+    contested = step in (Step.TAKE_OVER, Step.ASK_OWNER)
+    state, effects = _contest(state, goal, step) if contested else _dispose(state, goal, step, now)
+    return state, (Unregister(), *effects) if registered else effects
+
+
+def drain(state: State, event: Drain | Stop, now: float) -> Result:
+    """The message goes back, unless a write of the claim may have made this worker the owner."""
+    if not state.epoch:
+        return done(state, Interrupt(), *nak(state))
+    return replace(state, draining=True, exit="drain" if isinstance(event, Stop) else state.exit), ()
+
+
+def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
+    claim, senders = state.claim, goal.work.envelope.listeners
+    if step is Step.ABANDON:
+        return end(state, rules.not_resumable("the request's saved state has expired"))
+    if step is Step.END and (ending := rules.verdict(claim, now)):
+        return end(state, ending)
+    if step in (Step.CONFLICT, Step.DISOWN):
+        taken = RequestError("id_conflict", f"a different request has the id {state.id!r}")
+        return done(
+            state, SendError(state.id, senders, taken if step is Step.CONFLICT else _NOT_HANDED_OFF), *ack(state)
+        )
+    if step is Step.JOIN and senders:
+        present = {(each.subject, each.stream) for each in claim.listeners if claim.state != "finished"}
+        if (senders[0].subject, senders[0].stream) not in present:
+            return join(state, senders[0], now)
+    if step is Step.REPEAT_ENDING:
+        if not state.looked_twice:  # Whoever finished it may be about to note that the ending is out.
+            return read(replace(state, looked_twice=True), Pause(_LOOK_AGAIN_S))
+        return done(state, Announce(claim), *ack(state))
+    return let_go(state)
+
+
+def _start(state: State, goal: Serve) -> Result:
+    claim = state.claim
+    if claim.output.tokens and claim.model_revision != goal.worker.model_revision:
+        return go(state, Phase.DEFERRING, ListWorkers())
+    if claim.crashes >= rules.PROBATION_CRASHES and not state.on_probation:
+        return read(replace(state, on_probation=True), AwaitProbation())
+    return go(state, Phase.PREPARING, Prepare(claim))
+
+
+def listed(state: State, event: Listed, now: float) -> Result:
+    goal = state.aim(Serve)
+    takers = (each for each in event.workers if goal.work.delivery.lane in ROLE_LANES[each.role])
+    if any((each.model, each.model_revision) == (goal.worker.model, state.claim.model_revision) for each in takers):
+        return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
+    return end(state, rules.not_resumable("no worker serves the model revision that began the answer"))
+
+
+def rejected(state: State, event: Rejected, now: float) -> Result:
+    return end(state, Ending.of(event.error))
+
+
+def ready(state: State, event: Ready, now: float) -> Result:
+    worker, (claim, revision) = state.aim(Serve).worker, state.versioned
+    running = replace(
+        claim,
+        state="running",
+        owner=worker.id,
+        epoch=claim.epoch + 1,
+        slot=event.slot,
+        position=event.position,
+        message=state.message,
+        model_revision=worker.model_revision,
+        migrations=claim.migrations + (claim.cause not in (None, "prefilled")),
+        prompt_tokens=claim.prompt_tokens if claim.output.tokens else event.prompt_tokens,
+    )
+    write, revoked = WriteClaim(running, revision), state.revoked and state.epoch == running.epoch
+    state = replace(state, epoch=running.epoch, revoked=revoked, movable=event.movable, in_doubt=write)
+    return go(state, Phase.CLAIMING, write)
+
+
+def claimed(state: State, event: Written, now: float) -> Result:
+    return owning.begin(replace(state, stored=event.stored, in_doubt=None), now)
+
+
+def not_claimed(state: State, event: Failed, now: float) -> Result:
+    """Until the answer is certain: a write that was given up on could still make this worker the owner."""
+    return (state, (state.in_doubt,)) if state.in_doubt and not event.conflict else read(state)
+
+
+def _contest(state: State, goal: Serve, step: Step) -> Result:
+    claim = state.claim
+    if state.absent and state.absent[:2] == (claim.owner, claim.epoch):
+        return read(state, Evict(state.versioned, state.absent[2]))
+    if step is Step.ASK_OWNER or claim.owner == goal.worker.id:
+        return offer(state)
+    if claim.model_revision != goal.worker.model_revision:
+        return go(state, Phase.DECLINING, Ask(claim.owner, Offer(claim.id, claim.epoch, 0, "")))
+    hand_off = goal.work.envelope.hand_off
+    prefix = max(claim.output.tokens, hand_off.prefix if hand_off else [], key=len)
+    return go(replace(state, rounds_left=_WARM_UP_ROUNDS), Phase.WARMING, WarmUp(claim, prefix))
+
+
+def offer(state: State, *_: object) -> Result:
+    """An owner that is not leaving keeps the message, which it may have to adopt."""
+    claim = state.claim
+    return go(state, Phase.OFFERING, Ask(claim.owner, Offer(claim.id, claim.epoch, state.message, state.ack)))
+
+
+def warmed(state: State, event: Warm, now: float) -> Result:
+    claim, state = state.claim, replace(state, warm=event.prefix, rounds_left=state.rounds_left - 1)
+    release = Release(claim.id, claim.epoch, len(event.prefix) if state.rounds_left else None)
+    return go(state, Phase.TAKING_OVER, Ask(claim.owner, release))
+
+
+def asked_to_release(state: State, event: Answered, now: float) -> Result:
+    if not event.held:
+        return _note_absence(state, event)
+    if event.tokens and state.rounds_left:
+        return go(state, Phase.WARMING, WarmUp(state.claim, (state.warm or []) + event.tokens))
+    return offer(state)
+
+
+def offered(state: State, event: Answered, now: float) -> Result:
+    return done(state) if event.held else _note_absence(state, event)
+
+
+def declined(state: State, event: Answered, now: float) -> Result:
+    return done(state, *nak(state, LEAVE_FOR_OTHERS_S)) if event.held else _note_absence(state, event)
+
+
+def _note_absence(state: State, event: Answered) -> Result:
+    claim = state.claim
+    return read(replace(state, warm=None, absent=(claim.owner, claim.epoch, "crash" if event.dead else "revoked")))

@@ -1,0 +1,191 @@
+"""What the machine is told: a goal to begin with, then the results of its effects, and signals at any time."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from segue_schemas.calls import Offer
+from segue_schemas.envelope import Address, Delivery, Work
+from segue_schemas.errors import RequestError
+from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Output, Transfer, Versioned, WorkerInfo
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class Goal(Event, frozen=True):
+    pass
+
+
+class Serve(Goal, frozen=True):
+    """A worker has been delivered a request."""
+
+    work: Work
+    worker: WorkerInfo
+
+
+class Refuse(Goal, frozen=True):
+    """A queue message holds no valid request."""
+
+    delivery: Delivery
+    address: Address
+    error: RequestError
+
+
+class Defer(Goal, frozen=True):
+    """A worker has been delivered a message from a later release."""
+
+    delivery: Delivery
+    address: Address
+
+
+class Attach(Goal, frozen=True):
+    listener: Listener | None
+    digest: str = ""
+    """Given by one who sends the request again, and must not join a different one."""
+    search: bool = True
+    """Whether to look in the queue for a request that has no claim."""
+
+
+class Cancel(Goal, frozen=True):
+    pass
+
+
+class Tend(Goal, frozen=True):
+    """Ends a waiting request that is cancelled or late. Beyond that, `register` gives it a claim if it has none, and
+    `renew` also keeps that claim from expiring."""
+
+    care: Literal["check", "register", "renew"]
+    work: Work | None = None
+    """Its message, from one who has just stored it."""
+
+
+class Journal(Struct, frozen=True):
+    """What a worker has journalled of one request, up to the reader's revoke."""
+
+    records: Mapping[int, JournalRecord]
+    start: int
+    """The first record that trimming had kept."""
+
+
+class Rescue(Goal, frozen=True):
+    """Frees what a suspect holds of a request: its claim, if that is revoked, and its message."""
+
+    suspect: str
+    stored: Versioned | None
+    cause: Cause
+    journal: Journal | None = None
+    hold: Hold | None = None
+
+
+class Promote(Goal, frozen=True):
+    """Moves a rescued request that found no room to the `resume` lane, so that it does not wait behind new work."""
+
+    epoch: int
+
+
+class Failed(Event, frozen=True):
+    conflict: bool
+    """Another write came first. Otherwise nothing is known, and a write may have happened."""
+
+
+class Unreadable(Event, frozen=True):
+    """A record comes from a later release."""
+
+
+class Found(Event, frozen=True):
+    stored: Versioned | None
+
+
+class Written(Event, frozen=True):
+    stored: Versioned
+
+
+class Peeked(Event, frozen=True):
+    present: bool
+    work: Work | None = None
+    """None also for a message that this release cannot read."""
+
+
+class Queued(Event, frozen=True):
+    sequence: int
+
+
+class Listed(Event, frozen=True):
+    workers: list[WorkerInfo]
+
+
+class Answered(Event, frozen=True):
+    held: bool
+    tokens: list[int] = []
+    dead: bool = False
+
+
+class Warm(Event, frozen=True):
+    prefix: list[int]
+
+
+class Ready(Event, frozen=True):
+    """The prompt is tokenized, and revokes for the request reach this machine."""
+
+    prompt_tokens: int
+    slot: int
+    position: int
+    movable: bool
+
+
+class Rejected(Event, frozen=True):
+    """The request does not suit the model."""
+
+    error: RequestError
+
+
+class Progress(Event, frozen=True):
+    """The stream as it stands."""
+
+    output: Output
+    sent: int
+    spoke_at: float
+    listeners: tuple[Listener, ...]
+    position: int
+    progressed: bool
+    """It has made enough tokens under this owner to clear its crashes."""
+
+
+class Sealed(Event, frozen=True):
+    """The stream is off the token path."""
+
+    ending: Ending | None
+    """Set if the answer is complete."""
+    held_back: str = ""
+    transfer: Transfer | None = None
+
+
+class Signal(Event, frozen=True):
+    """News that was not asked for. A phase with no transition for it ignores it."""
+
+
+class Drain(Signal, frozen=True):
+    """The worker wants to be rid of the request."""
+
+
+class Stop(Signal, frozen=True):
+    why: Ending | Cause
+
+
+class Revoked(Signal, frozen=True):
+    pass
+
+
+class ClaimChanged(Signal, frozen=True):
+    pass
+
+
+class CheckpointDue(Signal, frozen=True):
+    pass
+
+
+class Offered(Signal, frozen=True):
+    offer: Offer

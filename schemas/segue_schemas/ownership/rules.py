@@ -1,0 +1,187 @@
+"""What the transitions and the journal go by. The numbers are those in docs/design.md."""
+
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from segue_schemas.envelope import Delivery, Work, address_of
+from segue_schemas.errors import RequestError
+from segue_schemas.ownership.events import Journal
+from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener, Revoke
+
+MAX_CRASHES = 3
+PROBATION_CRASHES = 2
+MAX_LISTENERS = 64
+_RESENT_FRAMES = 2
+
+
+class Step(Enum):
+    START = auto()
+    END = auto()
+    """Nobody runs it, and it is cancelled, late or poison."""
+    ABANDON = auto()
+    """Its claim has expired, and a client may hold output that cannot be continued."""
+    DISOWN = auto()
+    """A hand-off too young for its claim to have expired: no worker sent it, and it must not settle the id."""
+    CONFLICT = auto()
+    """Another request has this id."""
+    JOIN = auto()
+    """A duplicate: its sender becomes a listener."""
+    REPEAT_ENDING = auto()
+    DISCARD = auto()
+    """A later hand-off stands for the request, or its ending is known to be out."""
+    TAKE_OVER = auto()
+    """Its owner has handed it off, and generates until a successor is ready."""
+    ASK_OWNER = auto()
+    """The claim names an owner who has not handed it off: a redelivery, with or without a crash."""
+
+
+def decide(work: Work, stored: Claim | None, now: float, retention_s: float) -> Step:
+    """Rules 2 and 4: what a worker does with a message, on any lane and at any delivery."""
+    delivery, hand_off = work.delivery, work.envelope.hand_off
+    if (stored is None or not stored.digest) and not may_begin(work, now, retention_s):
+        return Step.DISOWN if now - delivery.stored_at < retention_s / 2 else Step.ABANDON
+    claim = claim_for(work, stored)
+    if claim.digest != work.digest:
+        return Step.DISCARD if hand_off else Step.CONFLICT
+    if hand_off is None and delivery.sequence != claim.message:
+        return Step.JOIN
+    if claim.state == "finished":
+        return Step.DISCARD if claim.announced else Step.REPEAT_ENDING
+    if delivery.sequence < claim.message:
+        return Step.DISCARD
+    if claim.state == "running":
+        return Step.TAKE_OVER if hand_off and hand_off.epoch == claim.epoch else Step.ASK_OWNER
+    return Step.END if verdict(claim, now) else Step.START
+
+
+def may_begin(work: Work, now: float, retention_s: float) -> bool:
+    """Rule 5: whether a message with no claim is sure never to have had one with output."""
+    return work.envelope.hand_off is None and (work.delivery.count <= 1 or now - work.delivery.stored_at < retention_s)
+
+
+def prefix_of(work: Work, claim: Claim) -> list[int]:
+    """Rule 6: the output to go on from. Anyone can forge the prefix in a message."""
+    return claim.output.tokens
+
+
+def runs_on(claim: Claim, owner: str, epoch: int) -> bool:
+    return claim.state == "running" and claim.owner == owner and claim.epoch == epoch
+
+
+def still_owns(claim: Claim, owner: str, epoch: int) -> bool:
+    """Rule 7: whether an owner that has read its claim again may go on."""
+    return runs_on(claim, owner, epoch)
+
+
+def is_forerunner(found: Claim, mine: Claim) -> bool:
+    """Whether `mine` came from `found`. If not, someone has taken the request since NATS lost the writes between."""
+    return runs_on(found, mine.owner, mine.epoch) or (found.state != "finished" and found.epoch < mine.epoch)
+
+
+def kept_by_another(claim: Claim | None, message: int, suspect: str) -> bool:
+    """Rule 12: whether a suspect's message has found a new owner already, whom a NAK would only disturb."""
+    return claim is not None and claim.state == "running" and claim.owner != suspect and claim.message == message
+
+
+def is_message_of(delivery: Delivery, request_id: str) -> bool:
+    """Rule 13: a sequence alone names no message, as sequences start again when a store is wiped."""
+    return request_id in (delivery.default_id, address_of(delivery).id)
+
+
+def is_due_for_renewal(delivery: Delivery, now: float, retention_s: float) -> bool:
+    """Rule 14: a claim must last for as long as a message of its request waits."""
+    return now - delivery.stored_at >= retention_s / 8
+
+
+def verdict(claim: Claim, now: float) -> Ending | None:
+    """The ending that a request has earned without generating any more."""
+    if claim.cancelled:
+        return Ending("cancelled")
+    if claim.deadline is not None and now >= claim.deadline:
+        return Ending.of(RequestError("deadline_exceeded", "the request did not finish within `timeout_s`"))
+    if claim.crashes >= MAX_CRASHES:
+        return Ending.of(RequestError("too_many_crashes", f"{MAX_CRASHES} workers failed while running this request"))
+    return None
+
+
+def finished(claim: Claim, ending: Ending) -> Claim:
+    return replace(claim, state="finished", ending=ending)
+
+
+def released(claim: Claim, cause: Cause, now: float) -> Claim:
+    """The claim once its owner is gone: finished if nobody should run it again."""
+    crashes = claim.crashes + (cause in ("crash", "fatal"))
+    transfer = claim.transfer if cause == "prefilled" else None
+    claim = replace(claim, state="released", cause=cause, crashes=crashes, transfer=transfer)
+    ending = verdict(claim, now)
+    return finished(claim, ending) if ending else claim
+
+
+def not_resumable(why: str) -> Ending:
+    return Ending.of(RequestError("not_resumable", why))
+
+
+def claim_for(work: Work, stored: Claim | None) -> Claim:
+    """The claim that governs a message: the stored one, or its first, with a cancel that came ahead of it."""
+    if stored is None:
+        return work.first_claim()
+    return stored if stored.digest else replace(work.first_claim(), cancelled=stored.cancelled, unknown=stored.unknown)
+
+
+def with_listener(claim: Claim, listener: Listener) -> Claim:
+    """Adds or renews a listener. At the limit the oldest gives way, apart from the request's first."""
+    listeners = {(each.subject, each.stream): each for each in (*claim.listeners, listener)}
+    first, *others = listeners.values()
+    return replace(claim, listeners=(first, *others[1 - MAX_LISTENERS :]))
+
+
+def revokes_for(claims: Iterable[Claim]) -> list[Revoke]:
+    """Rule 1: what anyone but the owner must append to its journal, before reading that and changing these claims."""
+    return [Revoke(claim.id, claim.epoch) for claim in claims]
+
+
+def revokes_in(records: Mapping[int, JournalRecord], after: int) -> set[Revoke]:
+    """Rule 7: what a worker whose append was refused must obey before it appends again."""
+    return {revoke for sequence, record in records.items() if sequence > after for revoke in record.revokes}
+
+
+def still_to_read(known: Mapping[int, JournalRecord], oldest: int, revoke: int) -> tuple[int, int]:
+    """Rule 9: the first and last record to add to a journal that was read before the revoke."""
+    return max(known, default=oldest - 1) + 1, revoke
+
+
+def revoked_with_the_chain(owned: Iterable[Revoke]) -> set[Revoke]:
+    """Rule 10: with a worker's last record, any revoke that followed it is gone. So all count as revoked."""
+    return set(owned)
+
+
+def needed_from(positions: Iterable[int], end: int) -> int:
+    """Rule 11: the first record that trimming must keep."""
+    return min(positions, default=end)
+
+
+def recovered(claim: Claim, journal: Journal) -> Claim | None:
+    """Rule 11: a revoked claim with all that a client can have seen. None if the journal no longer shows that."""
+    return with_journal(claim, journal.records) if 0 < journal.start <= claim.position else None
+
+
+def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | None:
+    """A running claim with the frames that its owner has journalled since. None if some are missing."""
+    output, spoke_at, offsets = claim.output.copy(), claim.spoke_at, []
+    for sequence, record in records.items():
+        if sequence <= claim.position:
+            continue
+        for entry in record.entries:
+            if entry.slot != claim.slot:
+                continue
+            if entry.offset > len(output.tokens):
+                return None
+            if entry.offset == len(output.tokens):
+                output.add_frame(entry.tokens, entry.pieces)
+            offsets.append(entry.offset)
+            spoke_at = record.at
+    # An owner publishes each record's frames before it appends the next, so only the last can have stayed behind.
+    sent = max([claim.sent, *offsets[-_RESENT_FRAMES:][:1]])
+    return replace(claim, output=output, sent=sent, spoke_at=spoke_at)

@@ -1,0 +1,59 @@
+"""Starts routers and `sim` workers by forking a process that has made their imports, which take most of a start.
+
+Each is a process of its own all the same, and runs the real command line. Whatever needs another engine, another build
+or another environment is started afresh.
+"""
+
+import multiprocessing
+import os
+
+from segue.local.fleet import LocalFleet
+from segue.local.process import Process, die_with_parent
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.preloaded", __name__])
+_PLAIN_ENVIRONMENT = dict(os.environ)
+
+
+class ForkingFleet(LocalFleet):
+    forking = True
+
+    def start_segue(self, name, command, port, log):
+        changed = {key for key, value in self.env.items() if value != _PLAIN_ENVIRONMENT.get(key)}
+        ordinary = command[1:3] == ["-m", "segue"] and all(key.startswith(("SEGUE_", "PYTEST_")) for key in changed)
+        simulated = self.env.get("SEGUE_ENGINE") == "sim" and "--engine" not in command
+        return (_Forked if self.forking and ordinary and simulated else Process)(name, command, port, log, self.env)
+
+
+class _Forked(Process):
+    def start(self):
+        self.log.touch()
+        self._child = _Child(target=_run, args=(self.command[3:], dict(self._env), self.log))
+        self._child.start()
+
+
+class _Child(_CONTEXT.Process):
+    """With as much of `Popen` as `Process` uses."""
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self):
+        self.kill()  # It may not have made its process group yet.
+        self.join()
+
+    def send_signal(self, number):
+        if self.exitcode is None:
+            os.kill(self.pid, number)
+
+
+def _run(arguments, env, log):
+    from segue.cli import main
+
+    os.setsid()
+    die_with_parent()
+    os.environ.update(env)
+    with log.open("ab") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    main(arguments, prog_name="segue")

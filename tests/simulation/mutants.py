@@ -1,0 +1,116 @@
+"""Segue with one rule taken away: a function of `rules`, a row of the machine's table, or a guarantee of a store."""
+
+from msgspec.structs import replace
+
+from segue_fleet.broker import Broker
+from segue_fleet.stores.journals import Journals
+from segue_fleet.stores.queue import Queue
+from segue_schemas.ownership import effects as fx
+from segue_schemas.ownership import events as e
+from segue_schemas.ownership import rules
+from segue_schemas.ownership.machine import TRANSITIONS
+from segue_schemas.ownership.rules import Step
+from segue_schemas.ownership.state import Phase
+from segue_worker.tokens.journal import JournalWriter
+
+
+def rule(name, substitute, owner=rules):
+    """The substitute gets the real function first."""
+
+    def apply(monkeypatch):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: substitute(real, *arguments))
+
+    return apply
+
+
+def rows(event, phases, change):
+    """`change(state, effects)` gives other effects for these rows. With None, the rows go."""
+
+    def apply(monkeypatch):
+        for phase in phases:
+            real = TRANSITIONS[phase][event]
+
+            def changed(*arguments, real=real):
+                state, effects = real(*arguments)
+                return state, tuple(change(state, effects))
+
+            if change:
+                monkeypatch.setitem(TRANSITIONS[phase], event, changed)
+            else:
+                monkeypatch.delitem(TRANSITIONS[phase], event)
+
+    return apply
+
+
+def decision(old, new):
+    return rule("decide", lambda real, *arguments: new if (step := real(*arguments)) is old else step)
+
+
+def announce_first(state, effects):
+    claim = effects[0].claim
+    return (fx.Announce(claim), *effects) if claim.ending else effects
+
+
+def drop_later_hand_offs(real, work, stored, *rest):
+    later = stored and stored.state == "running" and work.delivery.sequence != stored.message
+    step = real(work, stored, *rest)
+    return Step.DISCARD if later and step in (Step.TAKE_OVER, Step.ASK_OWNER) else step
+
+
+async def commit_after_publishing(real, writer):
+    staged = dict(writer._staged)
+    writer.publish()
+    writer._staged = staged
+    await real(writer)
+    staged.clear()
+
+
+async def acknowledge_blindly(real, queue, ack):
+    queue.ack(ack)
+
+
+def one_clock(real, broker, bus, subjects, options, now, clock):
+    real(broker, bus, subjects, options, now, now)
+
+
+MUTANTS = {
+    "frames go out before the commit": rule("commit", commit_after_publishing, JournalWriter),
+    "appends have no fence": rule("append", lambda real, *arguments: real(*arguments[:-1], None), Journals),
+    "1: the ending goes out before the claim is finished": rows(e.Progress, [Phase.CLOSING], announce_first),
+    "1: an owner is evicted without a revoke": rule("revokes_for", lambda *_: []),
+    "2: a finished claim's ending is not sent again": decision(Step.REPEAT_ENDING, Step.DISCARD),
+    "3: a revoked owner acknowledges": rows(
+        e.Found,
+        [Phase.REFRESHING],
+        lambda _, effects: (fx.Ack(each.ack) if isinstance(each, fx.Nak) else each for each in effects),
+    ),
+    "3: the old message goes before the hand-off is stored": rows(
+        e.Progress, [Phase.HANDING_OFF], lambda state, effects: (fx.Ack(state.ack), *effects)
+    ),
+    "4: a duplicate does not join": decision(Step.JOIN, Step.DISCARD),
+    "4: a later hand-off is dropped, not adopted": rule("decide", drop_later_hand_offs),
+    "5: a message whose claim has expired starts afresh": rule(
+        "may_begin", lambda _, work, *__: work.envelope.hand_off is None
+    ),
+    "6: a hand-off's prefix is taken for output": rule(
+        "prefix_of", lambda real, work, claim: getattr(work.envelope.hand_off, "prefix", real(work, claim))
+    ),
+    "7: a failed claim write is retried whoever owns the claim": rule("still_owns", lambda *_: True),
+    "7: a failed append is retried without reading the journal": rule("revokes_in", lambda *_: set()),
+    "8: a request is registered after its claim is written": rows(e.Revoked, [Phase.CLAIMING, Phase.READING], None),
+    "9: the journal is read only to just before the revoke": rule(
+        "still_to_read", lambda real, *arguments: (real(*arguments)[0], real(*arguments)[1] - 2)
+    ),
+    "10: a worker goes on when its last record is gone": rule("revoked_with_the_chain", lambda *_: []),
+    "11: a claim resumes from a position that is gone": rule(
+        "recovered", lambda real, claim, journal: real(claim, replace(journal, start=1)) or claim
+    ),
+    "11: trimming ignores the claims' positions": rule("needed_from", lambda _, positions, end: end),
+}
+WAITING_MUTANTS = {
+    "13: a message is removed by its sequence alone": rule("is_message_of", lambda *_: True),
+    "13: a delivery from before a wipe is acknowledged": rule("ack_if_current", acknowledge_blindly, Queue),
+    "14: the claim of a waiting request expires": rule("is_due_for_renewal", lambda *_: False),
+    "15: durations go by the time of day": rule("__init__", one_clock, Broker),
+}

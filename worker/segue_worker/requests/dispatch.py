@@ -1,0 +1,127 @@
+"""Gives each delivery a slot, an ownership machine and a task, and passes the worker's signals on to those machines."""
+
+import asyncio
+from collections.abc import Set
+from contextlib import suppress
+
+from segue_fleet.broker import Broker
+from segue_fleet.driver import Driver, Performers
+from segue_fleet.tasks import Tasks, off_loop
+from segue_schemas.envelope import Delivery, address_of, read_work
+from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
+from segue_schemas.ownership import effects as fx
+from segue_schemas.ownership import rules
+from segue_schemas.ownership.events import CheckpointDue, Defer, Drain, Goal, Refuse, Revoked, Serve, Stop
+from segue_schemas.ownership.state import Phase
+from segue_schemas.records import Cause, Revoke, WorkerInfo
+from segue_worker.requests.owner import Owner
+from segue_worker.requests.slots import Slot, Slots
+from segue_worker.tokens.checkpoints import Checkpoints
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        broker: Broker,
+        slots: Slots,
+        checkpoints: Checkpoints,
+        owner: Owner,
+        performers: Performers,
+        tasks: Tasks,
+    ) -> None:
+        self._info = info
+        self._broker = broker
+        self._slots = slots
+        self._checkpoints = checkpoints
+        self._owner = owner
+        self._performers: Performers = {**performers, fx.Ack: self._ack, fx.Interrupt: self._interrupt}
+        self._tasks = tasks
+        self._serving: dict[Driver, asyncio.Task[None]] = {}
+        self._from_before: set[Driver] = set()
+        """Those that were delivered on an earlier connection."""
+        broker.bus.on_reconnect.append(lambda: self._from_before.update(self._serving))
+
+    def admit(self, delivery: Delivery) -> Slot:
+        slot = self._slot_for(delivery)
+        self._slots.add(slot)
+        task = self._serving[slot] = self._tasks.spawn(self._serve(slot), f"queue message {delivery.sequence}")
+        # A callback, as a task that is cancelled before it starts runs none of its own clean-up.
+        task.add_done_callback(lambda _: self._vacate(slot))
+        return slot
+
+    def turn_back(self, delivery: Delivery) -> None:
+        self._slot_for(delivery).feed(Drain())
+
+    def drain(self) -> None:
+        for slot in self._slots:
+            slot.feed(Drain())
+
+    def stop(self, cause: Cause) -> None:
+        for slot in self._slots:
+            slot.feed(Stop(cause))
+
+    def revoke(self, revokes: Set[Revoke] | None) -> None:
+        owned = {Revoke(request_id, slot.state.epoch): slot for request_id, slot in self._slots.owned.items()}
+        revokes = rules.revoked_with_the_chain(owned) if revokes is None else revokes
+        for revoke, slot in owned.items():
+            if revoke in revokes:
+                slot.feed(Revoked())
+
+    def checkpoint(self, number: int) -> None:
+        slot = self._slots[number]
+        if slot.state.epoch:
+            slot.feed(CheckpointDue())
+        else:
+            self._checkpoints.pin(slot.hold)
+
+    async def keep_alive(self, ack_wait_s: float) -> None:
+        """Waits on nothing but the clock, as messages are redelivered if progress acks stop."""
+        while True:
+            held = self._slots.taken
+            await asyncio.sleep(ack_wait_s / 4)
+            for slot in self._slots:
+                if slot.number <= held and slot.state.ack and not slot.state.revoked:
+                    self._broker.queue.keep_alive(slot.state.ack)
+
+    def _slot_for(self, delivery: Delivery) -> Slot:
+        broker = self._broker
+        return Slot(self._slots.taken + 1, delivery, broker.claims.retention_s, self._performers, broker.now)
+
+    async def _serve(self, slot: Slot) -> None:
+        goal = await off_loop(len(slot.delivery.data), self._goal_for, slot.delivery)
+        slot.feed(goal)
+        if isinstance(goal, Serve) and slot.state.phase is not Phase.DONE:
+            self._checkpoints.pin(slot.hold)
+        await slot.run()
+
+    def _goal_for(self, delivery: Delivery) -> Goal:
+        broker = self._broker
+        try:
+            return Serve(read_work(delivery, broker.subjects, broker.bus.max_payload), self._info)
+        except RequestError as error:
+            return Refuse(delivery, address_of(delivery, broker.subjects), error)
+        except UnknownFormat:
+            return Defer(delivery, address_of(delivery, broker.subjects))
+
+    def _vacate(self, slot: Slot) -> None:
+        if slot.generation and not slot.generation.closed.is_set():
+            self._owner.abandon(slot.generation)
+        del self._serving[slot]
+        self._from_before.discard(slot)
+        self._checkpoints.drop(slot.number)
+        self._slots.remove(slot)
+
+    def _interrupt(self, slot: Slot, _: fx.Interrupt) -> None:
+        if task := self._serving.get(slot):
+            task.cancel()
+
+    def _ack(self, slot: Slot, effect: fx.Ack) -> None:
+        if slot in self._from_before:
+            self._tasks.spawn(self._ack_if_current(effect.ack), "acknowledging")
+        else:
+            self._broker.queue.ack(effect.ack)
+
+    async def _ack_if_current(self, ack: str) -> None:
+        with suppress(Unavailable):  # As if the acknowledgement were lost: the message comes again.
+            await self._broker.queue.ack_if_current(ack)
