@@ -51,6 +51,8 @@ class Segue:
     model: Path
     engine_flags: tuple[str, ...] = ("--engine", "sim")
     name: str = "Segue"
+    program: tuple[str, ...] = ()
+    """The command line of another build."""
 
     @asynccontextmanager
     async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
@@ -58,8 +60,9 @@ class Segue:
         flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
         with LocalFleet() as fleet:
             await fleet.start_nats(setup.nats_nodes)
-            router = fleet.launch("router")
-            workers = [fleet.launch("worker", *flags, *self.engine_flags) for _ in range(setup.workers)]
+            router = fleet.launch("router", program=self.program)
+            flags += self.engine_flags
+            workers = [fleet.launch("worker", *flags, program=self.program) for _ in range(setup.workers)]
             for process in (router, *workers):
                 await process.ready()
             yield Deployment(fleet, router, workers)

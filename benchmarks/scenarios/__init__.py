@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks.bench import Bench
 from benchmarks.report import Section
-from benchmarks.scenarios import growth, headline, pauses, profile, real_model, replicas, subscriber
+from benchmarks.scenarios import builds, growth, headline, pauses, profile, real_model, replicas, subscriber, waiting
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "paced": headline.paced,
@@ -17,6 +17,10 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "real-model": real_model.real_model,
     "replicas": replicas.replicas,
     "pauses": pauses.pauses,
+    "backlog": waiting.backlog,
+    "long-answer": waiting.long_answer,
+    "release": builds.release,
+    "short-cuts": builds.short_cuts,
     "profile": profile.profile,
 }
 WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses"})

@@ -1,0 +1,43 @@
+"""Segue beside other builds of itself: the last release, and this one without its hand-written short cuts."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.bench import STEP_MS, Bench
+from benchmarks.report import CPU_FIGURES, Section, comparison
+from benchmarks.systems import Segue, Setup
+from segue_schemas.errors import SetupError
+
+_ROOT = Path(__file__).parents[2]
+
+
+async def release(bench: Bench) -> Section:
+    installer = await asyncio.create_subprocess_exec(_ROOT / ".ci/released", "--install")
+    if await installer.wait():
+        raise SetupError("the last release could not be installed")
+    program = (str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue")
+    flags = (*bench.segue.engine_flags, "--no-fastokens")
+    released = replace(bench.segue, engine_flags=flags, program=program, name="Released")
+    return await _compare(bench, "Beside the last release", "Both tokenize with Hugging Face's library.", [released])
+
+
+async def short_cuts(bench: Bench) -> Section:
+    plain = (sys.executable, "-P", str(_ROOT / "benchmarks/baselines/plain.py"))
+    names = {"nats": "Through nats-py's own calls", "socket": "Through asyncio's transport"}
+    builds = [replace(bench.segue, program=(*plain, part), name=name) for part, name in names.items()]
+    return await _compare(bench, "Short cuts", "Each other build lacks one piece of hand-written I/O.", builds)
+
+
+async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue]) -> Section:
+    builds, slow, fast = [bench.segue, *others], bench.paced_load, bench.saturated_load
+    paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
+    saturated = await bench.alternate(builds, lambda build: bench.saturated(build, Setup(fast.streams), fast))
+    section = Section(title, f"The paced and the saturated load. {method}", [])
+    for load, rounds in (("Paced", paced), ("Saturated", saturated)):
+        section.tables.append(comparison(rounds, CPU_FIGURES))
+        section.tables[-1].head[0] = load
+        section.measurements |= {f"{load}: {name}": runs for name, runs in rounds.items()}
+    return section
