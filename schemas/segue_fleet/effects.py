@@ -8,6 +8,7 @@ from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
 from segue_fleet.replay import Replayer
 from segue_fleet.stores.queue_index import QueueIndex
+from segue_fleet.tasks import persist
 from segue_schemas.calls import FreeKv, Sync
 from segue_schemas.delta import error_delta
 from segue_schemas.errors import RequestError, Unavailable
@@ -19,6 +20,7 @@ from segue_schemas.records import Ending
 log = logging.getLogger(__name__)
 
 _HAND_OFF_S = 1.0
+_REMOVE_S = 10.0
 
 
 class Observer:
@@ -49,7 +51,7 @@ class FleetEffects:
             fx.Enqueue: self._enqueue,
             fx.Ack: lambda _, e: broker.queue.ack(e.ack),
             fx.Nak: lambda _, e: broker.queue.nak(e.ack, e.delay_s),
-            fx.Remove: lambda _, e: broker.queue.remove(e.sequence, e.id),
+            fx.Remove: self._remove,
             fx.Evict: lambda _, e: evict(e),
             fx.ListWorkers: self._list_workers,
             fx.Poke: self._poke,
@@ -81,6 +83,10 @@ class FleetEffects:
             log.warning("could not hand off request %s: %s", effect.envelope.request.id, error)
             raise Unavailable(str(error)) from None
         return Queued(delivery.sequence)
+
+    async def _remove(self, _: object, effect: fx.Remove) -> None:
+        """A message that stays behind is harmless only while its claim lasts."""
+        await persist(lambda: self._broker.queue.remove(effect.sequence, effect.id), within_s=_REMOVE_S)
 
     async def _list_workers(self, _: object, effect: fx.ListWorkers) -> Listed:
         return Listed(await self._broker.registry.workers())
