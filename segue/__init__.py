@@ -2,8 +2,21 @@
 
 from segue.client import Answer, Client, Options
 from segue_fleet.nats.bus import NatsOptions
-from segue_schemas.delta import Usage
+from segue_schemas.delta import Logprob, Part, Usage
 from segue_schemas.errors import RequestError, SetupError
 from segue_schemas.frames import Frame
+from segue_schemas.parts import ToolCall
 
-__all__ = ["Answer", "Client", "Frame", "NatsOptions", "Options", "RequestError", "SetupError", "Usage"]
+__all__ = [
+    "Answer",
+    "Client",
+    "Frame",
+    "Logprob",
+    "NatsOptions",
+    "Options",
+    "Part",
+    "RequestError",
+    "SetupError",
+    "ToolCall",
+    "Usage",
+]

@@ -5,8 +5,8 @@ import itertools
 import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack, cast
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
@@ -14,10 +14,11 @@ from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import persist
-from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Usage, error_delta
+from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Usage, error_delta
 from segue_schemas.envelope import check_size
-from segue_schemas.errors import ErrorCode, RequestError, Unavailable
+from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.frames import Frame, decode_frames, frame_of
+from segue_schemas.parts import ToolCall, calls_in
 from segue_schemas.request import Attach, Cancel, Cancelled
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
 
@@ -49,16 +50,38 @@ class Options(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     priority: int | None
     timeout_s: float | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    think_first: bool | None
+    structured_outputs: Mapping[str, Any] | None
+    logprobs: bool | int | None
+    top_logprobs: int | None
+    echo: bool | None
+    logit_bias: Mapping[int, float] | None
+    cache_salt: str | None
+    truncate_prompt_tokens: int | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
 
 
 @dataclass(frozen=True)
 class Answer:
     id: str
     text: str
+    """As the model wrote it. `content`, `reasoning` and `tool_calls` are its parts."""
     token_ids: list[int]
     finish_reason: FinishReason
     usage: Usage
     migrations: int
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
 class Client:
@@ -100,8 +123,18 @@ class Client:
         async with aclosing(self._submit(prompt, options, stream=False)) as stream:
             frames = [frame async for frame in stream]
         last, tokens = frames[-1], [token for frame in frames for token in frame.token_ids]
-        text, usage = "".join(frame.text for frame in frames), last.usage or Usage(0, len(tokens))
-        return Answer(last.id, text, tokens, last.finish_reason or "stop", usage, last.migrations or 0)
+        return Answer(
+            last.id,
+            "".join(frame.text for frame in frames),
+            tokens,
+            last.finish_reason or "stop",
+            last.usage or Usage(0, len(tokens)),
+            last.migrations or 0,
+            "".join(frame.content for frame in frames),
+            "".join(frame.reasoning for frame in frames),
+            calls_in([part for frame in frames for part in frame.parts or ()]),
+            [logprob for frame in frames for logprob in frame.logprobs or ()],
+        )
 
     def stream(
         self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]
@@ -240,4 +273,4 @@ class _Call:
 
 def _raise_if(error: ErrorInfo | None) -> None:
     if error:
-        raise RequestError(cast(ErrorCode, error.code), error.message)
+        raise error.as_exception()

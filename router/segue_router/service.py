@@ -17,6 +17,7 @@ from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_router.apis.openai.routes import OpenAiApi
+from segue_router.http.cors import allow_origins
 from segue_router.http.server import HttpServer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
@@ -42,6 +43,7 @@ class RouterConfig:
     max_body_bytes: int = 8 << 20
     keep_alive_s: float = 10.0
     drain_timeout_s: float = 300.0
+    cors_origins: tuple[str, ...] = ()
 
 
 class RouterService:
@@ -70,6 +72,7 @@ class RouterService:
         config = self._config
         app = web.Application(client_max_size=config.max_body_bytes)
         add_probes(app, self._metrics, self._obstacle)
+        allow_origins(app, config.cors_origins)
         self._api.add_routes(app)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         port = await listen(runner, config.host, config.port)

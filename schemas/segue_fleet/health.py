@@ -37,7 +37,7 @@ class ProcessMetrics(Observer, Collector):
         endings = self.counter(
             "requests_finished",
             "Requests that this process ended, by finish reason or error code.",
-            reason=("stop", "length", "cancelled", *get_args(ErrorCode)),
+            reason=("stop", "length", "tool_calls", "cancelled", *get_args(ErrorCode)),
         )
         self._endings = cache(endings.labels)
         self._poisoned = self.counter("poisoned_requests", "Requests ended because workers kept failing under them.")
@@ -88,6 +88,7 @@ def add_probes(app: web.Application, collector: Collector, obstacle: Callable[[]
         return web.Response(body=generate_latest(collector), headers={"Content-Type": kind})
 
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    app.router.add_get("/health", readyz)  # As vLLM names it.
 
 
 async def listen(runner: web.AppRunner, host: str, port: int) -> int:

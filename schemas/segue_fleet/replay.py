@@ -7,26 +7,51 @@ from itertools import pairwise
 from segue_fleet.nats.bus import Bus
 from segue_schemas.delta import Delta, Usage
 from segue_schemas.frames import encode_frames
-from segue_schemas.records import Claim, Ending, Listener, Output
+from segue_schemas.output import Output
+from segue_schemas.parts import reasoning_tokens
+from segue_schemas.records import Claim, Ending, Listener
 from segue_schemas.subjects import Subjects
 
 FRAMES_A_TURN = 512
 """A longer replay lets the event loop run in between."""
+_SCORED_TOKENS_A_TURN = 128
 
 
 def next_deltas(request_id: str, output: Output, start: int, stop: int) -> list[Delta]:
     """A turn's worth. Only a `start` inside a frame changes one: it gives the rest of that frame."""
     first, last = bisect_right(output.starts, start), bisect_left(output.starts, stop)
     bounds = [start, *output.starts[first : min(last, first + FRAMES_A_TURN)], stop][: FRAMES_A_TURN + 1]
-    return [Delta(request_id, a, b, "".join(output.pieces[a:b]), output.tokens[a:b]) for a, b in pairwise(bounds)]
+    if output.logprobs:
+        del bounds[bisect_left(bounds, start + _SCORED_TOKENS_A_TURN) + 1 :]
+    return [
+        Delta(
+            request_id, a, b, "".join(output.pieces[a:b]), output.tokens[a:b], output.parts(a, b), output.scores(a, b)
+        )
+        for a, b in pairwise(bounds)
+    ]
 
 
 def last_delta(claim: Claim, ending: Ending, start: int) -> Delta:
     output, total = claim.output, len(claim.output.tokens)
-    text, usage = "".join(output.pieces[start:]) + ending.text, Usage(claim.prompt_tokens, total)
+    made = max(0, total - claim.prompt_tokens) if claim.echo else total
     return Delta(
-        claim.id, start, total, text, output.tokens[start:], None, ending.reason, usage, claim.migrations, ending.error
+        claim.id,
+        start,
+        total,
+        "".join(output.pieces[start:]) + ending.text,
+        output.tokens[start:],
+        output.parts(start, total, ending.text, ending.parts),
+        output.scores(start, total),
+        finish_reason=ending.reason,
+        usage=Usage(claim.prompt_tokens, made, reasoning_tokens(output.marks, total)),
+        migrations=claim.migrations,
+        error=ending.error,
     )
+
+
+def _may_fit_one_frame(output: Output, max_payload: int) -> bool:
+    """Spares the event loop the making of a frame that is far too large."""
+    return len(output.marks) * 128 + sum(map(len, output.logprobs)) <= max_payload
 
 
 class Replayer:
@@ -53,8 +78,9 @@ class Replayer:
         start = claim.sent if listener.owed_from is None else listener.owed_from
         ending, stop = claim.ending, len(claim.output.tokens)
         if ending and not listener.stream:
-            data, start = encode_frames([last_delta(claim, ending, 0)]), 0
-            if len(data) <= self._bus.max_payload:
+            start, limit = 0, self._bus.max_payload
+            data = encode_frames([last_delta(claim, ending, 0)]) if _may_fit_one_frame(claim.output, limit) else None
+            if data and len(data) <= limit:
                 self._bus.publish(listener.subject, data)
                 return
         if ending:

@@ -5,7 +5,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import WorkerInfo
+from segue_schemas.request import Request
 
 KNOCK = b"."
 """Gets no answer, except from NATS if the worker is gone."""
@@ -63,6 +65,28 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     """Whether the worker still has the request, or the KV cache."""
     tokens: list[int] = []
     data: bytes = b""
+
+
+class Tokenize(Struct, frozen=True, tag=True):
+    """To any worker of a model: the prompt of this request."""
+
+    request: Request
+    names: bool = False
+    """The tokens' names too."""
+
+
+class Detokenize(Struct, frozen=True, tag=True):
+    tokens: list[int]
+
+
+decode_tokenizer_call = msgspec.msgpack.Decoder(Tokenize | Detokenize).decode
+
+
+class Tokenized(Struct, frozen=True, omit_defaults=True):
+    tokens: list[int] = []
+    names: list[str] | None = None
+    text: str = ""
+    error: ErrorInfo | None = None
 
 
 class WorkerStatus(Struct, frozen=True):

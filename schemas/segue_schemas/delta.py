@@ -4,38 +4,79 @@ One type carries it from the engine's tokens to every API's encoder and to the c
 router's columns are only its encodings, so a new part of an answer is a field here and one in each of those.
 """
 
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import ErrorCode, RequestError
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    """They are among the `completion_tokens`."""
 
 
-class ErrorInfo(Struct, frozen=True):
+class ErrorInfo(Struct, frozen=True, omit_defaults=True):
     code: str
     message: str
+    reason: str | None = None
+    """Narrows the code down."""
+    param: str | None = None
+    """The field at fault, where it is not the first that the message names."""
 
     @classmethod
     def of(cls, error: RequestError) -> "ErrorInfo":
-        return cls(error.code, error.message)
+        return cls(error.code, error.message, error.reason, error.param)
+
+    def as_exception(self) -> RequestError:
+        error = RequestError(cast(ErrorCode, self.code), self.message)
+        error.reason, error.param = self.reason, self.param
+        return error
+
+
+class Part(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Some more of an answer's content, of its reasoning, or of the arguments of one of its calls."""
+
+    type: Literal["content", "reasoning", "tool_call"]
+    text: str
+    index: int | None = None
+    """Counts an answer's calls from 0."""
+    id: str | None = None
+    name: str | None = None
+    """These two come with a call's first part only."""
+
+
+class Logprob(Struct, frozen=True, omit_defaults=True, gc=False):
+    id: int
+    token: str
+    logprob: float | None
+    """None for the first token of an echoed prompt."""
+    bytes: list[int] | None = None
+    """Only for a token that holds part of a character."""
+    top: "list[Logprob] | None" = None
+    """The likeliest tokens at this position, the likeliest first."""
+    text_offset: int | None = None
+    """How many characters of text came before this token."""
 
 
 class Delta(Struct, frozen=True, gc=False):
     id: str
     offset: int
-    """The number of generated tokens before it."""
+    """The number of tokens before it."""
     end: int
     """The number with it."""
     text: str = ""
+    """As the model wrote it, with the markers of thoughts and calls."""
     tokens: list[int] | None = None
     """A router is spared them."""
+    parts: list[Part] | None = None
+    """What the text means. None: all of it is content."""
+    logprobs: list[Logprob] | None = None
+    """One for each token, if they were asked for."""
     lengths: list[int] | None = None
     """How many characters of the text each token freed. Only the journal needs them, and only for several tokens."""
     finish_reason: FinishReason | None = None

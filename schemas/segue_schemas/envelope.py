@@ -7,20 +7,23 @@ format, present and future, `request.id` and `listeners` stay where they are.
 """
 
 import re
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from segue_schemas.checks import check
+from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError, UnknownFormat
 from segue_schemas.records import FORMAT, Claim, Listener
-from segue_schemas.request import Request, check, decode, digest
+from segue_schemas.request import FirstRequest, Request, digest
 from segue_schemas.subjects import Lane, Subjects, subject_token
 
 FORMAT_HEADER = "Segue-Format"
-_FORMAT_OF_FIELD = {"chat_template_kwargs": 2}
-"""The request's fields that format 1 lacks, with the format that brought each."""
-LATEST_FORMAT = max(_FORMAT_OF_FIELD.values(), default=FORMAT)
+LATEST_FORMAT = 2
+_SECOND_FIELDS = Request.__struct_fields__[len(FirstRequest.__struct_fields__) :]
+_second_fields = attrgetter(*_SECOND_FIELDS)
 _READABLE = frozenset(str(each) for each in range(FORMAT, LATEST_FORMAT + 1))
 _ENVELOPE_LISTENERS = 16
 ENVELOPE_BYTES = 16384
@@ -103,12 +106,13 @@ class Work(Struct, frozen=True):
     def first_claim(self) -> Claim:
         timeout_s = self.request.timeout_s
         return Claim(
-            v=FORMAT,
+            v=format_of(self.request),
             id=self.id,
             state="queued",
             digest=self.digest,
             message=self.delivery.sequence,
             listeners=self.envelope.listeners,
+            echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
             deadline=timeout_s and self.delivery.stored_at + timeout_s,
         )
@@ -120,7 +124,8 @@ class Work(Struct, frozen=True):
 
 
 def format_of(request: Request) -> int:
-    return max((at for name, at in _FORMAT_OF_FIELD.items() if getattr(request, name) is not None), default=FORMAT)
+    unset = _second_fields(request).count(None) == len(_SECOND_FIELDS)
+    return FORMAT if unset and all(message.plain for message in request.messages or ()) else LATEST_FORMAT
 
 
 def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:

@@ -16,17 +16,32 @@ ErrorCode = Literal[
     "not_resumable",
 ]
 
-MAX_MESSAGE_CHARS = 500
+MAX_MESSAGE_CHARS = 1000
 
 
 class RequestError(Exception):
     """One request ends with this code and message. Nothing else is affected."""
+
+    reason: str | None = None
+    """Narrows the code down."""
+    param: str | None = None
 
     def __init__(self, code: ErrorCode, message: str) -> None:
         # Messages quote field names and values that users chose, so they are cut and made encodable.
         self.code = code
         self.message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
         super().__init__(f"{code}: {self.message}")
+
+
+class ContextOverflow(RequestError):
+    """Clients know it by its words, and shorten their history."""
+
+    reason = "context_length_exceeded"
+
+    def __init__(self, need: str, context_length: int, param: str) -> None:
+        limit = f"this model's maximum context length is {context_length} tokens"
+        super().__init__("invalid_request", f"{limit}: {need}, but the model's context holds {context_length}")
+        self.param = param
 
 
 class SetupError(Exception):

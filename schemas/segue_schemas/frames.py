@@ -1,11 +1,13 @@
 """Deltas on the wire: JSON frames, one a line, and the columns that a router gets for each engine step."""
 
 from collections.abc import Iterable
+from itertools import repeat
 
 import msgspec
 from msgspec import Struct
 
-from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Usage
+from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Part, Usage
+from segue_schemas.parts import spelt_out, text_in
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -15,19 +17,34 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     token_ids: list[int] = []
     text: str = ""
     finish_reason: FinishReason | None = None
-    """Set on the last frame only, as are the fields below."""
+    """Set on the last frame only, as are the next three."""
     usage: Usage | None = None
     migrations: int | None = None
     error: ErrorInfo | None = None
 
+    parts: list[Part] | None = None
+    """What the text means. None: all of it is content."""
+    logprobs: list[Logprob] | None = None
 
-class _Columns(Struct, frozen=True, gc=False, array_like=True):
+    @property
+    def content(self) -> str:
+        """The text without thoughts and calls."""
+        return text_in(spelt_out(self.text, self.parts), "content")
+
+    @property
+    def reasoning(self) -> str:
+        return text_in(self.parts or (), "reasoning")
+
+
+class _Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     """As MessagePack, and without token ids. None is a last. A new column goes at the end, with a default."""
 
     ids: list[str]
     offsets: list[int]
     ends: list[int]
     texts: list[str]
+    parts: list[list[Part] | None] | None = None
+    logprobs: list[list[Logprob] | None] | None = None
 
 
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -39,7 +56,9 @@ _FRAMES_BEGIN = b"{"
 
 
 def frame_of(d: Delta) -> Frame:
-    return Frame(d.id, d.offset, d.tokens or [], d.text, d.finish_reason, d.usage, d.migrations, d.error)
+    return Frame(
+        d.id, d.offset, d.tokens or [], d.text, d.finish_reason, d.usage, d.migrations, d.error, d.parts, d.logprobs
+    )
 
 
 def encode_frames(deltas: list[Delta]) -> bytes:
@@ -52,16 +71,23 @@ def decode_frames(data: bytes) -> list[Delta]:
 
 def encode_columns(deltas: list[Delta]) -> bytes:
     ids, texts = [each.id for each in deltas], [each.text for each in deltas]
-    return _encode_columns(_Columns(ids, [each.offset for each in deltas], [each.end for each in deltas], texts))
+    offsets, ends = [each.offset for each in deltas], [each.end for each in deltas]
+    if not [each for each in deltas if each.parts is not None or each.logprobs]:
+        return _encode_columns(_Columns(ids, offsets, ends, texts))
+    parts, logprobs = [each.parts for each in deltas], [each.logprobs for each in deltas]
+    return _encode_columns(_Columns(ids, offsets, ends, texts, parts, logprobs))
 
 
 def decode_for_router(data: bytes) -> Iterable[Delta]:
     if data.startswith(_FRAMES_BEGIN):
         return decode_frames(data)
     step = _decode_columns(data)
-    return map(Delta, step.ids, step.offsets, step.ends, step.texts)
+    if step.parts is None or step.logprobs is None:
+        return map(Delta, step.ids, step.offsets, step.ends, step.texts)
+    return map(Delta, step.ids, step.offsets, step.ends, step.texts, repeat(None), step.parts, step.logprobs)
 
 
 def _delta_of(f: Frame) -> Delta:
     end = f.offset + len(f.token_ids)
-    return Delta(f.id, f.offset, end, f.text, f.token_ids, None, f.finish_reason, f.usage, f.migrations, f.error)
+    last = f.finish_reason, f.usage, f.migrations, f.error
+    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, None, *last)

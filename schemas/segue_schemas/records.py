@@ -4,16 +4,15 @@ Records outlive a release, and releases run side by side. Fields are encoded by 
 A reader ignores fields that it does not know, and keeps those at the top of a record that it rewrites.
 """
 
-from bisect import bisect_left
-from itertools import accumulate, pairwise
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from segue_schemas.delta import ErrorInfo, FinishReason
+from segue_schemas.delta import ErrorInfo, FinishReason, Part
 from segue_schemas.errors import RequestError, UnknownFormat
+from segue_schemas.output import Details, Entry, Output
 from segue_schemas.subjects import Role
 
 FORMAT = 1
@@ -52,38 +51,6 @@ class Listener(Struct, frozen=True, omit_defaults=True):
     """A router's caller that cannot come back: the request is cancelled if that router disappears."""
 
 
-class Output(Struct, omit_defaults=True):
-    """Generated tokens, the text that each one freed, and where frames began. It only ever grows."""
-
-    tokens: list[int] = []
-    pieces: list[str] = []
-    starts: list[int] = []
-
-    def add_frame(self, tokens: list[int], pieces: list[str]) -> None:
-        self.starts.append(len(self.tokens))
-        self.tokens += tokens
-        self.pieces += pieces
-
-    def add_single_tokens(self, tokens: list[int], pieces: list[str]) -> None:
-        """Adds a frame for each token."""
-        self.starts += range(len(self.tokens), len(self.tokens) + len(tokens))
-        self.tokens += tokens
-        self.pieces += pieces
-
-    def extend(self, part: "Output") -> None:
-        self.tokens += part.tokens
-        self.pieces += part.pieces
-        self.starts += part.starts
-
-    def part(self, start: int, stop: int) -> "Output":
-        """A copy of these tokens. `starts` still counts from the beginning of the whole."""
-        starts = self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, stop)]
-        return Output(self.tokens[start:stop], self.pieces[start:stop], starts)
-
-    def copy(self) -> "Output":
-        return self.part(0, len(self.tokens))
-
-
 class Ending(Struct, frozen=True, omit_defaults=True):
     reason: FinishReason
     tokens: int = 0
@@ -91,10 +58,12 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     """Text that was held back until the end."""
     error: ErrorInfo | None = None
+    parts: list[Part] | None = None
+    """Those that were held back. None: the text goes into the channel that is open."""
 
     @classmethod
-    def of(cls, error: RequestError, text: str = "") -> "Ending":
-        return cls("error", text=text, error=ErrorInfo.of(error))
+    def of(cls, error: RequestError) -> "Ending":
+        return cls("error", error=ErrorInfo.of(error))
 
 
 class Transfer(Struct, frozen=True):
@@ -106,7 +75,12 @@ class Transfer(Struct, frozen=True):
 
 
 class Claim(Rewritable, frozen=True, kw_only=True):
-    """The one authority on a request. Every write is a compare-and-set."""
+    """The one authority on a request. Every write is a compare-and-set.
+
+    Its `v` is its request's format, as a release that lacks a feature would strip that feature's output.
+    """
+
+    version: ClassVar[int] = 2
 
     id: str
     state: State
@@ -133,6 +107,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     transfer: Transfer | None = None
 
     prompt_tokens: int = 0
+    echo: bool = False
+    """The output begins with the prompt."""
     output: Output = msgspec.field(default_factory=Output)
     sent: int = 0
     """Tokens known to have been published."""
@@ -145,6 +121,12 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     pages: tuple[str, ...] = ()
     """Keys that hold the front of a long output; see `Claims`."""
     paged_at: float = 0.0
+    page_ends: tuple[int, ...] = ()
+    """Where each page ends, unless all have the most tokens that a page may."""
+
+    @property
+    def generated(self) -> list[int]:
+        return self.output.tokens[self.prompt_tokens :] if self.echo else self.output.tokens
 
 
 class Versioned(NamedTuple):
@@ -155,22 +137,6 @@ class Versioned(NamedTuple):
 
 class Page(Record, frozen=True):
     output: Output
-
-
-class Entry(Struct, frozen=True, gc=False, array_like=True):
-    """One delta in a journal. There is one for each token, so its fields are stored in order: a new one goes last."""
-
-    slot: int
-    offset: int
-    tokens: list[int]
-    text: str
-    lengths: list[int] | None = None
-    """How many characters of the text each token freed. It may be left out for a single token."""
-
-    @property
-    def pieces(self) -> list[str]:
-        ends = accumulate(self.lengths or [len(self.text)], initial=0)
-        return [self.text[start:end] for start, end in pairwise(ends)]
 
 
 class Hold(Struct, frozen=True):
@@ -198,6 +164,8 @@ class JournalRecord(Record, frozen=True):
     drops: list[int] = []
     """Slots whose holds are over."""
     revokes: list[Revoke] = []
+    details: dict[int, Details] = {}
+    """By slot, for the entries that have more than text."""
 
 
 class ModelInfo(Rewritable, frozen=True):

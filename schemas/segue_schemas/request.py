@@ -1,42 +1,30 @@
-"""What publishers send, and every check that needs no tokenizer."""
+"""What publishers send."""
 
 import hashlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from segue_schemas.chat import MAX_TOOLS, Function, Message, Tool, ToolChoice, chosen_names
+from segue_schemas.decoding import convert
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.errors import RequestError
 
 MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
-MAX_SCHEMA_DEPTH = 64
-MAX_SCHEMA_BYTES = 256 << 10
-_MAX_BRACKETS = 250_000
+MAX_ALTERNATIVES = 20
+MAX_BIASED_TOKENS = 1024
 _INT32 = 2**31 - 1
-_TEMPLATE_INPUTS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "strftime_now"})
 
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,128}\Z")]
 TokenId = Annotated[int, Meta(ge=0, le=_INT32)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_T = TypeVar("_T")
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
-
-
-class TextPart(Strict, frozen=True):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Strict, frozen=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    name: str | None = None
 
 
 class JsonSchema(Strict, frozen=True):
@@ -51,6 +39,13 @@ class ResponseFormat(Strict, frozen=True):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Strict, frozen=True):
+    json: dict[str, Any] | None = None
+    json_object: bool | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    regex: str | None = None
+
+
 class Routing(Strict, frozen=True):
     priority: int | None = None
 
@@ -59,7 +54,7 @@ class Generation(Strict, frozen=True):
     """The fields that the NATS and the HTTP API have in common. `null` means the default everywhere."""
 
     model: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
-    max_tokens: Annotated[int, Meta(ge=1, le=_INT32)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0, le=_INT32)] | None = None
     min_tokens: Annotated[int, Meta(ge=0, le=_INT32)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -79,12 +74,36 @@ class Generation(Strict, frozen=True):
     timeout_s: Annotated[float, Meta(gt=0, le=30 * 86400)] | None = None
 
 
-class Request(Generation, frozen=True):
+class FirstRequest(Generation, frozen=True):
+    """The fields of format 1. Their order is part of the digest."""
+
     id: RequestId | None = None
     prompt: str | list[TokenId] | None = None
     messages: list[Message] | None = None
     reply_to: str | None = None
+
+
+class Request(FirstRequest, frozen=True):
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
+    """Each is a `Tool`, kept as it came: a template prints its keys in their order."""
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[str, Meta(pattern=r"^[a-z]{1,32}\Z")] | None = None
+    think_first: bool | None = None
+    """A model that thinks may do so before `response_format` applies, and the text is then more than JSON."""
+    structured_outputs: StructuredOutputs | None = None
+    logprobs: bool | Alternatives | None = None
+    top_logprobs: Alternatives | None = None
+    echo: bool | None = None
+    logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=MAX_BIASED_TOKENS)] | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -98,10 +117,32 @@ class Request(Generation, frozen=True):
 
     @property
     def output_schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
+        wanted, structured = self.response_format, self.structured_outputs
+        if structured:
+            return {"type": "object"} if structured.json_object else structured.json
         if wanted is None or wanted.type == "text":
             return None
         return wanted.json_schema.schema if wanted.type == "json_schema" and wanted.json_schema else {"type": "object"}
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens come with each token's logprob. None: no logprobs."""
+        if isinstance(self.logprobs, bool):
+            return self.top_logprobs or 0 if self.logprobs else None
+        return self.logprobs
+
+    def callable_functions(self) -> list[Function]:
+        """Those that `tool_choice` leaves open."""
+        if not self.tools or self.tool_choice == "none":
+            return []
+        functions = [tool.function for tool in convert(self.tools, list[Tool], at="tools")]
+        names = chosen_names(self.tool_choice)
+        return functions if names is None else [each for each in functions if each.name in names]
+
+    def without_preferences(self) -> "Request":
+        """What format 1 would have served in its place, as it accepted such calls and dropped these wishes."""
+        effort = None if self.reasoning_effort == "none" else self.reasoning_effort
+        return replace(self, think_first=None, reasoning_effort=effort)
 
 
 class Attach(Strict, frozen=True):
@@ -122,102 +163,15 @@ class Cancelled(Struct, frozen=True, omit_defaults=True):
     error: ErrorInfo | None = None
 
 
-def decode(data: bytes, kind: type[_T]) -> _T:
-    # Building millions of lists would hold up every stream of the process.
-    if len(data) > _MAX_BRACKETS and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
-        raise RequestError("too_large", f"the JSON has more than {_MAX_BRACKETS} opening brackets")
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except msgspec.ValidationError as error:
-        raise RequestError("invalid_request", str(error)) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError("invalid_request", f"not valid JSON: {error}") from None
-    except RecursionError:
-        raise RequestError("invalid_request", "the JSON is nested too deeply") from None
-
-
-def check(request: Request) -> None:
-    """The rules that span several fields."""
-    if fault := _prompt_fault(request) or _limit_fault(request) or _format_fault(request) or _template_fault(request):
-        raise RequestError("invalid_request", fault)
-
-
-def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_length: int) -> None:
-    wanted = request.max_tokens or request.min_tokens or 1
-    if len(prompt) + wanted > context_length:
-        raise RequestError(
-            "invalid_request",
-            f"the prompt has {len(prompt)} tokens and the answer needs {wanted} (`max_tokens`), "
-            f"but the model's context holds {context_length}",
-        )
-    for name, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
-        if ids and (highest := max(ids)) >= vocab_size:
-            raise RequestError(
-                "invalid_request", f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}"
-            )
-
-
 def digest(request: Request, model: str) -> str:
     """Equal for two messages that ask for the same thing, however they came and wherever the answer goes."""
     essence = replace(
-        request, id=None, model=model, stream=None, reply_to=None, routing=None, priority=request.urgency or None
+        request.without_preferences(),
+        id=None,
+        model=model,
+        stream=None,
+        reply_to=None,
+        routing=None,
+        priority=request.urgency or None,
     )
     return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:32]
-
-
-def _prompt_fault(request: Request) -> str | None:
-    if (request.prompt is None) == (request.messages is None):
-        return "give either `prompt` or `messages`"
-    if not request.prompt and not request.messages:
-        return "`prompt` is empty" if request.messages is None else "`messages` is empty"
-    return None
-
-
-def _limit_fault(request: Request) -> str | None:
-    if request.min_tokens and request.max_tokens and request.min_tokens > request.max_tokens:
-        return f"`min_tokens` ({request.min_tokens}) is above `max_tokens` ({request.max_tokens})"
-    if request.seed is not None and not -(2**63) <= request.seed < 2**64:
-        return "`seed` must fit in 64 bits"
-    if any(not 0 < len(stop) <= MAX_STOP_CHARS for stop in request.stops):
-        return f"each `stop` string must have 1 to {MAX_STOP_CHARS} characters"
-    if request.routing and len({request.priority, request.routing.priority} - {None}) > 1:
-        return "`priority` and `routing.priority` disagree"
-    return None
-
-
-def _format_fault(request: Request) -> str | None:
-    wanted = request.response_format
-    if wanted is None:
-        return None
-    schema = wanted.json_schema.schema if wanted.json_schema else None
-    if wanted.type == "json_schema" and schema is None:
-        return "`response_format` of type `json_schema` needs `json_schema.schema`"
-    if request.ignore_eos and wanted.type != "text":
-        return "`response_format` cannot be combined with `ignore_eos`"
-    return _size_fault("the `response_format` schema", schema)  # One that the type leaves unused is still stored.
-
-
-def _template_fault(request: Request) -> str | None:
-    variables = request.chat_template_kwargs
-    if not variables:
-        return None
-    if request.messages is None:
-        return "`chat_template_kwargs` needs `messages`"
-    if taken := sorted(_TEMPLATE_INPUTS & variables.keys()):
-        return f"`chat_template_kwargs` cannot set `{taken[0]}`"
-    return _size_fault("`chat_template_kwargs`", variables)
-
-
-def _size_fault(what: str, document: dict[str, Any] | None) -> str | None:
-    if not document:
-        return None
-    try:
-        if len(msgspec.json.encode(document)) > MAX_SCHEMA_BYTES:
-            return f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
-    except RecursionError:
-        return f"{what} is nested too deeply"
-    level: list[Any] = [document]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        nested = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    return f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep" if level else None

@@ -66,6 +66,9 @@ class Subjects:
     def worker(self, worker: str) -> str:
         return f"{self._internal}worker.{worker}"
 
+    def tokenizer(self, model: str) -> str:
+        return f"{self._internal}tokenizer.{subject_token(model)}"
+
     def router(self, router: str) -> str:
         return f"{self._internal}router.{router}"
 

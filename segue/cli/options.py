@@ -17,6 +17,7 @@ from segue_fleet.broker import Broker, StoreOptions
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_schemas.errors import RequestError, SetupError, Unavailable
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
+from segue_worker.answers.formats import CALLS, THOUGHTS, names_in
 from segue_worker.engines import ENGINES, EngineOptions
 from segue_worker.model import ModelOptions
 from segue_worker.settings import Settings
@@ -148,6 +149,8 @@ worker_flags = group(
         default=ModelOptions.generation_config,
         help="auto: sampling fields that a request leaves unset take the model's values.",
     ),
+    flag("--tool-call-parser", type=click.Choice(names_in(CALLS)), help="[default: the chat template decides]"),
+    flag("--reasoning-parser", type=click.Choice(names_in(THOUGHTS)), help="[default: the chat template decides]"),
     flag("--fastokens", is_flag=True, help="Tokenize with that faster library. Fails to start where it disagrees."),
     flag("--no-fastokens", is_flag=True, help="Tokenize with Hugging Face's library, which is the default."),
     flag(
@@ -171,6 +174,7 @@ worker_flags = group(
     _engine("--engine-telemetry", "tensorrt-llm, vllm: let the engine report usage to its makers.", is_flag=True),
     _engine("--sim-step-ms", "sim: time for one token of every request.", type=NOT_NEGATIVE),
     _engine("--sim-prefill-ms-per-1k", "sim: time for 1,000 uncached context tokens.", type=NOT_NEGATIVE),
+    _engine("--sim-say", "sim: answer every request with this text.", metavar="TEXT"),
     _engine("--sim-faults", "sim: prompts that start with token 11, 12 or 13 fail, crash or stall.", is_flag=True),
 )
 

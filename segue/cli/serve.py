@@ -27,6 +27,13 @@ api_key_flag = flag(
     callback=split_commas,
     help="Require this key over HTTP. May be repeated.",
 )
+cors_flag = flag(
+    "--cors-origin",
+    "cors_origins",
+    multiple=True,
+    callback=split_commas,
+    help="Let pages from this origin call over HTTP, or from any with *. May be repeated.",
+)
 
 
 @click.command()
@@ -70,6 +77,7 @@ def worker(**flags: Any) -> None:
 @options.host_flag
 @flag("--port", type=PORT, default=RouterConfig.port, help="For the OpenAI API, /healthz, /readyz and /metrics.")
 @api_key_flag
+@cors_flag
 @flag(
     "--declare-model",
     "declared_models",

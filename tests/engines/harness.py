@@ -35,6 +35,7 @@ class Driver:
         asyncio.get_running_loop()  # Raises on any other thread.
         for job in jobs:
             self.output[job] += job.tokens
+            assert len(job.scores) == (0 if job.sampling.logprobs is None else len(self.output[job]))
             job.tokens.clear()
             if job.done and job not in self.ended:
                 self.ended.append(job)

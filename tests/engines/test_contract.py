@@ -1,6 +1,7 @@
 """What a worker may count on from every engine."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -115,6 +116,70 @@ async def test_a_schema_resumed_inside_a_string_gives_one_document(
         assert len(json.loads(tokenizer.decode(prefix + rest))["name"]) == 24
 
 
+async def test_a_grammar_is_followed_and_resumed(driver: Driver, engine_name: str, real_model: Model) -> None:
+    if engine_name == "sim":
+        pytest.skip("it follows no grammar")
+    tokenizer = Tokenizer.from_file(str(real_model.path / "tokenizer.json"))
+    grammar = 'start: "<a>" <[5]> number "</a>"\nnumber: %json {"type": "integer", "minimum": 100, "maximum": 999}'
+    sampling = Sampling(20, seed=1, grammar=grammar, stop_token_ids=real_model.eos_token_ids)
+    whole = await driver.generate(PROMPT, sampling)
+    assert re.fullmatch(r"<a>\d{3}</a>", tokenizer.decode(whole)) and 5 in whole
+    cut = whole.index(5) + 2
+    assert await driver.generate(PROMPT, sampling, prefix=whole[:cut]) == whole[cut:]
+
+
+async def test_a_bias_forces_or_bans_a_token(driver: Driver) -> None:
+    [first] = await driver.generate(PROMPT, greedy(1))
+    assert await driver.generate(PROMPT, greedy(1, logit_bias=((first, -100),))) != [first]
+    assert await driver.generate(PROMPT, Sampling(3, logit_bias=((777, 100),)), prefix=[first]) == [777, 777]
+
+
+@pytest.mark.parametrize("count", [0, 20])
+async def test_each_token_has_scores_and_a_resumed_job_has_the_same(driver: Driver, count: int) -> None:
+    sampling = Sampling(5, seed=3, logprobs=count)
+    whole = driver.submit(PROMPT, sampling)
+    rest = driver.submit(PROMPT, sampling, prefix=(await driver.collect(whole))[:3])
+    assert await driver.collect(rest) == driver.output[whole][3:]
+    for scores in whole.scores:
+        values = [value for _, value in scores.top]
+        assert len(values) == count and values == sorted(values, reverse=True)
+        assert all(scores.logprob <= value <= 0 for value in values[:1])
+    assert [each.logprob for each in rest.scores] == pytest.approx([e.logprob for e in whole.scores[3:]], abs=1e-3)
+
+
+async def test_a_prompt_is_scored_as_its_tokens_were_although_it_is_cached(driver: Driver) -> None:
+    made = driver.submit(PROMPT, greedy(3, logprobs=2))
+    prompt = PROMPT + await driver.collect(made)
+    scored = driver.submit(prompt, greedy(1, logprobs=2), score_prompt=True)
+    await driver.collect(scored)
+    scores = [scored.prompt_scores(at) for at in range(1, len(prompt))]
+    assert [each.logprob for each in scores[-3:]] == pytest.approx([each.logprob for each in made.scores], abs=1e-3)
+    assert [token for token, _ in scores[-1].top] == [token for token, _ in made.scores[-1].top]
+
+
+async def test_scores_are_the_models_own_whatever_the_sampling(driver: Driver, engine_name: str, tiny_model) -> None:
+    if engine_name not in ("transformers", "vllm"):
+        pytest.skip("it has no model")
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    job = driver.submit(PROMPT, Sampling(1, temperature=2, top_k=9, logit_bias=((777, 100),), logprobs=3))
+    await driver.collect(job)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(tiny_model.path)(torch.tensor([PROMPT])).logits
+    expected = logits[0, -1].log_softmax(0)
+    assert job.scores[0].logprob == pytest.approx(expected[777].item(), abs=1e-3)
+    assert [token for token, _ in job.scores[0].top] == expected.topk(3).indices.tolist()
+
+
+async def test_only_jobs_with_the_same_salt_share_a_cache(driver: Driver) -> None:
+    for salt in (None, "a/é", "b"):
+        await driver.generate(PROMPT, greedy(1), cache_salt=salt)
+    assert driver.engine.stats().cached_tokens == 0
+    await driver.generate(PROMPT, greedy(1), cache_salt="a/é")
+    assert driver.engine.stats().cached_tokens > 0
+
+
 async def test_a_bad_schema_ends_only_its_own_job(driver: Driver) -> None:
     other = driver.submit(PROMPT, greedy(30))
     with pytest.raises(RequestError) as refusal:
@@ -205,6 +270,17 @@ async def test_a_decoder_recomputes_a_cache_that_is_gone(driver: Driver, start_e
     assert first + rest == await driver.generate(PROMPT, greedy(12))
     assert decoder.engine.stats().prefilled_tokens >= len(PROMPT)
     assert kv.closes == [False]
+
+
+async def test_a_job_with_scores_passes_from_a_prefiller_to_a_decoder(driver: Driver, start_engine: Start) -> None:
+    prefiller, decoder = await start_engine(role="prefill"), await start_engine(role="decode")
+    sampling = greedy(3, logprobs=1)
+    first, whole = prefiller.submit(PROMPT, sampling, prefill_only=True), driver.submit(PROMPT, sampling)
+    prefix = await prefiller.collect(first)
+    rest = decoder.submit(PROMPT, sampling, prefix=prefix, kv=first.ticket and LocalKv(prefiller.engine, first.ticket))
+    assert prefix + await decoder.collect(rest) == await driver.collect(whole)
+    moved, calm = ([each.logprob for each in scores] for scores in (first.scores + rest.scores, whole.scores))
+    assert moved == pytest.approx(calm, abs=1e-3)
 
 
 @pytest.mark.parametrize("reads", [0, 1], ids=["before", "during"])

@@ -27,6 +27,8 @@ EXTREMES = {
     "min_tokens": [0, 1, INT32],
     "stop_token_ids": [[], [0], [INT32], list(range(49000, 50024))],
     "ignore_eos": [False, True],
+    "logit_bias": [{"0": -100, "49151": 100}, dict.fromkeys(map(str, range(1024)), 5e-324)],
+    "logprobs": [0, 20],
 }
 PROMPT = prompt_of(4)
 TOKENS = 2

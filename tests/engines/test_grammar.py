@@ -10,19 +10,22 @@ import torch
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
+from segue_worker.engines.base import Constraint
 from segue_worker.engines.grammar import MAX_WHITESPACE_CHARS, Grammars, Guide
 from segue_worker.model import Model
 
-PERSON = json.dumps(
-    {
-        "type": "object",
-        "properties": {
-            "name": {"type": "string", "minLength": 3, "maxLength": 12},
-            "age": {"type": "integer", "minimum": 0, "maximum": 120},
-        },
-        "required": ["name", "age"],
-        "additionalProperties": False,
-    }
+PERSON = Constraint(
+    json.dumps(
+        {
+            "type": "object",
+            "properties": {
+                "name": {"type": "string", "minLength": 3, "maxLength": 12},
+                "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            },
+            "required": ["name", "age"],
+            "additionalProperties": False,
+        }
+    )
 )
 
 
@@ -50,7 +53,7 @@ def test_any_path_gives_a_document_and_can_be_rejoined(grammars: Grammars, token
         assert allowed(grammars.start(PERSON, tokens)) == choices
         tokens.append(choose(choices))
         guide.accept(tokens[-1])
-    jsonschema.validate(json.loads(tokenizer.decode(tokens)), json.loads(PERSON))
+    jsonschema.validate(json.loads(tokenizer.decode(tokens)), json.loads(PERSON.source))
     assert grammars.start(PERSON, tokens).complete
 
 
@@ -59,21 +62,21 @@ def test_whitespace_is_bounded(grammars: Grammars, tokenizer: Tokenizer, options
     schema = json.dumps({"type": "array", **options})
     [space] = tokenizer.encode(" ").ids
     padded = tokenizer.encode("[1,").ids + [space] * (MAX_WHITESPACE_CHARS - 1)
-    assert space in allowed(grammars.start(schema, padded))
-    assert space not in allowed(grammars.start(schema, [*padded, space]))
+    assert space in allowed(grammars.start(Constraint(schema), padded))
+    assert space not in allowed(grammars.start(Constraint(schema), [*padded, space]))
 
 
 def test_a_string_may_hold_any_number_of_spaces(grammars: Grammars, tokenizer: Tokenizer) -> None:
     [space] = tokenizer.encode(" ").ids
     padded = tokenizer.encode('["').ids + [space] * 2 * MAX_WHITESPACE_CHARS
-    assert space in allowed(grammars.start('{"type": "array"}', padded))
+    assert space in allowed(grammars.start(Constraint('{"type": "array"}'), padded))
 
 
 def test_each_end_of_text_id_ends_a_document_that_could_go_on(real_model: Model, tokenizer: Tokenizer) -> None:
     grammars = Grammars(replace(real_model, eos_token_ids=frozenset({0, 2})))
-    assert not {0, 2} & set(allowed(grammars.start('{"type": "integer"}', [])))
+    assert not {0, 2} & set(allowed(grammars.start(Constraint('{"type": "integer"}'), [])))
     for end in (0, 2):
-        guide = grammars.start('{"type": "integer"}', tokenizer.encode("12").ids)
+        guide = grammars.start(Constraint('{"type": "integer"}'), tokenizer.encode("12").ids)
         assert end in allowed(guide) and not guide.complete
         guide.accept(end)
         assert guide.complete
@@ -81,7 +84,7 @@ def test_each_end_of_text_id_ends_a_document_that_could_go_on(real_model: Model,
 
 @pytest.mark.parametrize("vocab_size", [49000, 49280])
 def test_logits_may_be_shorter_or_longer_than_the_tokenizer(real_model: Model, vocab_size: int) -> None:
-    guide = Grammars(replace(real_model, vocab_size=vocab_size)).start('{"type": "string"}', [])
+    guide = Grammars(replace(real_model, vocab_size=vocab_size)).start(Constraint('{"type": "string"}'), [])
     assert allowed(guide, vocab_size)
     assert max(allowed(guide, 50000)) < real_model.vocab_size
 
@@ -101,7 +104,7 @@ def test_logits_may_be_shorter_or_longer_than_the_tokenizer(real_model: Model, v
 )
 def test_a_bad_schema_is_refused_with_its_cause(grammars: Grammars, schema: str, cause: str) -> None:
     with pytest.raises(RequestError, match=cause) as refusal:
-        grammars.start(schema, [])
+        grammars.start(Constraint(schema), [])
     assert refusal.value.code == "invalid_request"
 
 

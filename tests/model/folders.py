@@ -4,7 +4,8 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from segue_schemas.request import Request, decode
+from segue_schemas.decoding import decode
+from segue_schemas.request import Request
 from segue_worker.model import ModelOptions, load_model
 from segue_worker.model.prompts import Prompts
 

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from segue_schemas.records import FORMAT, Claim, Entry, Output
-from segue_schemas.request import MAX_STOP_CHARS, MAX_STOPS
+from segue_schemas.checks import MAX_STOP_CHARS
+from segue_schemas.output import Entry, Output
+from segue_schemas.records import FORMAT, Claim
+from segue_schemas.request import MAX_STOPS
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.model.vocabulary import Vocabulary

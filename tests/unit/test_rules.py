@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from segue_schemas.envelope import Delivery, Envelope, HandOff, Work
+from segue_schemas.output import Entry, Output
 from segue_schemas.ownership.rules import (
     MAX_LISTENERS,
     Step,
@@ -13,7 +14,7 @@ from segue_schemas.ownership.rules import (
     with_journal,
     with_listener,
 )
-from segue_schemas.records import FORMAT, Entry, JournalRecord, Listener, Output
+from segue_schemas.records import FORMAT, JournalRecord, Listener
 from segue_schemas.request import Request
 
 NOW, RETENTION_S = 1000.0, 100.0

@@ -24,6 +24,7 @@ from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.owner import Owner
 from segue_worker.requests.rpc import Rpc
 from segue_worker.requests.slots import Slots
+from segue_worker.requests.tokenizer import TokenizerService
 from segue_worker.settings import Settings
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
@@ -64,6 +65,7 @@ class Worker:
         self._checks = EngineChecks(batch, settings, metrics)
         self._routers = Routers(broker, slots, settings)
         self._peers = Peers(info, broker, operations, settings, metrics, self._chores)
+        self._tokenizer = TokenizerService(broker.bus, prompts, broker.now)
         self._control = Control(broker, operations, stand_in=True)
 
         acquirer = Acquirer(broker, slots, prompts, batch, checkpoints, self._peers.investigate)
@@ -114,6 +116,7 @@ class Worker:
             await self._leave()
         finally:
             await self._control.close(0)
+            await self._tokenizer.close()
             await self._requests.close()
             await self._chores.close()
 
@@ -127,6 +130,7 @@ class Worker:
         await self._journal.anchored.wait()
         await persist(lambda: broker.registry.add_worker(info))
         await self._control.open()
+        await self._tokenizer.open(broker.subjects.tokenizer(info.model))
         spawn(self._peers.run(), "watching other workers")
         spawn(self._dispatcher.keep_alive(ack_wait_s), "keeping messages alive")
         spawn(self._checkpoints.run(self._dispatcher.checkpoint), "checkpointing")

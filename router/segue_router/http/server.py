@@ -64,7 +64,14 @@ class HttpServer:
         return guarded
 
     async def call(
-        self, http: web.Request, call_id: str, requests: list[Request], encoder: Encoder, *, stream: bool
+        self,
+        http: web.Request,
+        call_id: str,
+        requests: list[Request],
+        encoder: Encoder,
+        headers: dict[str, str],
+        *,
+        stream: bool,
     ) -> web.StreamResponse:
         """Queues checked requests, or joins them, and responds with their answers."""
         keyed = bool(http.headers.get("Idempotency-Key"))
@@ -80,7 +87,7 @@ class HttpServer:
                 call.subscriptions.append(self._relay.follow(request, offset, receiver, stream=stream, keyed=keyed))
             for subscription in call.subscriptions:
                 await self._relay.submit(subscription)
-            return await call.respond({"X-Request-Id": call_id})
+            return await call.respond({"X-Request-Id": call_id, **headers})
         finally:
             self.calls.discard(call)
             for subscription in call.subscriptions:

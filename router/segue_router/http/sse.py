@@ -68,6 +68,8 @@ class EventStream:
         self._writer: SocketWriter | None = None
         self._held = bytearray()
         """Events that come before the headers have left, or wait for the tail."""
+        self._short: set[int] = set()
+        """The choices that take the short cut."""
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
@@ -142,12 +144,13 @@ class EventStream:
             if cursor.ended[index]:
                 return
             cursor.ended[index] = True
-        elif not delta.text:
+        elif not (delta.logprobs or (delta.text if delta.parts is None else delta.parts)):
             return
         event = self._encoder.event(index, delta, first=not cursor.counts[index])
         cursor.counts[index] = subscription.count
         self._write(cursor.line() + event if self._keyed else event)
-        if self._writer and not (self._keyed or delta.finish_reason):
+        if self._writer and not (self._keyed or delta.finish_reason or delta.logprobs or index in self._short):
+            self._short.add(index)
             subscription.deliver = _short_cut(self._writer, self._encoder.template(index), self.receiver(index))
 
     def _write(self, data: bytes) -> None:
@@ -202,7 +205,7 @@ def _short_cut(writer: SocketWriter, template: bytes, otherwise: Callable[[Delta
     """A plain token's way, which touches as little memory as it can."""
 
     def deliver(delta: Delta) -> None:
-        if delta.finish_reason:
+        if delta.finish_reason or delta.parts is not None:
             otherwise(delta)
         elif delta.text:
             writer.write(template % _encode(delta.text))

@@ -6,9 +6,13 @@ from functools import partial
 
 from aiohttp import web
 
+from segue_fleet.tasks import off_loop
 from segue_router.http.encoder import Encoder
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, ErrorInfo
+
+_DELTA_BYTES = 64
+_SCORED_TOKEN_BYTES = 1024
 
 
 class WholeAnswer:
@@ -18,6 +22,7 @@ class WholeAnswer:
         self._deltas: dict[int, list[Delta]] = {}
         self._error: ErrorInfo | None = None
         self._over = asyncio.Event()
+        self._size = 0
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, self._deltas.setdefault(index, []))
@@ -30,11 +35,12 @@ class WholeAnswer:
         await self._over.wait()
         if self._error:
             return self._encoder.error_response(self._error)
-        body = self._encoder.whole(list(self._deltas.values()))
+        body = await off_loop(self._size, self._encoder.whole, list(self._deltas.values()))
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     def _deliver(self, deltas: list[Delta], delta: Delta) -> None:
         deltas.append(delta)
+        self._size += _DELTA_BYTES + _SCORED_TOKEN_BYTES * len(delta.logprobs or ())
         if delta.error:
             self.fail(delta.error)
         elif delta.finish_reason and all(each.done for each in self.subscriptions):

@@ -12,12 +12,14 @@ from segue_fleet.tasks import off_loop
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.sweeper import Sweeper
+from segue_schemas.checks import check, check_fits
+from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope, Work, check_size, format_of
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.ownership.events import Attach, Tend
 from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT, Listener
-from segue_schemas.request import Request, check, check_fits, decode, digest
+from segue_schemas.request import Request, digest
 from segue_schemas.subjects import lane_for, subject_token
 
 
@@ -39,16 +41,16 @@ class Admission:
             self._broker.subjects.check_reply(request.reply_to)
         reply = message.reply or request.reply_to
         listener = Listener(reply, bool(request.stream)) if reply else None
-        checked = await self.check(replace(request, id=request.id or secrets.token_hex(16)))
+        checked = await self.check(replace(request, id=request.id or secrets.token_hex(16)), len(message.data))
         await self.admit(checked, listener, fresh=request.id is None)
 
-    async def check(self, request: Request) -> Request:
-        """The request as it will be queued. Only a worker can tell whether a text fits the context."""
-        check(request)
+    async def check(self, request: Request, size: int) -> Request:
+        """The request of `size` bytes as it will be queued. Only a worker can tell whether a text fits the context."""
+        await off_loop(size, check, request)
         if not self._broker.bus.connected:
             raise Unavailable("the router is not connected to NATS")
         model = await self._catalog.resolve(request.model)
-        if isinstance(request.prompt, list) and model.vocab_size:
+        if isinstance(request.prompt, list) and model.vocab_size and not request.truncate_prompt_tokens:
             check_fits(request, request.prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         return replace(request, model=model.name, stream=None, reply_to=None)
 
@@ -62,9 +64,7 @@ class Admission:
         essence = "" if fresh else digest(request, subject_token(name))
         if not fresh and await self._join(request_id, essence, listener):
             return
-        if (needed := format_of(request)) > FORMAT and await self._catalog.oldest_reader(name) < needed:
-            raise Unavailable("the request needs a later release than some of its model's workers run: try again")
-        envelope = Envelope(request, (listener,) if listener else (), fresh)
+        envelope = Envelope(await self._readable(request), (listener,) if listener else (), fresh)
         delivery = await self._backlog.put(name, lane_for(request.urgency), envelope, PATIENCE_S)
         self._sweeper.watch_deadline(request_id, request.timeout_s and delivery.stored_at + request.timeout_s)
         if not fresh:
@@ -72,6 +72,15 @@ class Admission:
                 await self._operations.tend(
                     request_id, Tend("register", Work(delivery, request_id, essence, envelope)), 1.0
                 )
+
+    async def _readable(self, request: Request) -> Request:
+        """The request as all its model's workers can serve it."""
+        needed = format_of(request)
+        if needed == FORMAT or needed <= (oldest := await self._catalog.oldest_reader(request.model or "")):
+            return request
+        if format_of(plainer := request.without_preferences()) > oldest:
+            raise Unavailable("the request needs a later release than some of its model's workers run: try again")
+        return plainer
 
     async def _join(self, request_id: str, essence: str, listener: Listener | None) -> bool:
         continues = bool(listener and listener.owed_from)

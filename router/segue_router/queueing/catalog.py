@@ -4,8 +4,9 @@ import asyncio
 
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist, wait_for_event
+from segue_schemas.calls import Detokenize, Tokenize, Tokenized
 from segue_schemas.envelope import LATEST_FORMAT
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import NoResponders, RequestError
 from segue_schemas.records import ModelInfo, WorkerInfo
 
 _RELIST_S = 5.0
@@ -61,6 +62,15 @@ class Catalog:
             else:
                 workers = self._workers
         return min((each.reads for each in workers if each.model == name), default=LATEST_FORMAT)
+
+    async def ask_tokenizer(self, name: str, call: Tokenize | Detokenize) -> Tokenized:
+        try:
+            result = await self._broker.workers.ask_tokenizer(name, call)
+        except NoResponders:
+            raise RequestError("unavailable", f"no worker of {name!r} runs that can tokenize for a router") from None
+        if result.error:
+            raise result.error.as_exception()
+        return result
 
     def _note_change(self, _: object = None) -> None:
         self._workers = None

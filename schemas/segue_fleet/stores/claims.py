@@ -7,21 +7,27 @@ cost of a checkpoint or a release the same however long the output is.
 import asyncio
 import hashlib
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stream
 from segue_schemas.errors import RequestError
-from segue_schemas.records import FORMAT, Claim, Ending, Output, Page, Versioned, pack, unpack
+from segue_schemas.output import Output
+from segue_schemas.records import FORMAT, Claim, Ending, Page, Versioned, pack, unpack
 from segue_schemas.subjects import Subjects
 
 PAGE_TOKENS = 2048
+"""Format 1 counts on exactly so many in each page."""
+_PAGE_BYTES = 256 << 10
+"""Of logprobs. Nothing else can make a page this large."""
 _PAGES_AT_ONCE = 8
 
 
 class Claims:
     def __init__(self, bus: Bus, subjects: Subjects, now: Callable[[], float]) -> None:
+        self._bus = bus
         self._subjects = subjects
         self._now = now
         self._stream = Stream(bus, subjects.stream("claims"))
@@ -47,40 +53,60 @@ class Claims:
 
         The claim is encoded before the first wait, or its output cut off there, so its owner may go on adding to that.
         """
-        stored, total = claim, len(claim.output.tokens)
-        if total >= PAGE_TOKENS:
-            tail = claim.output.part(total - total % PAGE_TOKENS, total)
-            claim = await self._paged(claim, total // PAGE_TOKENS)
+        stored, output = claim, claim.output
+        if len(output.tokens) >= PAGE_TOKENS or output.logprobs:
+            ends = self._with_full_pages(output, _page_ends(claim))
+            tail = output.copy(ends[-1] if ends else 0)
+            claim = await self._paged(claim, ends)
             stored = replace(claim, output=tail)
         sequence = await self._stream.append(self._subjects.claim(claim.id), pack(stored), after=revision)
         return Versioned(claim, sequence)
 
     async def keep_pages(self, claim: Claim) -> None:
         """Pages age like claims, so they are written again for one that may now rest."""
-        for index in range(len(claim.pages)):
-            await self._write_page(claim, index)
+        for start, stop in pairwise([0, *_page_ends(claim)]):
+            await self._write_page(claim, start, stop)
 
-    async def _paged(self, claim: Claim, count: int) -> Claim:
+    def _with_full_pages(self, output: Output, ends: list[int]) -> list[int]:
+        """Adds the end of each further page that the output fills, in tokens or in bytes."""
+        room = min(_PAGE_BYTES, self._bus.max_payload // 4)
+        while True:
+            start = ends[-1] if ends else 0
+            sizes = accumulate(map(len, output.logprobs[start : start + PAGE_TOKENS]))
+            stop = start + next((count for count, size in enumerate(sizes, 1) if size >= room), PAGE_TOKENS)
+            if stop > len(output.tokens):
+                return ends
+            ends.append(stop)
+
+    async def _paged(self, claim: Claim, ends: list[int]) -> Claim:
         if self._now() - claim.paged_at > self.retention_s / 4:
             claim = replace(claim, pages=(), paged_at=self._now())
-        keys = [await self._write_page(claim, index) for index in range(len(claim.pages), count)]
-        return replace(claim, pages=(*claim.pages, *keys))
+        spans = list(pairwise([0, *ends]))[len(claim.pages) :]
+        keys = [await self._write_page(claim, start, stop) for start, stop in spans]
+        return replace(claim, pages=(*claim.pages, *keys), page_ends=tuple(ends) if claim.output.logprobs else ())
 
-    async def _write_page(self, claim: Claim, index: int) -> str:
-        page = pack(Page(FORMAT, claim.output.part(index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS)))
+    async def _write_page(self, claim: Claim, start: int, stop: int) -> str:
+        page = pack(Page(FORMAT, claim.output.part(start, stop)))
         key = f"{claim.id}.{hashlib.sha256(page).hexdigest()[:24]}"
         await self._stream.append(self._subjects.claim(key), page)
         return key
 
     async def _with_pages(self, claim: Claim, known: Claim | None) -> Claim:
         shared = len(known.pages) if known and claim.pages[: len(known.pages)] == known.pages else 0
-        whole = known.output.part(0, shared * PAGE_TOKENS) if known else Output()
+        whole = known.output.part(0, _page_ends(known)[-1]) if known and shared else Output()
         for index in range(shared, len(claim.pages), _PAGES_AT_ONCE):
             keys = claim.pages[index : index + _PAGES_AT_ONCE]
             for stored in await asyncio.gather(*(self._stream.last(self._subjects.claim(key)) for key in keys)):
                 if stored is None:
                     ending = Ending.of(RequestError("not_resumable", "the stored output has expired"))
-                    return replace(claim, state="finished", ending=ending, output=Output(), pages=(), sent=0)
+                    gone = replace(claim, output=Output(), pages=(), page_ends=(), sent=0)
+                    return replace(gone, state="finished", ending=ending)
                 whole.extend(unpack(stored.data, Page).output)
         whole.extend(claim.output)
+        if not whole.splitter:  # A process of format 1 has stripped the later marks, so the answer is plain text.
+            whole.marks.clear()
         return replace(claim, output=whole)
+
+
+def _page_ends(claim: Claim) -> list[int]:
+    return list(claim.page_ends or range(PAGE_TOKENS, (len(claim.pages) + 1) * PAGE_TOKENS, PAGE_TOKENS))

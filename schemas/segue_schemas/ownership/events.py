@@ -8,7 +8,8 @@ from msgspec import Struct
 from segue_schemas.calls import Offer
 from segue_schemas.envelope import Address, Delivery, Work
 from segue_schemas.errors import RequestError
-from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Output, Transfer, Versioned, WorkerInfo
+from segue_schemas.output import Output
+from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Transfer, Versioned, WorkerInfo
 
 
 class Event(Struct, frozen=True):
@@ -158,8 +159,7 @@ class Sealed(Event, frozen=True):
     """The stream is off the token path."""
 
     ending: Ending | None
-    """Set if the answer is complete."""
-    held_back: str = ""
+    """Set if the answer has ended, with all that its stream had held back."""
     transfer: Transfer | None = None
 
 

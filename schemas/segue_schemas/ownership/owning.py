@@ -179,7 +179,7 @@ def close(state: State, event: Progress, now: float) -> Result:
     if seal.ending:
         return _write(state, rules.finished(claim, seal.ending))
     if isinstance(why, Ending):
-        return _write(state, rules.finished(claim, replace(why, text=seal.held_back)))
+        return _write(state, rules.finished(claim, why))
     return _write(state, rules.released(_cleared(claim, event), why, now))
 
 

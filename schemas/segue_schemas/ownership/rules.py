@@ -63,7 +63,7 @@ def may_begin(work: Work, now: float, retention_s: float) -> bool:
 
 def prefix_of(work: Work, claim: Claim) -> list[int]:
     """Rule 6: the output to go on from. Anyone can forge the prefix in a message."""
-    return claim.output.tokens
+    return claim.generated
 
 
 def runs_on(claim: Claim, owner: str, epoch: int) -> bool:
@@ -179,7 +179,7 @@ def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | 
             if entry.offset > len(output.tokens):
                 return None
             if entry.offset == len(output.tokens):
-                output.add_frame(entry.tokens, entry.pieces)
+                output.add_frame(entry.tokens, entry.pieces, record.details.get(entry.slot))
             offsets.append(entry.offset)
             spoke_at = record.at
     # An owner publishes each record's frames before it appends the next, so only the last can have stayed behind.

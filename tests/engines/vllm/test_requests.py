@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Sampling
+from segue_worker.engines.base import Constraint, Sampling
 from segue_worker.engines.grammar import Grammars
 from tests.engines.harness import LocalKv, greedy, prompt_of
 from tests.engines.test_contract import ENDLESS, PROMPT, prefilled
@@ -66,7 +66,7 @@ def test_draft_tokens_leave_no_trace_on_a_grammar(real_model, tokenizer: Tokeniz
         return bitmask.tolist()
 
     rest, space = [*tokenizer.encode("true,false]").ids, 2], tokenizer.encode(" ").ids
-    grammar = _Grammar(Grammars(real_model), PAIR, tokenizer.encode("[").ids, real_model.eos_token_ids)
+    grammar = _Grammar(Grammars(real_model), Constraint(PAIR), tokenizer.encode("[").ids, real_model.eos_token_ids)
     before = mask()
     assert grammar.validate_tokens([*rest, 5]) == rest
     assert grammar.validate_tokens(space * 30) == space * 20

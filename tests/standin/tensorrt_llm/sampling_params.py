@@ -10,6 +10,7 @@ def float32(value):
 @dataclass(slots=True, kw_only=True)
 class GuidedDecodingParams:
     json: str | dict | None = None
+    grammar: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,6 +33,10 @@ class SamplingParams:
     logits_processor: Any = None
     guided_decoding: GuidedDecodingParams | None = None
     detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprobs_mode: str = "raw"
+    embedding_bias: list[float] | None = None
 
     def __post_init__(self):
         for name in ("temperature", "top_k", "top_p", "min_p"):

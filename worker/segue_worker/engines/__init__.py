@@ -30,6 +30,7 @@ class EngineOptions:
     sim_step_ms: float = 20.0
     sim_prefill_ms_per_1k: float = 0.0
     sim_faults: bool = False
+    sim_say: str | None = None
 
 
 def choose_engine(name: str | None) -> str:
@@ -47,7 +48,8 @@ def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
     from segue_worker.engines.json_check import JsonChecked
 
-    return JsonChecked(_bare_engine(name, model, options), model)
+    # The other engines follow Segue's own guides, and `sim` follows none.
+    return JsonChecked(_bare_engine(name, model, options), model, grammars_too=name == "tensorrt-llm")
 
 
 def _bare_engine(name: str, model: Model, options: EngineOptions) -> Engine:

@@ -8,7 +8,7 @@ Every method but `load` and `close` is called on the event loop and must not blo
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from segue_schemas.errors import RequestError
 
@@ -20,6 +20,20 @@ _REPETITION_PENALTIES = (1e-12, 1e12)
 _LEAST_TOP_P = 1e-7
 _LEAST_MIN_P = 1e-30
 _MOST_TOP_K = 1 << 24
+
+
+class Constraint(NamedTuple):
+    source: str
+    lark: bool = False
+    """It is a grammar in llguidance's Lark, not a JSON schema."""
+
+
+class Scores(NamedTuple):
+    """Log-probabilities at one position, as the model gave them: before any bias, penalty, grammar or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens, the likeliest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +61,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     json_schema: str | None = None
     """The output must be a document of this schema."""
+    grammar: str | None = None
+    """Or it must follow this, in llguidance's Lark."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """How many of the likeliest tokens each of `Job.scores` lists. None asks for no scores."""
 
     def __post_init__(self) -> None:
         in_range = {
@@ -59,6 +78,12 @@ class Sampling:
         }
         for name, value in in_range.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def constraint(self) -> Constraint | None:
+        if self.grammar is not None:
+            return Constraint(self.grammar, lark=True)
+        return None if self.json_schema is None else Constraint(self.json_schema)
 
     @property
     def greedy(self) -> bool:
@@ -119,6 +144,20 @@ class Job:
     error: RequestError | None = None
     ticket: bytes | None = None
     """Names the cache of a finished `prefill_only` job; at most 64 KiB. None if there is no cache to offer."""
+
+    cache_salt: str | None = None
+    """It shares a prefix cache only with jobs that have the same."""
+    score_prompt: bool = False
+    """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
+    scores: list[Scores] = field(default_factory=list)
+    """With `logprobs`, the engine appends one with each token, and the worker removes it with that token."""
+    prompt_scores: Callable[[int], Scores] | None = None
+    """Those of the prompt's token at a position from 1 on. Set with the first token."""
+
+    @property
+    def hashed_salt(self) -> str | None:
+        """For a library, which may limit a salt's characters, and may log it."""
+        return self.cache_salt and hashlib.sha256(self.cache_salt.encode()).hexdigest()
 
 
 @dataclass(slots=True)

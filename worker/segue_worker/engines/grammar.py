@@ -1,4 +1,4 @@
-"""Output held to a JSON schema, for any engine that lets its logits be edited.
+"""Output held to a JSON schema or a grammar, for any engine that lets its logits be edited.
 
 A guide's state follows from the schema and the tokens so far, so another worker rebuilds it from a prefix.
 
@@ -7,6 +7,7 @@ may repeat without end, and 0.7 knows one end of text, so a guide sees to both i
 """
 
 import math
+import re
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
+from segue_worker.engines.base import Constraint
 from segue_worker.model import Model
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ _LAYOUT: "JsonCompileOptions" = {
     "item_separator": ",",
     "key_separator": ":",
 }
+_QUOTATION = re.compile(r"\n(?:<state>| *\d+ \|)")
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,20 @@ class _Vocabulary:
 class Guide:
     """One job's place in its grammar. Use it from one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary, *, bounds_padding: bool) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self._blanks = vocabulary.blanks if bounds_padding else {}
         self._padding = 0
 
     @property
     def complete(self) -> bool:
         """Nothing may follow. A document that could go on, such as a number, needs an end of text first."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
 
     def mask(self, logits: "Tensor") -> None:
         """Sets the 1-D `logits` of forbidden tokens to minus infinity. Raises `RequestError`."""
@@ -71,8 +79,8 @@ class Guide:
         vocabulary = self._vocabulary
         if not self._matcher.consume_token(vocabulary.tokenizer.eos_token if token in vocabulary.other_ends else token):
             # The library's own message quotes the token, and errors reach logs.
-            raise RequestError("engine_error", "a token does not fit the JSON schema")
-        self._padding = self._padding + vocabulary.blanks[token] if token in vocabulary.blanks else 0
+            raise RequestError("engine_error", "a token does not fit the schema or grammar")
+        self._padding = self._padding + self._blanks[token] if token in self._blanks else 0
 
     def rewind(self, tokens: int) -> None:
         """Takes tokens back from the matcher. Go on with a shallow copy of the guide from before them."""
@@ -83,7 +91,7 @@ class Guide:
         vocabulary = self._vocabulary
         allowed = bytearray(self._matcher.compute_logit_bias())
         if self._matcher.is_error():
-            raise RequestError("engine_error", f"the JSON schema cannot be followed: {_cause(self._matcher)}")
+            raise RequestError("engine_error", f"the schema or grammar cannot be followed: {_cause(self._matcher)}")
         for token in vocabulary.other_ends:
             allowed[token] = allowed[vocabulary.tokenizer.eos_token]
         # A string may hold any number of spaces, but no bare newline.
@@ -101,29 +109,35 @@ class Grammars:
         self._lock = threading.Lock()
         self._loaded: _Vocabulary | None = None
 
-    def start(self, json_schema: str, prefix: list[int]) -> Guide:
+    def start(self, constraint: Constraint, prefix: list[int]) -> Guide:
         """A guide that stands after `prefix`, which may already complete it. Raises `RequestError`.
 
         Blocks for up to seconds, so call it off the event loop.
         """
-        guide = Guide(self._compile(json_schema), self._vocabulary())
+        guide = Guide(self._compile(constraint), self._vocabulary(), bounds_padding=not constraint.lark)
         try:
             for token in prefix:
                 guide.accept(token)
         except RequestError:
-            raise RequestError("not_resumable", "the output so far does not fit the JSON schema") from None
+            raise RequestError("not_resumable", "the output so far does not fit the schema or grammar") from None
         return guide
 
-    def _compile(self, json_schema: str) -> LLMatcher:
+    def _compile(self, constraint: Constraint) -> LLMatcher:
+        source, lark = constraint
+        unusable = "a schema or pattern in the request cannot be used" if lark else "the JSON schema cannot be used"
         try:
-            grammar = LLMatcher.grammar_from_json_schema(json_schema, overrides=_LAYOUT)
+            grammar = (
+                LLMatcher.grammar_from_lark(source)
+                if lark
+                else LLMatcher.grammar_from_json_schema(source, overrides=_LAYOUT)
+            )
         except ValueError as error:
-            raise RequestError("invalid_request", f"the JSON schema cannot be used: {error}") from error
+            raise RequestError("invalid_request", f"{unusable}: {error}") from error
         matcher = LLMatcher(self._vocabulary().tokenizer, grammar, log_level=0)
         # A schema that admits no document, such as one that only refers to itself, fails at its first mask.
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise RequestError("invalid_request", f"the JSON schema cannot be used: {_cause(matcher)}")
+            raise RequestError("invalid_request", f"{unusable}: {_cause(matcher)}")
         return matcher
 
     def _vocabulary(self) -> _Vocabulary:
@@ -143,13 +157,13 @@ def _load_vocabulary(model: Model) -> _Vocabulary:
         tokenizer = LLTokenizer(source.to_str(), n_vocab=size, eos_token=min(ends, default=None))
     except ValueError as error:
         raise RequestError(
-            "invalid_request", f"this model's tokenizer does not support `response_format`: {error}"
+            "invalid_request", f"this model's tokenizer does not support schemas and grammars: {error}"
         ) from error
     blanks = {token: len(text) for token in range(size) if (text := tokenizer.decode_bytes([token])).isspace()}
     return _Vocabulary(tokenizer, frozenset(ends - {tokenizer.eos_token}), blanks, tokenizer.tokenize_str("\n")[-1])
 
 
 def _cause(matcher: LLMatcher) -> str:
-    # The later lines quote the output so far.
-    cause = matcher.get_error().partition("\n")[0]
+    """The library's whole message, up to where it quotes the grammar or the output so far."""
+    cause = " ".join(_QUOTATION.split(matcher.get_error(), 1)[0].split())
     return "no document fits it" if cause.startswith("NoExtension") else cause

@@ -2,7 +2,8 @@
 
 An engine that evicts a request can restart its grammar, open a second document inside the first, and call the
 result finished. Only the syntax is checked here. That catches a restart, and it is all that grammar libraries
-agree on: they differ in whitespace, key order, escapes and the keywords that they enforce.
+agree on: they differ in whitespace, key order, escapes and the keywords that they enforce. A Lark grammar has only
+one library, so its output is checked against all of it.
 
 The engine runs a copy of such a job, so the worker never sees a token that has not passed.
 """
@@ -20,6 +21,7 @@ from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Engine, Job, Report
+from segue_worker.engines.grammar import Grammars, Guide
 from segue_worker.model import Model
 
 log = logging.getLogger(__name__)
@@ -74,11 +76,31 @@ class _Document:
         return self._matcher.consume_tokens(list(text))
 
 
+class _Guided:
+    """The same for the text under a Lark grammar."""
+
+    broken = False
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide = guide
+
+    @property
+    def whole(self) -> bool:
+        return self._guide.may_end
+
+    def extend(self, token: int) -> bool:
+        try:
+            self._guide.accept(token)
+        except RequestError:
+            return False
+        return True
+
+
 @dataclass(slots=True)
 class _Check:
     job: Job
     made: int
-    document: _Document | None = None
+    document: _Document | _Guided | None = None
     """None while the prefix is being read. Tokens wait in the copy meanwhile."""
 
 
@@ -87,8 +109,9 @@ class JsonChecked:
 
     _report: Report
 
-    def __init__(self, engine: Engine, model: Model) -> None:
+    def __init__(self, engine: Engine, model: Model, *, grammars_too: bool = False) -> None:
         self._engine = engine
+        self._grammars = Grammars(model) if grammars_too else None
         self._model = model
         self._copies: dict[Job, Job] = {}
         self._checks: dict[Job, _Check] = {}
@@ -104,17 +127,17 @@ class JsonChecked:
         await self._engine.run(self._screen)
 
     def submit(self, job: Job) -> None:
-        if job.sampling.json_schema is None:
+        if job.sampling.json_schema is None and not (job.sampling.grammar and self._grammars):
             self._engine.submit(job)
             return
-        copy = self._copies[job] = replace(job, tokens=[])
+        copy = self._copies[job] = replace(job, tokens=[], scores=[])
         self._checks[copy] = _Check(job, len(job.prefix))
         try:
             self._engine.submit(copy)
         except RequestError:
             self._forget(job)
             raise
-        reading = asyncio.get_running_loop().run_in_executor(None, self._read_prefix, job.prefix)
+        reading = asyncio.get_running_loop().run_in_executor(None, self._read_prefix, job)
         reading.add_done_callback(partial(self._begin, copy))
 
     def abort(self, job: Job) -> None:
@@ -126,20 +149,23 @@ class JsonChecked:
         self._checks.pop(copy, None)
         return copy
 
-    def _read_prefix(self, prefix: list[int]) -> _Document:
+    def _read_prefix(self, job: Job) -> _Document | _Guided:
+        if self._grammars and (constraint := job.sampling.constraint) and constraint.lark:
+            return _Guided(self._grammars.start(constraint, job.prefix))
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = Tokenizer.from_file(str(self._model.path / "tokenizer.json"))
         document = _Document(self._tokenizer)
-        for token in prefix:
+        for token in job.prefix:
             document.extend(token)
         return document
 
-    def _begin(self, copy: Job, reading: asyncio.Future[_Document]) -> None:
+    def _begin(self, copy: Job, reading: asyncio.Future[_Document | _Guided]) -> None:
         if (check := self._checks.get(copy)) is None:
             return
         if error := reading.exception():
-            self._end(check.job, RequestError("engine_error", f"the output cannot be checked: {error}"))
+            unchecked = RequestError("engine_error", f"the output cannot be checked: {error}")
+            self._end(check.job, error if isinstance(error, RequestError) else unchecked)
         else:
             check.document = reading.result()
             self._pass_on(copy)
@@ -161,21 +187,23 @@ class JsonChecked:
             self._end(job, copy.error or RequestError("not_resumable", "the output so far is not JSON"))
         elif fault := self._take_tokens(copy, check, check.document):
             log.warning("the engine broke a grammar: %s", fault)
-            self._end(job, RequestError("engine_error", f"the engine broke `response_format`: {fault}"))
+            broken = "the grammar" if job.sampling.grammar else "`response_format`"
+            self._end(job, RequestError("engine_error", f"the engine broke {broken}: {fault}"))
         elif copy.done:
             self._forget(job)
             job.done, job.error, job.ticket = True, copy.error, copy.ticket
         return job
 
-    def _take_tokens(self, copy: Job, check: _Check, document: _Document) -> str | None:
+    def _take_tokens(self, copy: Job, check: _Check, document: _Document | _Guided) -> str | None:
         sampling, unfinished = copy.sampling, "it stopped before the end of the document"
         tokens, copy.tokens = copy.tokens, []
-        stopped = False
+        check.job.scores += copy.scores
+        check.job.prompt_scores, copy.scores, stopped = copy.prompt_scores, [], False
         for token in tokens:
             stopped = token in sampling.stop_token_ids and check.made >= sampling.min_tokens
             check.made += 1
             if not stopped and not document.extend(token):
-                return f"token {check.made} is not valid JSON"
+                return f"token {check.made} {'does not fit' if sampling.grammar else 'is not valid JSON'}"
             # A stop token of the user's own may cut the document short.
             if stopped and token in self._model.eos_token_ids and not document.whole:
                 return unfinished

@@ -1,6 +1,7 @@
 """An engine without weights, for drills, benchmarks and capacity tests.
 
-Each token is a function of the whole context, so anyone can check a stream, even one sampled at random.
+Each token is a function of the whole context, so anyone can check a stream, even one sampled at random. With
+`--sim-say` every answer is that text instead.
 """
 
 import asyncio
@@ -10,17 +11,20 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, Scores, TransferError
 from segue_worker.model import Model
+from segue_worker.model.encoder import Encoder
 
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
 _TOKENS_BEFORE_FAULT = 3
 _BLOCK_TOKENS = 16
 _MAX_CACHE_BLOCKS = 1 << 17
 _KV_BYTES_PER_TOKEN = 64
+_CHOICES = 4
 
 
 def fold(tokens: Iterable[int], state: int = 0) -> int:
@@ -37,10 +41,21 @@ def follows_formula(prompt: Iterable[int], output: Iterable[int], *, greedy: boo
     """Whether this engine could have made `output` from `prompt`."""
     state = fold(prompt)
     for token in output:
-        if all(token != next_token(state, choice) for choice in range(1 if greedy else 4)):
+        if all(token != next_token(state, choice) for choice in range(1 if greedy else _CHOICES)):
             return False
         state = fold((token,), state)
     return True
+
+
+def scores_after(previous: int, token: int, count: int) -> Scores:
+    """Made up from two tokens. The chosen one is the likeliest, and each other half as likely as the last."""
+    others = [each for choice in range(count) if (each := next_token(previous, choice)) != token]
+    top = [(each, -math.log(2) * rank - previous % 7 / 10) for rank, each in enumerate([token, *others], 1)]
+    return Scores(top[0][1], top[:count])
+
+
+def _score_prompt(prompt: list[int], count: int, at: int) -> Scores:
+    return scores_after(prompt[at - 1], prompt[at], count)
 
 
 @dataclass(slots=True)
@@ -53,6 +68,7 @@ class _Sequence:
     """Greedy, and only its budget can end it."""
     ready_at: float = 0.0
     cached: int = 0
+    previous: int = 0
     blocks: dict[int, int] = field(default_factory=dict)
     """Those of its context, until they are in the cache."""
 
@@ -60,7 +76,9 @@ class _Sequence:
 class SimEngine:
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.context_length = model.context_length
+        self._model = model
         self._options = options
+        self._script: list[int] = []
         self._waiting: dict[Job, _Sequence] = {}
         self._running: dict[Job, _Sequence] = {}
         self._fetches: dict[Job, asyncio.Task[None]] = {}
@@ -74,7 +92,9 @@ class SimEngine:
         self._fault = 0
 
     def load(self) -> None:
-        """There are no weights to load."""
+        if (text := self._options.sim_say) is not None:
+            tokens = Encoder(self._model.path / "tokenizer.json").encode(text, add_special_tokens=False)
+            self._script = [*tokens, *sorted(self._model.eos_token_ids)[:1]]
 
     def close(self) -> None:
         self._cache.clear()
@@ -89,12 +109,17 @@ class SimEngine:
 
     def submit(self, job: Job) -> None:
         sampling = job.sampling
-        if sampling.json_schema is not None:
-            raise RequestError("invalid_request", "the sim engine does not support `response_format`")
+        scripted = self._options.sim_say is not None
+        if sampling.constraint and not scripted:
+            unable = "does not support `response_format`, `structured_outputs` or enforced calls without --sim-say"
+            raise RequestError("invalid_request", f"the sim engine {unable}")
+        if job.score_prompt:
+            job.prompt_scores = partial(_score_prompt, job.prompt, sampling.logprobs or 0)
         made = len(job.prefix)
         plain = sampling.temperature == 0 and not sampling.stop_token_ids and not self._fault_of(job)
+        plain = plain and not (scripted or sampling.logit_bias) and sampling.logprobs is None
         limit = made + 1 if job.prefill_only else sampling.max_tokens
-        sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain)
+        sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
         self._read_context(sequence)
         if not job.canary:
             self._stats.context_tokens += len(job.prompt) + made
@@ -163,7 +188,7 @@ class SimEngine:
         for job, sequence in self._running.items():
             state = sequence.state
             token = 256 + state % 30000 if sequence.plain else self._sample(sequence)
-            if token:
+            if token is not None:
                 job.tokens.append(token)
                 sequence.state = (state * 1000003 + token + 1) % 2147483647
                 sequence.made += 1
@@ -177,8 +202,8 @@ class SimEngine:
                 self._held[job.ticket] = (len(job.prompt) + len(job.prefix)) * _KV_BYTES_PER_TOKEN
         report(jobs)
 
-    def _sample(self, sequence: _Sequence) -> int:
-        """The next token, or 0 when a fault takes its place."""
+    def _sample(self, sequence: _Sequence) -> int | None:
+        """The next token, or None when a fault or the end of the script takes its place."""
         job, sampling = sequence.job, sequence.job.sampling
         if sequence.made >= _TOKENS_BEFORE_FAULT and (fault := self._fault_of(job)):
             if fault == FAULT_REQUEST:
@@ -186,17 +211,35 @@ class SimEngine:
                 sequence.limit = 0
             else:
                 self._fault = fault
-            return 0
+            return None
+        token = self._draw(sequence) if self._options.sim_say is None or job.canary else self._recite(sequence)
+        if token is None or (token in sampling.stop_token_ids and sequence.made >= sampling.min_tokens):
+            sequence.limit = 0
+        if token is not None and sampling.logprobs is not None:
+            job.scores.append(scores_after(sequence.previous, token, sampling.logprobs))
+            sequence.previous = token
+        return token
+
+    def _recite(self, sequence: _Sequence) -> int | None:
+        """A request that ignores the end of text hears the script again."""
+        script = self._script
+        again = bool(script) and script[-1] in self._model.eos_token_ids
+        return script[sequence.made % len(script)] if again or sequence.made < len(script) else None
+
+    def _draw(self, sequence: _Sequence) -> int:
+        sampling = sequence.job.sampling
         if sampling.temperature == 0:
             choice = 0
         elif sampling.seed is None:
             choice = random.getrandbits(2)
         else:
             choice = hash((sampling.seed, sequence.made)) >> 20 & 3
-        token = next_token(sequence.state, choice)
-        if token in sampling.stop_token_ids and sequence.made >= sampling.min_tokens:
-            sequence.limit = 0
-        return token
+        if not sampling.logit_bias:
+            return next_token(sequence.state, choice)
+        # Its four tokens are a little likelier than all the others.
+        logits = {next_token(sequence.state, (choice + rank) % _CHOICES): 10.0 - rank for rank in range(_CHOICES)}
+        logits |= {token: logits.get(token, 0) + bias for token, bias in sampling.logit_bias}
+        return max(logits, key=logits.__getitem__)
 
     def _fault_of(self, job: Job) -> int:
         first = job.prompt[0]
@@ -214,7 +257,7 @@ class SimEngine:
     def _read_context(self, sequence: _Sequence) -> None:
         """Finds the state, and how much of the context is cached. A free prefill needs no cache."""
         job = sequence.job
-        context, block, state, done = job.prompt + job.prefix, 0, 0, 0
+        context, block, state, done = job.prompt + job.prefix, hash(job.cache_salt), 0, 0
         if self._options.sim_prefill_ms_per_1k and not job.canary:
             for tokens in zip(*[iter(context)] * _BLOCK_TOKENS, strict=False):
                 block, done = hash((block, tokens)), done + _BLOCK_TOKENS

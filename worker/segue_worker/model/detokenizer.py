@@ -5,7 +5,8 @@ it at the same cost anywhere in an answer. The prompt plays no part and therefor
 """
 
 import codecs
-from itertools import islice
+from collections.abc import Collection
+from itertools import islice, takewhile
 
 from segue_schemas.delta import FinishReason
 from segue_worker.engines.base import Sampling
@@ -19,8 +20,22 @@ _CHARACTER_BYTES = 4
 class Transcript:
     """One answer's text. It holds back half a character, and whatever may be the start of a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, sampling: Sampling, stops: list[str], *, chat: bool = False) -> None:
-        """A `chat` answer is a text of its own. Any other continues its prompt, and keeps a space that joins them."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        stops: list[str],
+        *,
+        chat: bool = False,
+        keep_stop: bool = False,
+        breaks: Collection[int] = (),
+    ) -> None:
+        """A `chat` answer is a text of its own. Any other continues its prompt, and keeps a space that joins them.
+
+        No stop string reaches across the tokens in `breaks`, which mark the answer's parts and have no text.
+        """
+        self._keep_stop = keep_stop
+        self._breaks = breaks if stops else ()
         self._vocabulary = vocabulary
         self._sampling = sampling
         self._stops = StopStrings(stops) if stops else None
@@ -50,6 +65,10 @@ class Transcript:
                 tail[0] = self._vocabulary.opening(recent[-1])
         text = self._utf8.decode(b"".join(tail))
         self._partial = bool(self._utf8.getstate()[0])
+        if self._breaks:
+            unbroken = takewhile(lambda token: token not in self._breaks, islice(reversed(tokens), 1, None))
+            since = list(islice(filter(data.__getitem__, unbroken), reach))
+            text = _Utf8Decoder("replace").decode(b"".join(tail[len(tail) - len(since) :]))
         self._held = text[self._stops.overlap(text) :] if self._stops else ""
         self._count = len(tokens) - 1
         self.plain_below = 0
@@ -79,9 +98,11 @@ class Transcript:
         self._count += 1
         if may_stop and token in self._sampling.stop_token_ids:
             self.reason = "stop"
-            return ""
+            return self._release() + (self.texts[token] or "") if self._keep_stop else ""
         if self._count >= self._sampling.max_tokens:
             self.reason = "length"
+        if token in self._breaks:
+            return self._release()
         text = self.texts[token]
         if text is None or (text and (self._partial or self._opening)):
             data = self._vocabulary.opening(token) if self._opening else self._vocabulary.data[token]
@@ -89,12 +110,16 @@ class Transcript:
             self._partial = bool(self._utf8.getstate()[0])
         return self._screen(self._stops, text, may_stop) if self._stops and text else text
 
+    def _release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
     def _screen(self, stops: StopStrings, new: str, may_stop: bool) -> str:
         text = self._held + new
-        if may_stop and (start := stops.find(text, len(self._held))) is not None:
+        if may_stop and (span := stops.find(text, len(self._held))):
             self.reason, self._held = "stop", ""
             self._utf8.reset()
-            return text[:start]
+            return text[: span[self._keep_stop]]
         keep = stops.overlap(text)
         self._held = text[keep:]
         return text[:keep]

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -29,6 +29,13 @@ _WEIGHT_SAMPLE_BYTES = 4096
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
+class Parsers(NamedTuple):
+    """The names of the answers' formats. None leaves the choice to the chat template."""
+
+    tool_call: str | None = None
+    reasoning: str | None = None
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     revision: str | None = None
@@ -36,6 +43,8 @@ class ModelOptions:
     max_model_len: int | None = None
     chat_template: Path | None = None
     generation_config: Literal["none", "auto"] = "none"
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
 
 _DEFAULTS = ModelOptions()
@@ -56,6 +65,9 @@ class Model:
     """Tokens that add no text to an answer, beside those that tokenizer.json marks."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Values for fields that a request leaves unset."""
+    tool_template: str | None = None
+    """For chats with tools, if the model has a template of its own for those."""
+    parsers: Parsers = field(default_factory=Parsers)
 
 
 def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -88,7 +100,7 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         raise SetupError(f"config.json of {source} gives no vocab_size")
     vocab_size, tokenizer = int(config["vocab_size"]), pretrained.load_tokenizer(path)
     eos = _end_ids(pretrained.stated_config(path), generation, tokenizer.eos_token_id)
-    own_template = _default_template(tokenizer.chat_template)
+    own_template = _named_template(tokenizer.chat_template, "default")
     template = _read_template(options.chat_template) if options.chat_template else own_template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
     overrides = defaults if template == own_template else defaults | {"chat_template": template}
@@ -102,6 +114,8 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         dict(tokenizer.special_tokens_map),
         frozenset(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
         defaults,
+        None if options.chat_template else _named_template(tokenizer.chat_template, "tool_use"),
+        Parsers(options.tool_call_parser, options.reasoning_parser),
     )
 
 
@@ -115,8 +129,8 @@ def _end_ids(stated: dict[str, Any], generation: dict[str, Any], of_tokenizer: i
         raise SetupError(f"the model's eos_token_id is not a token id: {error}") from error
 
 
-def _default_template(templates: str | dict[str, str] | None) -> str | None:
-    template = templates.get("default") if isinstance(templates, dict) else templates
+def _named_template(templates: str | dict[str, str] | None, name: str) -> str | None:
+    template = (templates if isinstance(templates, dict) else {"default": templates}).get(name)
     return template.removeprefix("\ufeff") if template else None
 
 

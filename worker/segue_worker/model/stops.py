@@ -15,8 +15,8 @@ class StopStrings:
             if not (self._backwards and backwards.startswith(self._backwards[-1])):
                 self._backwards.append(backwards)
 
-    def find(self, text: str, old: int) -> int | None:
-        """Where the earliest stop string begins that ends after the first `old` characters."""
+    def find(self, text: str, old: int) -> tuple[int, int] | None:
+        """The start and the end of the earliest stop string that ends after the first `old` characters."""
         if self._lasts.isdisjoint(text[old:]):
             return None
         backwards, entries = text[::-1], self._backwards
@@ -24,8 +24,8 @@ class StopStrings:
             if backwards[at] in self._lasts:
                 rest = backwards[at:]
                 if rest.startswith(entries[bisect_right(entries, rest) - 1]):
-                    starts = (text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops)
-                    return min(start for start in starts if start >= 0)
+                    starts = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops)
+                    return min((start, start + length) for start, length in starts if start >= 0)
         return None
 
     def overlap(self, text: str) -> int:

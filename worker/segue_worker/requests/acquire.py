@@ -59,7 +59,7 @@ class Acquirer:
         if not self._slots.register(slot):
             raise Conflict
         engine, role = self._batch.engine, slot.state.aim(Serve).worker.role
-        one_token = is_prefill_only(engine, role, prepared.sampling, len(effect.claim.output.tokens))
+        one_token = is_prefill_only(engine, role, prepared.sampling, len(effect.claim.generated))
         return Ready(
             len(prepared.prompt), slot.number, position, not one_token and engine.resumes_exactly(prepared.sampling)
         )
@@ -71,8 +71,9 @@ class Acquirer:
         except RequestError as error:
             return Rejected(error)
         prefix = effect.prefix if self._prompts.knows(effect.prefix) else claim.output.tokens
-        context = prefix[: prepared.sampling.max_tokens - 1]
+        context = prefix[len(prepared.prompt) if claim.echo else 0 :][: prepared.sampling.max_tokens - 1]
         job = Job(prepared.prompt, Sampling(len(context) + 1, temperature=0), context, slot.work.priority)
+        job.cache_salt = slot.work.request.cache_salt
         with self._batch.trial(job) as done:
             while not await wait_for_event(done, _LOOK_AGAIN_S):
                 stored = await self._broker.claims.read(claim.id, claim)
@@ -91,11 +92,12 @@ class Acquirer:
         return Answered(answer.held, answer.tokens)
 
     async def _tokenize(self, slot: Slot, claim: Claim) -> Prepared:
-        slot.prepared = slot.prepared or await self._prompts.prepare(slot.work.request, claim.queued_at)
+        request = slot.work.request
+        slot.prepared = slot.prepared or await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens)
         return slot.prepared
 
 
 def is_prefill_only(engine: Engine, role: Role, sampling: Sampling, made: int) -> bool:
     """A grammar that another engine would take up only slowly, or not at all, is finished where it begins."""
     passes_on = role == "prefill" and made + 1 < sampling.max_tokens
-    return passes_on and (sampling.json_schema is None or engine.resumes_exactly(sampling))
+    return passes_on and (sampling.constraint is None or engine.resumes_exactly(sampling))

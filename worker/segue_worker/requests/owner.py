@@ -12,7 +12,7 @@ from segue_schemas.ownership.events import Progress, Sealed, Serve, Stop
 from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.model.detokenizer import Transcript
+from segue_worker.model.prompts import Prepared
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.requests.acquire import is_prefill_only
 from segue_worker.requests.generation import Generation
@@ -21,7 +21,7 @@ from segue_worker.requests.listeners import Listeners
 from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
-from segue_worker.tokens.stream import Stream
+from segue_worker.tokens.detailed import stream_for
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +67,11 @@ class Owner:
         generation.closed.set()
 
     def _begin(self, slot: Slot, effect: fx.Begin) -> Stop | None:
-        claim, job = effect.claim, self._job(slot, effect)
-        request = slot.work.request
-        stream = Stream(
-            claim, job, Transcript(self._vocabulary, job.sampling, request.stops, chat=bool(request.messages))
-        )
+        claim, prepared = effect.claim, slot.prepared
+        if prepared is None:
+            raise ValueError(f"request {claim.id} was claimed before it was tokenized")
+        job = self._job(slot, prepared, effect)
+        stream = stream_for(claim, job, slot.work.request, prepared.layout, self._vocabulary)
         listeners = Listeners(stream, self._replayer, claim)
         generation = Generation(claim, stream, listeners, self._progress_tokens, slot.feed, self._first_token)
         self._slots.start(slot, generation)
@@ -88,11 +88,10 @@ class Owner:
         self._batch.start(stream)
         return None
 
-    def _job(self, slot: Slot, effect: fx.Begin) -> Job:
-        prepared, claim, role = slot.prepared, effect.claim, slot.state.aim(Serve).worker.role
-        if prepared is None:
-            raise ValueError(f"request {claim.id} was claimed before it was tokenized")
+    def _job(self, slot: Slot, prepared: Prepared, effect: fx.Begin) -> Job:
+        claim, role = effect.claim, slot.state.aim(Serve).worker.role
         job = Job(prepared.prompt, prepared.sampling, effect.prefix, slot.work.priority)
+        job.cache_salt = slot.work.request.cache_salt
         job.prefill_only = is_prefill_only(self._batch.engine, role, job.sampling, len(job.prefix))
         if claim.transfer and role != "prefill":
             job.kv = self._transfers.source(claim.id, claim.transfer)
@@ -124,15 +123,15 @@ class Owner:
         self._checkpoints.note(slot.hold)
 
     async def _seal(self, slot: Slot, effect: fx.Seal) -> Sealed:
-        generation, ends = _generation(slot), isinstance(effect.why, Ending)
+        generation, why = _generation(slot), effect.why
         stream, transfer = generation.stream, None
-        if not ends:
+        if not isinstance(why, Ending):
             await generation.flush()
         generation.seal()
-        if effect.why == "prefilled" and stream.ending is None and (ticket := stream.job.ticket):
+        if why == "prefilled" and stream.ending is None and (ticket := stream.job.ticket):
             transfer, stream.job.ticket = self._transfers.offer(stream.id, stream.epoch, ticket), None
         self._leave_batch(generation)
-        return Sealed(stream.ending, stream.transcript.flush() if ends and not stream.ending else "", transfer)
+        return Sealed(stream.ending or (stream.completed(why) if isinstance(why, Ending) else None), transfer)
 
     def _leave_batch(self, generation: Generation) -> None:
         generation.seal()

@@ -18,8 +18,9 @@ from segue_fleet.tasks import persist
 from segue_schemas.delta import Delta
 from segue_schemas.errors import Conflict, UnknownFormat
 from segue_schemas.frames import encode_columns, encode_frames
+from segue_schemas.output import Details, Entry
 from segue_schemas.ownership import rules
-from segue_schemas.records import FORMAT, Entry, Hold, JournalRecord, Revoke
+from segue_schemas.records import FORMAT, Hold, JournalRecord, Revoke
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.stream import Stream
@@ -32,6 +33,7 @@ routers send one while the next is made."""
 _ENTRY_BYTES = 32
 _TOKEN_BYTES = 10
 _HOLD_BYTES = 640
+_MARK_BYTES = 64
 
 
 class JournalWriter:
@@ -95,6 +97,8 @@ class JournalWriter:
             if delta := stream.cut():
                 staged[stream] = delta
                 room -= _ENTRY_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + 4 * len(delta.text)
+                if stream.details:
+                    room -= _size_of(stream.details)
                 if job.tokens:
                     changed[job] = None
                 if room <= 0:
@@ -107,8 +111,11 @@ class JournalWriter:
         self._must_write = False
         self.count += 1
         started = self._broker.clock()
-        entries = [Entry(s.slot, d.offset, d.tokens or [], d.text, d.lengths) for s, d in self._staged.items()]
-        self._record = JournalRecord(FORMAT, self.count, self._broker.now(), self.needed_from, entries, holds, drops)
+        staged = self._staged.items()
+        entries = [Entry(s.slot, d.offset, d.tokens or [], d.text, d.lengths) for s, d in staged]
+        details = {stream.slot: stream.details for stream in self._staged if stream.details}
+        now = self._broker.now()
+        self._record = JournalRecord(FORMAT, self.count, now, self.needed_from, entries, holds, drops, [], details)
         self.before_append(started)
         await persist(self._append)
         self.written_at = self._broker.clock()
@@ -192,3 +199,8 @@ class JournalWriter:
         for spoke_at, frames_sent in last_spoke.items():
             if spoke_at:
                 self._metrics.inter_token.observe(now - spoke_at, frames_sent)
+
+
+def _size_of(details: Details) -> int:
+    parts = sum(_MARK_BYTES + 4 * len(part.text) for mark in details.marks for part in mark.parts)
+    return parts + _MARK_BYTES * len(details.marks) + sum(map(len, details.logprobs)) + len(details.splitter)

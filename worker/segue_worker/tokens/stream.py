@@ -3,8 +3,11 @@
 from array import array
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from segue_schemas.delta import Delta
-from segue_schemas.records import Claim, Ending, Output
+from segue_schemas.output import Details, Output
+from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
 
@@ -24,6 +27,7 @@ class Stream:
         "_texts",
         "_transcript",
         "_unfiled",
+        "details",
         "ending",
         "epoch",
         "id",
@@ -54,14 +58,16 @@ class Stream:
         """Called when the engine has nothing more to give, or the answer has ended."""
         self.on_sent: Callable[[], None] | None = None
         """Called after each frame is published. It is None nearly always."""
-        transcript.resume(claim.output.tokens)
-        self.ending = Ending(transcript.reason, text=transcript.flush()) if transcript.reason else None
+        self.details: Details | None = None
+        """What the journal must store with the latest delta."""
+        transcript.resume(claim.generated)
         self._transcript = transcript
         self._output = claim.output.copy()
         self._unfiled = array("i")
         self._texts = transcript.texts
         self._stop_ids = job.sampling.stop_token_ids or ()
         self._plain_below = transcript.plain_below
+        self.ending = self.completed(Ending(transcript.reason)) if transcript.reason else None
 
     @property
     def output(self) -> Output:
@@ -93,7 +99,11 @@ class Stream:
             self._conclude(len(pieces))
         if not (pieces and self.live):
             return None
-        return Delta(self.id, offset, self.made, "".join(pieces), tokens, list(map(len, pieces)))
+        return Delta(self.id, offset, self.made, "".join(pieces), tokens, None, None, list(map(len, pieces)))
+
+    def completed(self, ending: Ending) -> Ending:
+        """The ending with all that was held back. Call it once."""
+        return replace(ending, text=self.transcript.flush())
 
     def mute(self) -> None:
         self.live = False
@@ -113,9 +123,9 @@ class Stream:
     def _conclude(self, last_tokens: int) -> None:
         job, transcript = self.job, self._transcript
         if transcript.reason or not (job.error or job.prefill_only):
-            self.ending = Ending(transcript.reason or "stop", last_tokens, transcript.flush())
+            self.ending = self.completed(Ending(transcript.reason or "stop", last_tokens))
         elif job.error:
-            self.ending = Ending.of(job.error, transcript.flush())
+            self.ending = self.completed(Ending.of(job.error))
         if self.ending:
             self.live = False
         if self.on_done:

@@ -1,48 +1,52 @@
-"""From an OpenAI request body to requests. A field that would change the answer is honoured or refused by name."""
+"""From an OpenAI request body to requests. A known feature is honoured or refused by name, and the rest is ignored."""
 
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from segue_router.apis.bodies import Ignored, known_fields, unsupported
+from segue_schemas.chat import Tool
+from segue_schemas.decoding import convert, decode
 from segue_schemas.errors import RequestError
-from segue_schemas.request import Request, Strict, decode
+from segue_schemas.request import Request
 
 MAX_CHOICES = 128
 _COMPLETION_TOKENS = 16
-_HARMLESS = frozenset(
-    {
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "annotations": ([],),
+_LEAST_TOP_P = 1e-9
+_LACKING: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
     "best_of": (1,),
-    "echo": (False,),
+    "chat_template": (),
+    "documents": ([],),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
-    "logprobs": (False,),
+    "guided_grammar": (),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "skip_special_tokens": (True,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
     "suffix": ("",),
-    "tool_calls": ([],),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    "web_search_options": (),
 }
 """Features that Segue lacks, with the values that ask for nothing."""
+_NEUTRAL = {
+    "add_generation_prompt": True,
+    "chat_template_kwargs": {},
+    "continue_final_message": False,
+    "echo": False,
+    "include_stop_str_in_output": False,
+    "logit_bias": {},
+    "parallel_tool_calls": True,
+    "skip_special_tokens": True,
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 0,
+}
+"""Left out, these keep a request within the reach of workers of format 1."""
+_OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
 
 
 class _StreamOptions(Struct):
@@ -53,7 +57,7 @@ class _AgentHints(Struct):
     priority: int | None = None
 
 
-class _NvExt(Strict, frozen=True):
+class _NvExt(Struct):
     agent_hints: _AgentHints | None = None
     ignore_eos: bool | None = None
 
@@ -70,28 +74,49 @@ class Body(Struct, frozen=True):
     n: int
     stream: bool
     include_usage: bool
+    headers: dict[str, str]
 
 
 def parse_body(data: bytes, chat: bool) -> Body:
-    fields = _meaningful(decode(data, dict[str, Any]))
+    fields, ignored = decode(data, dict[str, Any]), Ignored()
+    given = {name: fields.pop(name) for name in _Extras.__struct_fields__ if name in fields}
+    extras = convert(known_fields(given, _Extras, ignored), _Extras, lax=True) if given else _Extras()
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
-    for name in ("id", "reply_to", other):
-        if name in fields:
-            raise _unsupported(name)
+    fields = request_fields(fields, ignored)
+    if other in fields:
+        raise unsupported(other, f"this route takes `{wanted}`")
     if wanted not in fields:
         raise RequestError("invalid_request", f"`{wanted}` is required")
-    try:
-        extras = msgspec.convert(
-            {name: fields.pop(name) for name in _Extras.__struct_fields__ if name in fields}, _Extras
-        )
-        variants = [_messages(fields["messages"])] if chat else _prompts(fields["prompt"])
-        if len(variants) * extras.n > MAX_CHOICES:
-            raise RequestError("invalid_request", f"`n` times the number of prompts may be at most {MAX_CHOICES}")
-        requests = [msgspec.convert(fields | {wanted: variant}, Request) for variant in variants]
-    except msgspec.ValidationError as error:
-        raise RequestError("invalid_request", str(error)) from None
+    variants = [fields["messages"]] if chat else _prompts(fields["prompt"])
+    if len(variants) * extras.n > MAX_CHOICES:
+        raise RequestError("invalid_request", f"`n` times the number of prompts may be at most {MAX_CHOICES}")
+    requests = [_with_extras(convert(fields | {wanted: each}, Request, lax=True), extras, chat) for each in variants]
     usage = bool(extras.stream_options and extras.stream_options.include_usage)
-    return Body([_with_extras(each, extras, chat) for each in requests], extras.n, bool(requests[0].stream), usage)
+    return Body(requests, extras.n, bool(requests[0].stream), usage, ignored.headers)
+
+
+def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
+    """The body's fields as a `Request` has them."""
+    _refuse_what_is_lacking(fields)
+    for name in fields.keys() & {"id", "reply_to"}:  # Over NATS these would mean something.
+        del fields[name]
+        ignored.add(name)
+    if old := {new: value for name, new in _OLD_NAMES.items() if (value := fields.pop(name, None)) is not None}:
+        fields["structured_outputs"] = fields.get("structured_outputs") or old
+    fields = known_fields(fields, Request, ignored)
+    fields = {name: value for name, value in fields.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    if "tools" in fields:
+        convert(fields["tools"], list[Tool], at="tools", lax=True)
+        fields["tools"] = known_fields(fields["tools"], list[Tool], ignored, "tools")
+    if "tools" not in fields or fields.get("tool_choice") == "none":
+        fields = {name: value for name, value in fields.items() if name not in ("tools", "parallel_tool_calls")}
+        if fields.get("tool_choice") == "none":
+            del fields["tool_choice"]
+    if isinstance(structured := fields.get("structured_outputs"), dict) and isinstance(structured.get("json"), str):
+        structured["json"] = decode(structured["json"].encode(), dict[str, Any])
+    if fields.get("top_p") in (0, "0", "0.0"):
+        fields["top_p"] = _LEAST_TOP_P
+    return fields
 
 
 def choice(request: Request, request_id: str, index: int) -> Request:
@@ -100,23 +125,31 @@ def choice(request: Request, request_id: str, index: int) -> Request:
     return replace(request, id=request_id, seed=seed)
 
 
-def _meaningful(fields: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for name, value in fields.items():
-        if value is None or name in _HARMLESS:
-            continue
-        if name not in _NEUTRAL:
-            kept[name] = value
-        elif not any(type(value) is type(neutral) and value == neutral for neutral in _NEUTRAL[name]):
-            raise _unsupported(name)
-    return kept
+def _refuse_what_is_lacking(fields: dict[str, Any]) -> None:
+    for name in sorted(fields.keys() & _LACKING.keys()):
+        if (value := fields.pop(name)) is not None and value not in _LACKING[name]:
+            raise unsupported(name, "use `tools` and `tool_choice`" if name.startswith("function") else "")
+    structured, messages = fields.get("structured_outputs"), fields.get("messages")
+    for name in ("grammar", "structural_tag") if isinstance(structured, dict) else ():
+        if structured and structured.get(name):
+            raise unsupported(f"structured_outputs.{name}", "use `json`, `choice` or `regex`")
+    for index, message in enumerate(messages if isinstance(messages, list) else ()):
+        if isinstance(message, dict):
+            _read_message(message, f"messages[{index}]")
 
 
-def _messages(messages: Any) -> Any:
-    """Clients send back the assistant's messages with every field that their library knows."""
-    if not isinstance(messages, list):
-        return messages
-    return [_meaningful(each) if isinstance(each, dict) else each for each in messages]
+def _read_message(message: dict[str, Any], at: str) -> None:
+    for name in ("function_call", "audio"):
+        if message.get(name):
+            raise unsupported(f"{at}.{name}")
+    if message.get("tool_calls") == []:
+        del message["tool_calls"]
+    for index, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "refusal":
+            message["content"][index] = {"type": "text", "text": part.get("refusal")}
+        elif isinstance(kind, str) and kind != "text":
+            raise RequestError("invalid_request", f"`{at}.content[{index}].type`: {kind!r} is not supported, only text")
 
 
 def _prompts(prompt: Any) -> list[Any]:
@@ -129,14 +162,16 @@ def _with_extras(request: Request, extras: _Extras, chat: bool) -> Request:
     hinted = nvext.agent_hints.priority if nvext.agent_hints else None
     if None not in (hinted, request.priority) and hinted != request.priority:
         raise RequestError("invalid_request", "`priority` and `nvext.agent_hints.priority` disagree")
-    default = None if chat else max(_COMPLETION_TOKENS, request.min_tokens or 0)
+    max_tokens = extras.max_completion_tokens or request.max_tokens
+    if max_tokens is None and not chat:
+        max_tokens = max(_COMPLETION_TOKENS, request.min_tokens or 0)
+    # Over HTTP a thought is kept apart from the content, so it cannot spoil the JSON.
+    thinks = chat and request.think_first is None and request.response_format and request.output_schema is not None
     return replace(
         request,
-        max_tokens=extras.max_completion_tokens or request.max_tokens or default,
+        max_tokens=max_tokens,
         priority=request.priority if hinted is None else hinted,
         ignore_eos=request.ignore_eos or nvext.ignore_eos,
+        think_first=True if thinks else request.think_first,
+        logprobs=None if request.logprobs is False else request.logprobs,
     )
-
-
-def _unsupported(name: str) -> RequestError:
-    return RequestError("invalid_request", f"`{name}` is not supported")

@@ -1,58 +1,16 @@
-"""OpenAI's response bodies, stream events and errors."""
+"""OpenAI's response bodies and stream events, for chat and for completions."""
 
-import re
 import time
 from typing import Any
 
-import msgspec
-from aiohttp import web
+from msgspec import Raw
 
-from segue_schemas.delta import Delta, ErrorInfo
+from segue_router.apis.openai.errors import encode, error_body, error_response
+from segue_schemas.delta import Delta, ErrorInfo, Logprob, Part
+from segue_schemas.parts import calls_in, joined, spelt_out, text_in
 
-encode = msgspec.json.Encoder().encode
-
-_STATUS = {
-    "invalid_request": 400,
-    "invalid_api_key": 401,
-    "unknown_model": 404,
-    "not_found": 404,
-    "method_not_allowed": 405,
-    "id_conflict": 409,
-    "too_large": 413,
-    "overloaded": 429,
-    "unavailable": 503,
-    "deadline_exceeded": 504,
-}
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_NO_RETRY = ("id_conflict", "deadline_exceeded", "too_many_crashes")
-"""The SDKs would repeat these by themselves, and a poison request would take more workers each time."""
-_PARAM = re.compile(r"at `\$\.([^`]+)`|`([\w.]+)`")
+Json = dict[str, Any]
 _TEXT = "\0"
-
-
-def error_body(error: ErrorInfo) -> bytes:
-    status = _STATUS.get(error.code, 500)
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    named = _PARAM.findall(error.message) if status == 400 else []
-    param = next((path for path, _ in named if path), named[0][1] if named else None)
-    code = "model_not_found" if error.code == "unknown_model" else error.code
-    return encode({"error": {"message": error.message, "type": kind, "param": param, "code": code}})
-
-
-def error_response(error: ErrorInfo) -> web.Response:
-    status = _STATUS.get(error.code, 500)
-    response = json_response(error_body(error), status)
-    if status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    if error.code in _NO_RETRY:
-        response.headers["X-Should-Retry"] = "false"
-    return response
-
-
-def json_response(body: bytes, status: int = 200) -> web.Response:
-    return web.Response(body=body, status=status, content_type="application/json")
 
 
 class OpenAiEncoder:
@@ -68,9 +26,9 @@ class OpenAiEncoder:
         self._head = {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
 
     def event(self, index: int, delta: Delta, *, first: bool) -> bytes:
-        role = {"role": "assistant"} if first else {}
-        content = {"delta": {**role, "content": delta.text}} if self._chat else {"text": delta.text}
-        choice = {"index": index, **content, "logprobs": None, "finish_reason": delta.finish_reason}
+        content = {"delta": _chat_delta(delta, first)} if self._chat else {"text": delta.text}
+        logprobs = self._logprobs(delta.logprobs or [])
+        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
 
     def template(self, index: int) -> bytes:
@@ -91,15 +49,79 @@ class OpenAiEncoder:
     def whole(self, answers: list[list[Delta]]) -> bytes:
         choices, endings = [], [deltas[-1] for deltas in answers]
         for index, (deltas, ending) in enumerate(zip(answers, endings, strict=True)):
-            text = "".join([delta.text for delta in deltas])
-            content: dict[str, Any] = (
-                {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-            )
-            choices.append({"index": index, **content, "logprobs": None, "finish_reason": ending.finish_reason})
+            content = {"message": _message(deltas)} if self._chat else {"text": "".join([d.text for d in deltas])}
+            logprobs = self._logprobs([each for delta in deltas for each in delta.logprobs or ()])
+            choices.append({"index": index, **content, "logprobs": logprobs, "finish_reason": ending.finish_reason})
         kind = "chat.completion" if self._chat else "text_completion"
         return encode({**self._head, "object": kind, "choices": choices, "usage": self._usage(endings)})
 
-    def _usage(self, endings: list[Delta]) -> dict[str, int]:
+    def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
+        """Each token's are encoded by themselves, so that a thread with a long answer's lets go of the interpreter."""
+        if not logprobs:
+            return None
+        if self._chat:
+            return {"content": [Raw(encode(_chat_logprob(each))) for each in logprobs]}
+        return {
+            "tokens": [each.token for each in logprobs],
+            "token_logprobs": [each.logprob for each in logprobs],
+            "top_logprobs": [Raw(encode(_alternatives(each))) for each in logprobs],
+            "text_offset": [each.text_offset for each in logprobs],
+        }
+
+    def _usage(self, endings: list[Delta]) -> Json:
         prompt = sum(each.usage.prompt_tokens for each in endings[:: self._n] if each.usage)
         completion = sum(each.usage.completion_tokens for each in endings if each.usage)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if reasoning := sum(each.usage.reasoning_tokens for each in endings if each.usage):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
+
+
+def _chat_delta(delta: Delta, first: bool) -> Json:
+    fields: Json = {"role": "assistant"} if first else {}
+    if delta.parts is None:
+        return fields | {"content": delta.text}
+    for part in delta.parts:
+        if part.type == "tool_call":
+            fields.setdefault("tool_calls", []).append(_call_delta(part))
+        elif part.type == "content":
+            fields["content"] = fields.get("content", "") + part.text
+        else:
+            fields["reasoning_content"] = fields["reasoning"] = fields.get("reasoning", "") + part.text
+    return fields
+
+
+def _call_delta(part: Part) -> Json:
+    if part.id is None:
+        return {"index": part.index, "function": {"arguments": part.text}}
+    function = {"name": part.name, "arguments": part.text}
+    return {"index": part.index, "id": part.id, "type": "function", "function": function}
+
+
+def _message(deltas: list[Delta]) -> Json:
+    parts = joined([part for delta in deltas for part in spelt_out(delta.text, delta.parts)])
+    content, reasoning, calls = text_in(parts, "content"), text_in(parts, "reasoning"), calls_in(parts)
+    message: Json = {"role": "assistant", "content": content if content or not calls else None}
+    if reasoning:
+        message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+    if calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+        ]
+    return message
+
+
+def _chat_logprob(each: Logprob) -> Json:
+    fields = {"token": each.token, "logprob": each.logprob, "bytes": each.bytes or list(each.token.encode())}
+    return fields if each.top is None else fields | {"top_logprobs": list(map(_chat_logprob, each.top))}
+
+
+def _alternatives(each: Logprob) -> dict[str, float | None] | None:
+    """They include the chosen token. Of several with the same text, the likeliest counts."""
+    if each.top is None:
+        return None
+    alternatives: dict[str, float | None] = {}
+    for other in (*each.top, each):
+        alternatives.setdefault(other.token, other.logprob)
+    return alternatives

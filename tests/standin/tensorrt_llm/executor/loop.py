@@ -132,6 +132,8 @@ class Executor:
             return "the prompt is longer than max_seq_len"
         if not all(0 <= token < self._model.vocab_size for token in request.prompt):
             return "Token ID out of range"
+        if request.kind == "generation_only" and request.params.logprobs is not None:
+            return "logprobs need first_gen_log_probs"
         speculation = self._args.speculative_config
         return request.params._native_fault() or (speculation and speculation.fault_of(request.params))
 
@@ -195,7 +197,8 @@ class Executor:
             self.active.remove(request)
             if request.computed == len(request.prompt):
                 self.kv.store(request)
-        request.result.put(Response(request.output[request.sent :], reason, request.cached, pinned))
+        scores = self._model.logprobs(request), self._model.prompt_logprobs(request)
+        request.result.put(Response(request.output[request.sent :], reason, request.cached, pinned, *scores))
         request.sent = len(request.output)
 
     def _fail(self, request, message):

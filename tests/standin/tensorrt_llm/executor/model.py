@@ -8,6 +8,7 @@ import string
 from functools import cached_property
 from pathlib import Path
 
+from tensorrt_llm.executor.result import Logprob
 from tensorrt_llm.sampling_params import float32
 
 _FORMULA_VOCAB = 256 + 30000
@@ -29,6 +30,12 @@ def _overflows(logit, params):
     for divisor in (params.repetition_penalty or 1, 1 if params._greedy_decoding else params.temperature or 1):
         logit = float32(logit / float32(divisor)) if float32(divisor) else math.inf
     return math.isinf(logit)
+
+
+def _scored(previous, token, count):
+    """The chosen token comes first, and is among the likeliest only by chance."""
+    top = {256 + (previous + 7919 * n) % 30000: Logprob(-1.0 - n, n + 1) for n in range(count)}
+    return {token: Logprob(-30.0 - previous % 5, 99)} | top
 
 
 class FormulaModel:
@@ -59,7 +66,8 @@ class FormulaModel:
         if params.guided_decoding and self._args.guided_decoding_backend:
             from llguidance import LLMatcher
 
-            grammar = LLMatcher.grammar_from_json_schema(params.guided_decoding.json)
+            schema, lark = params.guided_decoding.json, params.guided_decoding.grammar
+            grammar = LLMatcher.grammar_from_lark(lark) if lark else LLMatcher.grammar_from_json_schema(schema)
             request.matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
             if request.matcher.is_error():
                 raise ValueError(f"LLGuidance matcher error: {request.matcher.get_error()}")
@@ -70,18 +78,30 @@ class FormulaModel:
         if request.matcher:
             request.matcher.consume_token(token)
 
+    def logprobs(self, request):
+        pairs = itertools.pairwise((request.prompt[-1:] + request.output)[request.sent :])
+        return [] if request.params.logprobs is None else [_scored(*pair, request.params.logprobs) for pair in pairs]
+
+    def prompt_logprobs(self, request):
+        """Each is for the token after its own, and there are none for what came from the cache."""
+        count = request.params.prompt_logprobs
+        pairs = itertools.pairwise(request.prompt[request.cached :] + request.output[:1])
+        return None if count is None else [_scored(*pair, count) for pair in pairs]
+
     def process_logits(self, request):
         """The logits that a request's processors leave, all 0 to begin with. None without a processor."""
         processors = request.params.logits_processor
-        if not processors:
+        if not (processors or request.params.embedding_bias):
             return None
         import torch
 
         logits = torch.zeros(1, 1, max(self.vocab_size, _FORMULA_VOCAB))
         # With the overlap scheduler, the latest token is still on the GPU.
         seen = request.output if self._args.disable_overlap_scheduler else request.output[:-1]
-        for process in processors if isinstance(processors, list) else [processors]:
+        for process in processors if isinstance(processors, list) else filter(None, [processors]):
             process(id(request), logits, [request.prompt + seen], None, None)
+        if bias := request.params.embedding_bias:
+            logits[0, 0, : self.vocab_size] += torch.tensor(bias)
         return logits[0, 0].numpy()
 
     def draw(self, request):
@@ -94,7 +114,11 @@ class FormulaModel:
         favoured = [int(logits.argmax())] if top > 0 else []
         if not _overflows(max(top, _LARGEST_LOGIT), params):
             for token in itertools.chain(favoured, self._candidates(request, choice)):
-                if token != banned and (mask is None or mask[token]) and (logits is None or logits[token] > -math.inf):
+                if (
+                    token != banned
+                    and (mask is None or mask[token])
+                    and (logits is None or logits[token] > -_LARGEST_LOGIT)
+                ):
                     return token
         raise RuntimeError("CUDA error: device-side assert triggered by NaN in the sampler")
 

@@ -8,17 +8,27 @@ from tensorrt_llm.disaggregated_params import DisaggregatedParams
 
 
 @dataclass
+class Logprob:
+    logprob: float
+    rank: int
+
+
+@dataclass
 class Response:
     tokens: list[int]
     finish_reason: str | None = None
     cached_tokens: int = 0
     disaggregated_params: DisaggregatedParams | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob]] | None = None
 
 
 @dataclass(slots=True)
 class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob]] | None = None
     stop_reason: int | None = None
     disaggregated_params: DisaggregatedParams | None = None
 
@@ -70,6 +80,8 @@ class RequestOutput:
             raise response
         output = self.outputs[0]
         output.token_ids.extend(response.tokens)
+        output.logprobs.extend(response.logprobs)
+        output.prompt_logprobs = response.prompt_logprobs
         output.finish_reason = response.finish_reason
         output.disaggregated_params = response.disaggregated_params
         self.cached_tokens = response.cached_tokens

@@ -53,6 +53,8 @@ class SpeculativeConfig(_Strict):
         unsupported = (
             params.min_tokens
             or params.logits_processor
+            or params.logprobs is not None
+            or params.embedding_bias
             or (penalized and not self.enable_penalty)
             or (params.min_p and self.advanced_sampling_mode != "full")
         )

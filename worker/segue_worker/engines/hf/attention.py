@@ -69,7 +69,8 @@ class Span:
 
     kv: KvBuffer
     tokens: list[int]
-    wants_logits: bool
+    wants_logits: int
+    """For how many of its last tokens."""
     masks: dict[int | None, Tensor] = field(default_factory=dict)
     """By window size, as layers share them."""
 
@@ -80,11 +81,11 @@ class Network:
     layout: KvLayout
 
     def forward(self, spans: list[Span]) -> Tensor:
-        """Extends each span's buffer. Returns a row of float32 CPU logits for each that wants one."""
+        """Extends each span's buffer. Returns a row of float32 CPU logits for each token that wants one."""
         tokens = [token for span in spans for token in span.tokens]
         positions = [span.kv.length + index for span in spans for index in range(len(span.tokens))]
         ends = accumulate(len(span.tokens) for span in spans)
-        rows = [end - 1 for span, end in zip(spans, ends, strict=True) if span.wants_logits]
+        rows = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wants_logits, end)]
         device = self.layout.device
         logits: Tensor = self.module(
             input_ids=torch.tensor([tokens], device=device),

@@ -5,17 +5,17 @@ slows running streams but never stops them. All of it runs on the engine's threa
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Sampling
+from segue_worker.engines.base import Sampling, Scores
 from segue_worker.engines.grammar import Guide
 from segue_worker.engines.hf.attention import KvBuffer, Network, Span
 from segue_worker.engines.hf.prefix_cache import PrefixCache
-from segue_worker.engines.hf.sampling import Sampler
+from segue_worker.engines.hf.sampling import Sampler, score
 from segue_worker.engines.hf.wire import Export, describe
 from segue_worker.model import Model
 
@@ -23,6 +23,8 @@ from segue_worker.model import Model
 _CPU_PREFILL_TOKENS = (64, 256)
 _ACCELERATOR_PREFILL_TOKENS = (512, 2048)
 _NEARLY_WARM_TOKENS = 64
+_SCORED_PROMPT_TOKENS = 256
+"""In a step. Each needs a row of logits."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -35,6 +37,9 @@ class Order:
     priority: int = 0
     canary: bool = False
     prefill_only: bool = False
+    cache_salt: str | None = None
+    score_prompt: bool = False
+    prompt_scores: list[Scores] = field(default_factory=list)
     guide: Guide | None = None
     transferred: Tensor | None = None
     """Keys and values of all the context but its last token."""
@@ -47,6 +52,7 @@ class Outcome:
     done: bool = True
     error: RequestError | None = None
     export: Export | None = None
+    scores: Scores | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -60,6 +66,11 @@ class _Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.kv.length
+
+    @property
+    def scoring(self) -> bool:
+        """It needs the logits of all its prompt, so no cache is of use."""
+        return self.prefilling and self.order.score_prompt
 
     def rank(self) -> tuple[bool, bool, int]:
         # A client is in mid-stream on a resumed job, and must not wait for the warm-ups of other jobs.
@@ -115,12 +126,15 @@ class Batch:
 
     def step(self) -> list[Outcome]:
         if plan := self._plan():
-            rows = iter(self._network.forward(list(plan.values())))
-            for sequence, span in plan.items():
+            spans = list(plan.values())
+            logits = self._network.forward(spans).split_with_sizes([span.wants_logits for span in spans])
+            for (sequence, span), rows in zip(plan.items(), logits, strict=True):
                 if sequence.prefilling and not sequence.order.canary:
                     self._counters.prefilled_tokens += len(span.tokens)
-                if span.wants_logits:
-                    self._outcomes.append(self._advance(sequence, next(rows)))
+                if sequence.scoring:
+                    _score_prompt(sequence, rows)
+                if not sequence.pending:
+                    self._outcomes.append(self._advance(sequence, rows[-1]))
         self._counters.steps += 1
         self._count_held()
         outcomes, self._outcomes = self._outcomes, []
@@ -137,14 +151,16 @@ class Batch:
         for sequence in sorted(waiting, key=_Sequence.rank):
             if budget and (span := self._span(sequence, budget)):
                 plan[sequence] = span
-                budget -= len(span.tokens)
+                budget = 0 if sequence.scoring else budget - len(span.tokens)
         return plan
 
     def _span(self, sequence: _Sequence, limit: int) -> Span | None:
         if not self._allocating(sequence, lambda: self._make_room(sequence)):
             return None
         kv = sequence.kv
-        return Span(kv, sequence.tokens[kv.length : kv.length + limit], sequence.pending <= limit)
+        limit = min(limit, _SCORED_PROMPT_TOKENS) if sequence.scoring else limit
+        tokens = sequence.tokens[kv.length : kv.length + limit]
+        return Span(kv, tokens, len(tokens) if sequence.scoring else int(sequence.pending <= limit))
 
     def _make_room(self, sequence: _Sequence) -> None:
         sequence.kv.reserve(len(sequence.tokens))
@@ -153,7 +169,8 @@ class Batch:
             self._restore(sequence)
 
     def _advance(self, sequence: _Sequence, logits: Tensor) -> Outcome:
-        order = sequence.order
+        order, count = sequence.order, sequence.order.sampling.logprobs
+        unchanged = logits if count is None else logits.clone()
         try:
             token = sequence.sampler.sample(logits)
         except RequestError as error:
@@ -169,20 +186,21 @@ class Batch:
         if done:
             del self._sequences[order]
         sequence.prefilling = False
-        return Outcome(order, token, done, export=export)
+        scores = None if count is None else score(unchanged[None], [token], count)[0]
+        return Outcome(order, token, done, export=export, scores=scores)
 
     def _export(self, sequence: _Sequence) -> Export:
         header = describe(self._network.layout, self._model.revision, sequence.tokens)
         return Export(header, sequence.kv.view(0, sequence.kv.length))
 
     def _restore(self, sequence: _Sequence) -> None:
-        if not sequence.order.canary:
-            self._counters.cached_tokens += self._cache.restore(sequence.tokens, sequence.kv)
+        if not (sequence.order.canary or sequence.scoring):
+            self._counters.cached_tokens += self._cache.restore(sequence.tokens, sequence.kv, sequence.order.cache_salt)
 
     def _store(self, sequence: _Sequence) -> None:
         try:
             if not sequence.order.canary:
-                self._cache.store(sequence.tokens, sequence.kv)
+                self._cache.store(sequence.tokens, sequence.kv, sequence.order.cache_salt)
         except torch.OutOfMemoryError:
             self._cache.clear()
 
@@ -199,3 +217,10 @@ class Batch:
         error = RequestError("engine_error", f"no memory is left for a context of {len(sequence.tokens)} tokens")
         self._outcomes.append(Outcome(sequence.order, error=error))
         return False
+
+
+def _score_prompt(sequence: _Sequence, rows: Tensor) -> None:
+    """Each row is for the token after its own."""
+    order = sequence.order
+    following = order.prompt[len(order.prompt_scores) + 1 : sequence.kv.length + 1]
+    order.prompt_scores += score(rows[: len(following)], following, order.sampling.logprobs or 0)

@@ -98,12 +98,13 @@ class TransformersEngine:
                 job.kv.close(used=False)
             raise RequestError("invalid_request", problem)
         order = Order(job.prompt[:], job.prefix[:], job.sampling, job.priority, job.canary, job.prefill_only)
+        order.cache_salt, order.score_prompt = job.cache_salt, job.score_prompt
         self._orders[job], self._jobs[order] = order, job
         if not job.canary:
             self._context_tokens += len(job.prompt) + len(job.prefix)
         if job.kv is not None:
             self._sources[job] = job.kv
-        if job.kv is None and job.sampling.json_schema is None:
+        if job.kv is None and job.sampling.constraint is None:
             self._commands.put(partial(Batch.add, order=order))
         else:
             self._preparing[job] = self._tasks.create_task(self._prepare(job, order), name="engine-prepare")
@@ -175,6 +176,9 @@ class TransformersEngine:
             return None
         if outcome.token is not None:
             job.tokens.append(outcome.token)
+        if outcome.scores is not None:
+            job.scores.append(outcome.scores)
+            job.prompt_scores = (lambda at: outcome.order.prompt_scores[at - 1]) if job.score_prompt else None
         if outcome.export is not None:
             job.ticket = self._hold(outcome.export)
         if outcome.done:
@@ -193,9 +197,9 @@ class TransformersEngine:
     async def _prepare(self, job: Job, order: Order) -> None:
         """The slow work that comes before a job joins the batch."""
         try:
-            if (schema := order.sampling.json_schema) is not None:
+            if constraint := order.sampling.constraint:
                 loop = asyncio.get_running_loop()
-                order.guide = await loop.run_in_executor(self._compiler, self._grammars.start, schema, order.prefix)
+                order.guide = await loop.run_in_executor(self._compiler, self._grammars.start, constraint, order.prefix)
             if job.kv is not None:
                 order.transferred = await self._fetch(order, job.kv)
         except RequestError as error:

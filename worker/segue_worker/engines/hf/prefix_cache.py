@@ -27,10 +27,10 @@ class PrefixCache:
     def tokens(self) -> int:
         return len(self._blocks) * BLOCK_TOKENS
 
-    def restore(self, tokens: list[int], kv: KvBuffer) -> int:
+    def restore(self, tokens: list[int], kv: KvBuffer, salt: str | None = None) -> int:
         """Extends `kv` with what is known of `tokens`. Returns how many tokens it gained."""
         # The last token is always computed, as its logits are not kept.
-        names = list(takewhile(self._blocks.__contains__, _names(tokens, len(tokens) - 1)))
+        names = list(takewhile(self._blocks.__contains__, _names(tokens, len(tokens) - 1, salt)))
         self._touch(names)
         before = kv.length
         kv.reserve(len(names) * BLOCK_TOKENS)
@@ -38,8 +38,8 @@ class PrefixCache:
             kv.append(self._blocks[name][..., kv.length % BLOCK_TOKENS :, :])
         return kv.length - before
 
-    def store(self, tokens: list[int], kv: KvBuffer) -> None:
-        names = list(_names(tokens, min(kv.length, self._max_blocks * BLOCK_TOKENS)))
+    def store(self, tokens: list[int], kv: KvBuffer, salt: str | None = None) -> None:
+        names = list(_names(tokens, min(kv.length, self._max_blocks * BLOCK_TOKENS), salt))
         known = list(takewhile(self._blocks.__contains__, names))
         self._touch(known)
         while len(self._blocks) + len(names) - len(known) > self._max_blocks:
@@ -56,9 +56,9 @@ class PrefixCache:
             self._blocks.move_to_end(name)
 
 
-def _names(tokens: list[int], length: int) -> Iterator[bytes]:
+def _names(tokens: list[int], length: int, salt: str | None) -> Iterator[bytes]:
     """The name of each whole block in `tokens[:length]`."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(hashlib.sha256((salt or "").encode()).digest())
     for end in range(BLOCK_TOKENS, length + 1, BLOCK_TOKENS):
         digest.update(array("I", tokens[end - BLOCK_TOKENS : end]))
         yield digest.digest()

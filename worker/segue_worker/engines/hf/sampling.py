@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Sampling
+from segue_worker.engines.base import Sampling, Scores
 from segue_worker.engines.grammar import Guide
 
 _LEAST_UNIFORM = 1e-30
@@ -33,6 +33,8 @@ class Sampler:
             self._counts = _indices(prefix).bincount(minlength=vocab_size).float()
         if sampling.repetition_penalty != 1:
             self._seen = _indices(prompt + prefix).bincount(minlength=vocab_size) > 0
+        self._biased = _indices([token for token, _ in sampling.logit_bias])
+        self._biases = torch.tensor([bias for _, bias in sampling.logit_bias])
         self.finished = guide is not None and guide.complete
 
     def sample(self, logits: Tensor) -> int:
@@ -50,6 +52,8 @@ class Sampler:
 
     def _penalize(self, logits: Tensor) -> None:
         sampling = self._sampling
+        if sampling.logit_bias:
+            logits[self._biased] += self._biases
         if self._seen is not None:
             penalty = sampling.repetition_penalty
             seen = logits[self._seen]
@@ -94,6 +98,14 @@ class Sampler:
             self._guide.accept(token)
             stops = stops or self._guide.complete
         self.finished = stops or self._made >= sampling.max_tokens
+
+
+def score(logits: Tensor, tokens: list[int], count: int) -> list[Scores]:
+    """A row of `logits` for each token."""
+    logprobs = logits.log_softmax(1)
+    chosen, top = logprobs[range(len(tokens)), tokens].tolist(), logprobs.topk(min(count, logits.shape[1]))
+    rows = zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
+    return [Scores(value, list(zip(ids, values, strict=True))) for value, ids, values in rows]
 
 
 def _nucleus(logits: Tensor, top_p: float) -> Tensor:

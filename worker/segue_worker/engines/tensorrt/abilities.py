@@ -38,6 +38,7 @@ class Abilities:
     release: str
     context_length: int
     grammars: bool
+    takes_lark: bool
     replays: bool
     refused_fields: frozenset[str]
     """Those of `Sampling` that its speculative decoding rejects."""
@@ -59,6 +60,7 @@ def read_abilities(args: Any, model: Model, options: EngineOptions, release: str
         release=release,
         context_length=min(args.max_seq_len or model.context_length, model.context_length),
         grammars=guided and _setting(args, _CAPACITY_POLICY) == _NO_EVICT,
+        takes_lark=args.guided_decoding_backend == "llguidance",
         # A speculative step draws for several positions at once, and may never call a logits processor.
         replays=args.speculative_config is None,
         refused_fields=_refused_fields(args.speculative_config),
@@ -92,7 +94,7 @@ def warn_of_undone_settings(args: Any, abilities: Abilities, model: Model, optio
 def _refused_fields(speculation: Any) -> frozenset[str]:
     if speculation is None or not speculation.spec_dec_mode.use_one_engine():
         return frozenset()
-    refused = {"min_tokens"}
+    refused = {"min_tokens", "logprobs", "logit_bias"}
     # Each switch is missing from the releases that always refuse.
     if not getattr(speculation, "enable_penalty", False):
         refused |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}

@@ -10,6 +10,7 @@ from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.ranked import prompt_scores, scores_of
 from segue_worker.engines.tensorrt import request
 from segue_worker.engines.tensorrt.attempt import Attempt
 from segue_worker.engines.tensorrt.backlog import Backlog
@@ -109,7 +110,7 @@ class TensorRtEngine:
             self._stats.context_tokens += len(job.prompt) + len(job.prefix)
         if request.can_replay(job, self._library.abilities, 0):
             self._close_kv(job, used=False)
-        if job in self._open_kv or job.sampling.json_schema is not None:
+        if job in self._open_kv or job.sampling.constraint:
             attempt.preparing = self._tasks.create_task(self._prepare(job), name="tensorrt-prepare")
         else:
             self._start(job, None)
@@ -135,9 +136,9 @@ class TensorRtEngine:
 
     async def _prepare(self, job: Job) -> None:
         try:
-            if job.sampling.json_schema is not None:
+            if constraint := job.sampling.constraint:
                 # The engine compiles a schema inside its step, where a bad one can fail the whole batch.
-                await asyncio.to_thread(self._grammars.start, job.sampling.json_schema, [])
+                await asyncio.to_thread(self._grammars.start, constraint, [])
         except RequestError as error:
             self._close_kv(job, used=False)
             self._end(job, error)
@@ -221,6 +222,10 @@ class TensorRtEngine:
         if (tokens := attempt.after_echo(update)) is None:
             self._retry_replay(job, attempt)
             return job if job.done else None
+        if tokens and job.sampling.logprobs is not None and not _add_scores(job, tokens, update):
+            self.abort(job)
+            self._end(job, RequestError("engine_error", "TensorRT-LLM gave too few logprobs"))
+            return job
         attempt.made += len(tokens)
         job.tokens += tokens
         if update.finish_reason:
@@ -230,7 +235,7 @@ class TensorRtEngine:
     def _retry_replay(self, job: Job, attempt: Attempt) -> None:
         attempt.strays += 1
         if not request.can_replay(job, self._library.abilities, attempt.strays):
-            if job.sampling.json_schema is not None:
+            if job.sampling.constraint:
                 self.abort(job)
                 self._end(job, RequestError("not_resumable", "TensorRT-LLM could not replay the output so far"))
                 return
@@ -282,3 +287,16 @@ class TensorRtEngine:
     def _close_kv(self, job: Job, *, used: bool) -> None:
         if kv := self._open_kv.pop(job, None):
             kv.close(used=used)
+
+
+def _add_scores(job: Job, tokens: list[int], update: Update) -> bool:
+    """False if some are missing, as those of a prompt are where the engine has reused its cache."""
+    count, positions = job.sampling.logprobs or 0, update.logprobs[-len(tokens) :]
+    if job.score_prompt and job.prompt_scores is None:
+        if len(update.prompt_logprobs or ()) < len(job.prompt) - 1:
+            return False
+        job.prompt_scores = prompt_scores(job.prompt, update.prompt_logprobs or [], count, first=1)
+    if len(positions) < len(tokens):
+        return False
+    job.scores += [scores_of(token, position, count) for token, position in zip(tokens, positions, strict=True)]
+    return True

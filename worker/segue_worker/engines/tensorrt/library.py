@@ -15,6 +15,7 @@ from tensorrt_llm.sampling_params import GuidedDecodingParams
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
+from segue_worker.engines.ranked import Position
 from segue_worker.engines.tensorrt.abilities import read_abilities, warn_of_undone_settings
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.settings import engine_arguments
@@ -31,6 +32,9 @@ _PROBE_TOKENS = 300
 
 class Output(Protocol):
     token_ids: list[int]
+    logprobs: list[Position] | None
+    prompt_logprobs: list[Position] | None
+    """From the second token on."""
     finish_reason: str | None
     disaggregated_params: object
 
@@ -84,7 +88,8 @@ class Library:
 
     def generate(self, request: Request) -> Result:
         """Call it on the event loop that will iterate the result."""
-        guide = None if request.json_schema is None else GuidedDecodingParams(json=request.json_schema)
+        wanted = request.constraint
+        guide = wanted and GuidedDecodingParams(**{"grammar" if wanted.lark else "json": wanted.source})
         result: Result = self._llm.generate_async(
             inputs=request.context,
             sampling_params=tensorrt_llm.SamplingParams(**request.sampling, guided_decoding=guide),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Constraint, Job, Sampling
 from segue_worker.engines.tensorrt.abilities import Abilities
 from segue_worker.engines.tensorrt.replay import Replay
 from segue_worker.engines.tensorrt.stop_ban import StopBan
@@ -34,7 +34,7 @@ class Request:
     """The prefix, if this is a replay: the output must begin with it."""
     sampling: dict[str, Any]
     """The keywords for `SamplingParams`."""
-    json_schema: str | None
+    constraint: Constraint | None
     priority: float
     cache_salt: str | None
     context_only: bool
@@ -48,7 +48,7 @@ def engine_priority(priority: int) -> float:
 
 def resumes_exactly(sampling: Sampling) -> bool:
     """Without a replay, which takes a step for each token and can fail."""
-    return sampling.json_schema is None and (sampling.seed is None or _greedy(sampling))
+    return sampling.constraint is None and (sampling.seed is None or _greedy(sampling))
 
 
 def check(job: Job, model: Model, abilities: Abilities) -> None:
@@ -65,18 +65,19 @@ def check(job: Job, model: Model, abilities: Abilities) -> None:
     if refused := sorted(name for name in abilities.refused_fields if getattr(sampling, name) != getattr(_UNSET, name)):
         names = ", ".join(f"`{name}`" for name in refused)
         raise RequestError("invalid_request", f"this engine's speculative decoding does not support {names}")
-    if sampling.json_schema is not None:
+    if sampling.constraint:
         _check_grammar(job, abilities)
 
 
 def _check_grammar(job: Job, abilities: Abilities) -> None:
-    if not abilities.grammars:
-        raise RequestError("invalid_request", "`response_format` is turned off in this engine's options")
+    what = "a grammar for tool calls or `structured_outputs`" if job.sampling.grammar else "`response_format`"
+    if not abilities.grammars or (job.sampling.grammar and not abilities.takes_lark):
+        raise RequestError("invalid_request", f"{what} is turned off in this engine's options")
     if job.sampling.min_tokens:
         # A finished document admits only the end of text. With that banned, the engine has nothing to draw.
-        raise RequestError("invalid_request", "TensorRT-LLM cannot combine `min_tokens` and `response_format`")
+        raise RequestError("invalid_request", f"TensorRT-LLM cannot combine `min_tokens` and {what}")
     if job.prefix and not abilities.replays:
-        raise RequestError("not_resumable", "speculative decoding cannot continue a `response_format` begun elsewhere")
+        raise RequestError("not_resumable", f"speculative decoding cannot continue {what} begun elsewhere")
 
 
 def can_replay(job: Job, abilities: Abilities, strays: int) -> bool:
@@ -96,21 +97,25 @@ def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = 
         "prompt_ignore_length": len(job.prompt),
         **_randomness(sampling, position, model),
         **_stops(sampling, len(job.prompt), made, model),
+        **_scoring(job, model),
     }
     if echo:
         replay = Replay(tuple(echo), len(job.prompt), _idle_calls(len(job.prompt), abilities))
         fields["logits_processor"] = [replay, *fields.get("logits_processor", ())]
     # The engine pins a context-only cache until it is fetched. Nobody fetches after the last token, or to replay.
-    fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling)
+    # A ticket does not carry the first token's logprobs either, without which the decoder's engine fails.
+    fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling) and sampling.logprobs is None
     # A prefix that will not replay may come from an engine that allows whitespace.
-    spaced = strays == REPLAY_TRIES - 1
+    spaced, schema = strays == REPLAY_TRIES - 1, sampling.json_schema
+    unshared = job.canary or job.score_prompt
     return Request(
         context=job.prompt + job.prefix[:made],
         echo=echo,
         sampling=fields,
-        json_schema=None if sampling.json_schema is None else _with_layout(sampling.json_schema, spaced=spaced),
+        constraint=Constraint(_with_layout(schema, spaced=spaced)) if schema else sampling.constraint,
         priority=1.0 if job.canary else engine_priority(job.priority),
-        cache_salt=f"canary-{secrets.token_hex(8)}" if job.canary else None,
+        # The engine makes no logits for what it finds in its cache.
+        cache_salt=f"{'canary' if job.canary else 'scoring'}-{secrets.token_hex(8)}" if unshared else job.hashed_salt,
         context_only=job.prefill_only and abilities.transfers_kv and fetched and handle is None,
         handle=handle,
     )
@@ -145,6 +150,19 @@ def _randomness(sampling: Sampling, position: int, model: Model) -> dict[str, An
     }
 
 
+def _scoring(job: Job, model: Model) -> dict[str, Any]:
+    sampling, fields = job.sampling, dict[str, Any]()
+    if sampling.logprobs is not None:
+        fields |= {"logprobs": sampling.logprobs, "logprobs_mode": "raw"}
+    if job.score_prompt:
+        fields["prompt_logprobs"] = sampling.logprobs
+    if sampling.logit_bias:
+        fields["embedding_bias"] = biases = [0.0] * model.vocab_size
+        for token, bias in sampling.logit_bias:
+            biases[token] = bias
+    return fields
+
+
 def _seed_at(seed: int | None, position: int) -> int | None:
     """The engine restarts a seed's draws with each request, so each starting position gets its own seed."""
     if seed is None:
@@ -156,7 +174,7 @@ def _seed_at(seed: int | None, position: int) -> int | None:
 
 def _stops(sampling: Sampling, prompt_length: int, made: int, model: Model) -> dict[str, Any]:
     stops = {token for token in sampling.stop_token_ids if 0 <= token < model.vocab_size}
-    if sampling.json_schema is not None:
+    if sampling.constraint:
         # Left unset, `end_id` is the tokenizer's, which is also the one that ends the engine's grammars.
         return {"stop_token_ids": sorted(stops), "include_stop_str_in_output": True}
     if not stops:

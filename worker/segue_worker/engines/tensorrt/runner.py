@@ -13,9 +13,10 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from segue_worker.engines.ranked import Position
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.ticket import Handle
 
@@ -53,6 +54,8 @@ class Update:
     finish_reason: str | None = None
     handle: Handle | None = None
     failure: str | None = None
+    logprobs: list[Position] = field(default_factory=list)
+    prompt_logprobs: list[Position] | None = None
 
 
 class Runner:
@@ -180,7 +183,8 @@ class Runner:
         output = result.outputs[0]
         reason = (output.finish_reason or "unknown") if result.finished else None
         handle = self._library.handle_of(output) if stream.request.context_only else None
-        self._send(Update(stream, output.token_ids[sent:], result.cached_tokens, reason, handle))
+        scores = (output.logprobs or [])[sent:], output.prompt_logprobs
+        self._send(Update(stream, output.token_ids[sent:], result.cached_tokens, reason, handle, None, *scores))
         return len(output.token_ids)
 
     async def _receive(self, stream: Stream, result: "Result", handle: Handle) -> bool:

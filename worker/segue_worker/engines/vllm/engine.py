@@ -15,6 +15,7 @@ from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.ranked import prompt_scores, scores_of
 from segue_worker.engines.vllm import transfer
 from segue_worker.engines.vllm.settings import set_environment
 from segue_worker.model import Model
@@ -139,9 +140,9 @@ class VllmEngine:
 
     async def _start(self, job: Job, attempt: _Attempt) -> None:
         try:
-            if job.sampling.json_schema is not None:
+            if constraint := job.sampling.constraint:
                 # vLLM's process compiles it too, but from there an error would come back without its code.
-                await asyncio.to_thread(self._grammars.start, job.sampling.json_schema, attempt.output)
+                await asyncio.to_thread(self._grammars.start, constraint, attempt.output)
             kv_params = await self._kv_params(job, attempt)
             attempt.outputs = await self._library.add(attempt.name, job, attempt.output, kv_params)
         except RequestError as error:
@@ -183,6 +184,8 @@ class VllmEngine:
             return self._fail(job, attempt, RequestError("engine_error", "vLLM failed the request: its log says why"))
         if not attempt.counted:
             self._count_prefill(job, attempt, result.num_cached_tokens)
+        if (count := job.sampling.logprobs) is not None:
+            _add_scores(job, result, count)
         job.tokens += completion.token_ids
         attempt.output += completion.token_ids
         if result.finished:
@@ -212,7 +215,7 @@ class VllmEngine:
         sampling, last, made = job.sampling, attempt.output[-1], len(attempt.output)
         stopped = last in sampling.stop_token_ids and made > sampling.min_tokens
         error = None
-        if sampling.json_schema is not None and last in self._model.eos_token_ids:
+        if sampling.constraint and last in self._model.eos_token_ids:
             if not stopped:
                 job.tokens.pop()  # It only closes the grammar.
         elif stopped or made >= sampling.max_tokens:
@@ -239,6 +242,14 @@ class VllmEngine:
     def _end(self, job: Job, error: RequestError | None) -> None:
         _close_kv(self._attempts.pop(job), used=False)
         job.done, job.error = True, error
+
+
+def _add_scores(job: Job, result: Any, count: int) -> None:
+    completion = result.outputs[0]
+    pairs = zip(completion.token_ids, completion.logprobs or (), strict=True)
+    job.scores += [scores_of(token, position, count) for token, position in pairs]
+    if job.score_prompt and result.prompt_logprobs:
+        job.prompt_scores = job.prompt_scores or prompt_scores(job.prompt, result.prompt_logprobs, count, first=0)
 
 
 def _close_kv(attempt: _Attempt, *, used: bool) -> None:

@@ -34,6 +34,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_STOP_TOKEN_IDS
 
 from segue_schemas.errors import RequestError, SetupError
+from segue_worker.engines.base import Constraint
 from segue_worker.engines.grammar import Grammars, Guide
 from segue_worker.engines.vllm.processes import die_with_parent
 from segue_worker.model import Model
@@ -69,9 +70,9 @@ def check() -> None:
         raise SetupError(f"this vLLM differs from the release in {', '.join(sorted(missing))}: install the release")
 
 
-def extra_args(prefix_tokens: int, json_schema: str | None, eos_token_ids: frozenset[int]) -> dict[str, Any]:
+def extra_args(prefix_tokens: int, constraint: Constraint | None, eos_token_ids: frozenset[int]) -> dict[str, Any]:
     """What the scheduler needs to know of a request."""
-    return {_PREFIX: prefix_tokens, _GRAMMAR: None if json_schema is None else (json_schema, list(eos_token_ids))}
+    return {_PREFIX: prefix_tokens, _GRAMMAR: constraint and (*constraint, list(eos_token_ids))}
 
 
 def install_scheduler(config: Any) -> None:
@@ -112,14 +113,14 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
             _count_prefix_as_output(request)
         return step
 
-    def _constrain(self, request: Any, json_schema: str, eos_token_ids: list[int]) -> None:
+    def _constrain(self, request: Any, source: str, lark: bool, eos_token_ids: list[int]) -> None:
         params, model, ends = request.sampling_params, self.vllm_config.model_config, frozenset(eos_token_ids)
         prefix = list(request.prompt_token_ids[request.num_prompt_tokens - params.extra_args[_PREFIX] :])
         grammars = _grammars(model.model, model.get_vocab_size(), ends)
         # The sampler looks only at whether this is set. If so, a grammar outranks `min_tokens`.
         params.structured_outputs = StructuredOutputsParams(json_object=True)
         structured = StructuredOutputRequest(params.structured_outputs, reasoning_ended=True)
-        structured.grammar = self._compilers.submit(_Grammar, grammars, json_schema, prefix, ends)
+        structured.grammar = self._compilers.submit(_Grammar, grammars, Constraint(source, lark), prefix, ends)
         request.structured_output_request = structured
         request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
@@ -149,8 +150,10 @@ class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
     What these methods raise would kill the engine, so a guide that has failed just accepts no token.
     """
 
-    def __init__(self, grammars: Grammars, json_schema: str, prefix: list[int], eos_token_ids: frozenset[int]) -> None:
-        self._guide = grammars.start(json_schema, prefix)
+    def __init__(
+        self, grammars: Grammars, constraint: Constraint, prefix: list[int], eos_token_ids: frozenset[int]
+    ) -> None:
+        self._guide = grammars.start(constraint, prefix)
         self._eos_token_ids = eos_token_ids
         self._earlier: deque[Guide] = deque(maxlen=_MOST_DRAFT_TOKENS)
         """Shallow copies, which share the guide's matcher."""

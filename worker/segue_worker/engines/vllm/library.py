@@ -69,7 +69,8 @@ class Library:
 
     async def add(self, name: str, job: Job, prefix: list[int], kv_params: dict[str, Any] | None) -> Outputs:
         """Starts a job after `prefix`. Raises `RequestError` if vLLM refuses it."""
-        prompt = {"type": "token", "prompt_token_ids": job.prompt + prefix, "cache_salt": name if job.canary else None}
+        salt = name if job.canary else job.hashed_salt
+        prompt = {"type": "token", "prompt_token_ids": job.prompt + prefix, "cache_salt": salt}
         priority = _TOP_PRIORITY if job.canary else max(-_TOP_PRIORITY, min(job.priority, _TOP_PRIORITY - 1))
         try:
             params = self._sampling_params(job, len(prefix), kv_params)
@@ -90,7 +91,7 @@ class Library:
 
     def _sampling_params(self, job: Job, prefix_tokens: int, kv_params: dict[str, Any] | None) -> Any:
         sampling, (coldest, hottest) = job.sampling, _TEMPERATURES
-        extra_args = internals.extra_args(prefix_tokens, sampling.json_schema, self._model.eos_token_ids)
+        extra_args = internals.extra_args(prefix_tokens, sampling.constraint, self._model.eos_token_ids)
         return SamplingParams(
             **self._limits(job, prefix_tokens),
             temperature=0.0 if sampling.greedy else min(max(sampling.temperature, coldest), hottest),
@@ -101,6 +102,10 @@ class Library:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
+            logit_bias=dict(sampling.logit_bias) or None,
+            logprobs=sampling.logprobs,
+            prompt_logprobs=sampling.logprobs if job.score_prompt and not prefix_tokens else None,
+            flat_logprobs=True,
             ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
@@ -113,7 +118,7 @@ class Library:
         max_tokens = 1 if job.prefill_only else sampling.max_tokens - prefix_tokens
         min_tokens = min(max(0, sampling.min_tokens - prefix_tokens), max_tokens)
         # Only an end of text closes a grammar, even where the request ignores them.
-        stops = sampling.stop_token_ids if sampling.json_schema is None else sampling.stop_token_ids | ends
+        stops = sampling.stop_token_ids if sampling.constraint is None else sampling.stop_token_ids | ends
         others = sorted(token for token in stops - ends if token < self._model.vocab_size)
         # vLLM holds back every end of text, and its tokenizer's one need not be among the model's.
         room = internals.MOST_HELD_BACK_STOPS - len(ends) - 1

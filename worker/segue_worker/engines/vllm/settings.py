@@ -45,6 +45,9 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
         "language_model_only": True,
         "disable_log_stats": True,
     } | _from_file(options)
+    if isinstance(length := arguments["max_model_len"], int | float) and length > model.context_length:
+        limit = f"the {model.context_length} tokens of the model or of --max-model-len"
+        raise SetupError(f"{options.engine_options}: `max_model_len` is more than {limit}")
     if isinstance(transfer := arguments.get("kv_transfer_config"), dict):
         transfer.setdefault("kv_role", _KV_ROLES[options.role])
         if isinstance(extra := transfer.setdefault("kv_connector_extra_config", {}), dict):

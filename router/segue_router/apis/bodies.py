@@ -1,0 +1,74 @@
+"""Reads HTTP bodies as clients really send them. What a body's type does not list is left out, and named."""
+
+import re
+from functools import cache
+from typing import Any
+
+from msgspec import inspect
+
+from segue_schemas.errors import RequestError
+
+IGNORED_HEADER = "Segue-Ignored-Fields"
+_MOST_NAMES = 32
+_MOST_NAME_CHARS = 96
+_NOT_FOR_A_HEADER = re.compile(r"[^\w.\[\]$-]", re.ASCII)
+
+
+class Ignored:
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    def add(self, name: str) -> None:
+        if len(self._names) < _MOST_NAMES:
+            self._names[_NOT_FOR_A_HEADER.sub("_", name[:_MOST_NAME_CHARS])] = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {IGNORED_HEADER: ", ".join(self._names)} if self._names else {}
+
+
+def known_fields(value: Any, kind: Any, ignored: Ignored, at: str = "") -> Any:
+    """A decoded value without its nulls and without the fields that `kind` lacks, at any depth."""
+    return _pruned(value, _shape(kind), ignored, at)
+
+
+def unsupported(name: str, advice: str = "") -> RequestError:
+    return RequestError("invalid_request", f"`{name}` is not supported{advice and ': '}{advice}")
+
+
+class _Shape:
+    """The fields of any struct that may stand at some place, and the items of any list."""
+
+    def __init__(self, kinds: list[inspect.Type]) -> None:
+        kinds = [each for kind in kinds for each in (kind.types if isinstance(kind, inspect.UnionType) else [kind])]
+        structs = [each for each in kinds if isinstance(each, inspect.StructType)]
+        items = [each.item_type for each in kinds if isinstance(each, inspect.ListType)]
+        fields = [field for struct in structs for field in struct.fields]
+        self.fields = {
+            name: _Shape([field.type for field in fields if field.encode_name == name])
+            for name in [*(field.encode_name for field in fields), *(each.tag_field for each in structs)]
+            if name
+        }
+        item = _Shape(items) if items else None
+        self.item = item if item and item.fields else None
+
+
+@cache
+def _shape(kind: Any) -> _Shape:
+    return _Shape([inspect.type_info(kind)])
+
+
+def _pruned(value: Any, shape: _Shape, ignored: Ignored, at: str) -> Any:
+    if shape.item and isinstance(value, list):
+        return [_pruned(each, shape.item, ignored, f"{at}[]") for each in value]
+    if not (shape.fields and isinstance(value, dict)):
+        return value
+    kept, prefix = {}, f"{at}." if at else ""
+    for name, each in value.items():
+        if each is None:
+            continue
+        if (inner := shape.fields.get(name)) is None:
+            ignored.add(prefix + name)
+        else:
+            kept[name] = _pruned(each, inner, ignored, prefix + name) if isinstance(each, dict | list) else each
+    return kept

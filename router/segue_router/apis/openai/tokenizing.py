@@ -1,0 +1,53 @@
+"""vLLM's `/tokenize` and `/detokenize`. A router has no tokenizer, so it asks a worker of the model."""
+
+from typing import Any
+
+from aiohttp import web
+from msgspec import Struct
+
+from segue_fleet.tasks import off_loop
+from segue_router.apis.bodies import Ignored, known_fields
+from segue_router.apis.openai.body import request_fields
+from segue_router.apis.openai.errors import encode, json_response
+from segue_router.http.server import read_body
+from segue_router.queueing.catalog import Catalog
+from segue_schemas.calls import Detokenize, Tokenize
+from segue_schemas.checks import check
+from segue_schemas.decoding import convert, decode
+from segue_schemas.request import Request, TokenId
+
+
+class _Tokens(Struct):
+    tokens: list[TokenId]
+    model: str | None = None
+
+
+async def tokenize(catalog: Catalog, http: web.Request) -> web.StreamResponse:
+    data, ignored = await read_body(http), Ignored()
+    call = await off_loop(len(data), _read_tokenize, data, ignored)
+    model = await catalog.resolve(call.request.model)
+    result = await catalog.ask_tokenizer(model.name, call)
+    counts = {"count": len(result.tokens), "max_model_len": model.context_length}
+    return json_response(
+        encode({**counts, "tokens": result.tokens, "token_strs": result.names}), headers=ignored.headers
+    )
+
+
+async def detokenize(catalog: Catalog, http: web.Request) -> web.StreamResponse:
+    data, ignored = await read_body(http), Ignored()
+    body = await off_loop(len(data), _read_detokenize, data, ignored)
+    result = await catalog.ask_tokenizer((await catalog.resolve(body.model)).name, Detokenize(body.tokens))
+    return json_response(encode({"prompt": result.text}), headers=ignored.headers)
+
+
+def _read_tokenize(data: bytes, ignored: Ignored) -> Tokenize:
+    fields = decode(data, dict[str, Any])
+    names = convert(fields.pop("return_token_strs", None) or False, bool, at="return_token_strs", lax=True)
+    request = convert(request_fields(fields, ignored), Request, lax=True)
+    if request.prompt != "" or request.messages:
+        check(request)
+    return Tokenize(request, names)
+
+
+def _read_detokenize(data: bytes, ignored: Ignored) -> _Tokens:
+    return convert(known_fields(decode(data, dict[str, Any]), _Tokens, ignored), _Tokens, lax=True)

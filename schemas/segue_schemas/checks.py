@@ -1,0 +1,138 @@
+"""Every check of a request that spans several fields, or needs no more of a model than its sizes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from segue_schemas.chat import Tool, chosen_names, demands_a_call
+from segue_schemas.decoding import convert
+from segue_schemas.errors import ContextOverflow, RequestError
+from segue_schemas.request import Request
+
+MAX_STOP_CHARS = 1024
+MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_BYTES = 256 << 10
+_TEMPLATE_INPUTS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "strftime_now"})
+_CHAT_FIELDS = ("chat_template_kwargs", "tools", "reasoning_effort", "continue_final_message")
+
+_Faults = Iterator[str]
+
+
+def check(request: Request) -> None:
+    for faults in (_prompt_faults, _limit_faults, _format_faults, _chat_faults, _tool_faults):
+        if fault := next(faults(request), None):
+            raise RequestError("invalid_request", fault)
+
+
+def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_length: int) -> None:
+    wanted = request.max_tokens or request.min_tokens or 1
+    if len(prompt) + wanted > context_length:
+        field = "max_tokens" if request.max_tokens else "min_tokens"
+        fits_alone = len(prompt) < context_length
+        answer = f"the answer needs {wanted} (`{field}`)" if wanted > 1 else "the answer needs 1"
+        blamed = field if fits_alone else "messages" if request.messages else "prompt"
+        raise ContextOverflow(f"the prompt has {len(prompt)} tokens and {answer}", context_length, blamed)
+    named = {"prompt": prompt, "stop_token_ids": request.stop_token_ids, "logit_bias": request.logit_bias}
+    for name, ids in named.items():
+        if ids and (highest := max(ids)) >= vocab_size:
+            raise RequestError(
+                "invalid_request", f"`{name}` has token id {highest}, but the vocabulary ends at {vocab_size - 1}"
+            )
+
+
+def _prompt_faults(request: Request) -> _Faults:
+    if (request.prompt is None) == (request.messages is None):
+        yield "give either `prompt` or `messages`"
+    if not request.prompt and not request.messages:
+        yield "`prompt` is empty" if request.messages is None else "`messages` is empty"
+    if request.echo and request.messages:
+        yield "`echo` needs `prompt`"
+    if request.truncate_prompt_tokens == 0:
+        yield "`truncate_prompt_tokens` must be at least 1, or -1 for as many as fit"
+
+
+def _limit_faults(request: Request) -> _Faults:
+    if request.max_tokens == 0 and not request.echo:
+        yield "`max_tokens` must be at least 1, or 0 with `echo`"
+    if request.min_tokens and request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        yield f"`min_tokens` ({request.min_tokens}) is above `max_tokens` ({request.max_tokens})"
+    if request.seed is not None and not -(2**63) <= request.seed < 2**64:
+        yield "`seed` must fit in 64 bits"
+    if any(not 0 < len(stop) <= MAX_STOP_CHARS for stop in request.stops):
+        yield f"each `stop` string must have 1 to {MAX_STOP_CHARS} characters"
+    if request.routing and len({request.priority, request.routing.priority} - {None}) > 1:
+        yield "`priority` and `routing.priority` disagree"
+    if request.top_logprobs and request.logprobs is not True:
+        yield "`top_logprobs` needs `logprobs: true`"
+
+
+def _format_faults(request: Request) -> _Faults:
+    wanted, structured = request.response_format, request.structured_outputs
+    if wanted:
+        schema = wanted.json_schema.schema if wanted.json_schema else None
+        if wanted.type == "json_schema" and schema is None:
+            yield "`response_format` of type `json_schema` needs `json_schema.schema`"
+        if wanted.type != "text" and (request.ignore_eos or structured):
+            yield f"`response_format` cannot be combined with `{'structured_outputs' if structured else 'ignore_eos'}`"
+        yield from _size_faults("the `response_format` schema", schema)  # An unused one is still stored.
+    if structured:
+        kinds = [structured.json, structured.json_object or None, structured.choice, structured.regex]
+        if sum(kind is not None for kind in kinds) != 1:
+            yield "`structured_outputs` needs exactly one of `json`, `json_object`, `choice` and `regex`"
+        if request.ignore_eos:
+            yield "`structured_outputs` cannot be combined with `ignore_eos`"
+        yield from _size_faults("`structured_outputs`", structured.json or kinds)
+
+
+def _chat_faults(request: Request) -> _Faults:
+    if request.messages is None:
+        yield from (f"`{name}` needs `messages`" for name in _CHAT_FIELDS if getattr(request, name))
+        return
+    if variables := request.chat_template_kwargs:
+        yield from (f"`chat_template_kwargs` cannot set `{name}`" for name in sorted(_TEMPLATE_INPUTS & set(variables)))
+        yield from _size_faults("`chat_template_kwargs`", variables)
+    if request.continue_final_message and request.add_generation_prompt:
+        yield "`continue_final_message` cannot be combined with `add_generation_prompt`"
+    for index, message in enumerate(request.messages):
+        if message.content is None and message.role not in ("assistant", "tool"):
+            yield f"`messages[{index}].content` is required"
+        for call in message.tool_calls or ():
+            if isinstance(call.function.arguments, dict):
+                yield from _depth_faults(f"`messages[{index}].tool_calls`", call.function.arguments)
+
+
+def _tool_faults(request: Request) -> _Faults:
+    choice = request.tool_choice
+    if not request.tools and choice in (None, "none", "auto"):
+        return
+    yield from _depth_faults("`tools`", request.tools)
+    functions = [tool.function for tool in convert(request.tools or [], list[Tool], at="tools")]
+    names = Counter(function.name for function in functions)
+    yield from (f"`tools` has {count} functions named {name!r}" for name, count in names.items() if count > 1)
+    yield from (f"`tool_choice` names {n!r}, which `tools` lacks" for n in chosen_names(choice) or () if n not in names)
+    if demands_a_call(choice) and not request.callable_functions():
+        yield "`tool_choice` demands a call, but there are no `tools` to call"
+    if request.ignore_eos and choice != "none" and (demands_a_call(choice) or any(each.strict for each in functions)):
+        yield "`ignore_eos` cannot be combined with a required, named or strict tool call"
+    for index, function in enumerate(functions):
+        yield from _size_faults(f"`tools[{index}].function.parameters`", function.parameters)
+
+
+def _size_faults(what: str, document: object) -> _Faults:
+    if document:
+        yield from _depth_faults(what, document)
+        if len(msgspec.json.encode(document)) > MAX_SCHEMA_BYTES:
+            yield f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
+
+
+def _depth_faults(what: str, document: object) -> _Faults:
+    level: list[Any] = [document] if document else []
+    for _ in range(MAX_SCHEMA_DEPTH):
+        if not level:
+            return
+        nested = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+    if level:
+        yield f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep"

@@ -1,0 +1,140 @@
+"""Thoughts, calls and logprobs are the same however their answer moves, through every door."""
+
+import asyncio
+import json
+import signal
+
+import pytest
+
+from segue_schemas.parts import calls_in
+from segue_worker.engines.sim import scores_after
+from tests.answers.samples import BOTH, CONTENT, SAMPLES, THOUGHT, TOOLS
+from tests.fleet.load import MOVES
+from tests.fleet.test_long_answers import roomy  # noqa: F401
+from tests.harness import greedy_tokens, until, until_metric
+from tests.http.callers import HELLO
+
+SCRIPT = SAMPLES["hermes"].text
+SAYING = ("--reasoning-parser", "qwen3", "--sim-say", SCRIPT)
+ASK = {"model": "smol", "messages": HELLO, "tools": TOOLS}
+CHAT = {"line": "POST /v1/chat/completions HTTP/1.1"}
+
+
+def assert_whole(message):
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
+    assert (message.reasoning_content, message.reasoning, message.content, calls) == (THOUGHT, THOUGHT, CONTENT, BOTH)
+    assert len({call.id for call in message.tool_calls}) == 2
+
+
+def parts_in(heard):
+    """As docs/protocol.md tells a publisher to join them."""
+    texts = {}
+    for frame in {(frame["offset"], "finish_reason" in frame): frame for frame in heard.frames}.values():
+        for part in frame.get("parts", [{"type": "content", "text": frame.get("text", "")}]):
+            key = part["type"], part.get("index")
+            texts[key] = texts.get(key, "") + part["text"]
+    return texts
+
+
+@pytest.mark.parametrize("move", MOVES)
+async def test_an_answer_moves_inside_a_call(fleet, publisher, client, callers, tokenizer, move):
+    router, first = await asyncio.gather(fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 40))
+    await fleet.worker(*SAYING, "--sim-step-ms", 1, "--role", "decode")
+    sdk, scored = callers.sdk(router), ASK | {"logprobs": True, "top_logprobs": 2}
+
+    async def streamed():
+        async with sdk.chat.completions.stream(**scored) as stream:
+            return await stream.get_final_completion()
+
+    others = asyncio.gather(sdk.chat.completions.create(**scored), streamed(), client.generate(**scored))
+    await until_metric(first, "segue_num_requests_running", 3)
+    heard = await publisher.generate(**ASK)
+    await until(lambda: "city" in parts_in(heard).get(("tool_call", 0), ""))
+    first.signal(MOVES[move])
+    await fleet.worker(*SAYING, "--sim-step-ms", 1)
+    whole, gathered, answer = await others
+    calm = await client.generate(**scored)
+
+    for completion in (whole, gathered):
+        assert_whole(completion.choices[0].message)
+        assert completion.choices[0].finish_reason == "tool_calls"
+        assert [each.logprob for each in completion.choices[0].logprobs.content] == [e.logprob for e in calm.logprobs]
+    assert (answer.migrations, answer.logprobs, answer.usage) == (1, calm.logprobs, calm.usage)
+    assert (answer.text, answer.reasoning, answer.content) == (SCRIPT, THOUGHT, CONTENT)
+    assert [(call.name, json.loads(call.arguments)) for call in answer.tool_calls] == BOTH
+    assert calls_in([part async for frame in client.attach(answer.id) for part in frame.parts or ()]) == answer.tool_calls
+    thought_tokens = len(tokenizer.encode(SCRIPT[: SCRIPT.index("</think>") + 8]))
+    assert 0 <= thought_tokens - whole.usage.completion_tokens_details.reasoning_tokens <= 2
+    await heard.end()
+    assert (heard.text, heard.last["migrations"], heard.last["finish_reason"]) == (SCRIPT, 1, "tool_calls")
+    assert [*parts_in(heard).values()][-2:] == [call.arguments for call in calm.tool_calls]
+
+
+async def test_a_stream_goes_on_through_another_router_from_any_event(fleet, callers):
+    first, second, _ = await asyncio.gather(fleet.router(), fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 10))
+    key, body = {"Idempotency-Key": "k"}, ASK | {"stream": True, "logprobs": True}
+
+    async def after(events, router=second):
+        last = {"Last-Event-ID": events[-1].id} if events else {}
+        return await callers.post(router, body, key | last, **CHAT)
+
+    def said(events):
+        return [(event.id, event.data["choices"]) for event in events if event.data != "[DONE]"]
+
+    call, before = await after([], first), []
+    while "tool_calls" not in str(said(before[-1:])):
+        before += await call.events(1)
+    first.kill()
+    events = before + await (await after(before)).events()
+    assert said(events) == said(await (await after([])).events())
+    for cut in range(1, len(events) - 1, 7):
+        assert said(await (await after(events[:cut])).events()) == said(events[cut:])
+    deltas = [call for _, [choice] in said(events) for call in choice["delta"].get("tool_calls", ())]
+    assert json.loads("".join(each["function"]["arguments"] for each in deltas if each["index"] == 0)) == BOTH[0][1]
+    assert [each["function"]["name"] for each in deltas if "id" in each] == ["weather", "now"]
+
+
+async def test_a_call_that_is_cut_short_ends_with_length_and_can_be_sent_back(fleet, callers, tokenizer):
+    router, _ = await asyncio.gather(fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 0))
+    sdk, most = callers.sdk(router), len(tokenizer.encode(SCRIPT[: SCRIPT.index("Paulo")]))
+    [cut] = (await sdk.chat.completions.create(**ASK, max_tokens=most)).choices
+    [call] = cut.message.tool_calls
+    assert cut.finish_reason == "length" and call.function.arguments.startswith('{"city": "S')
+    messages = [*HELLO, cut.message, {"role": "tool", "tool_call_id": call.id, "content": "That is no JSON"}]
+    assert_whole((await sdk.chat.completions.create(**ASK | {"messages": messages})).choices[0].message)
+    [one] = (await sdk.chat.completions.create(**ASK, parallel_tool_calls=False)).choices
+    assert (len(one.message.tool_calls), one.finish_reason) == (1, "tool_calls")
+
+
+@pytest.mark.usefixtures("roomy")
+async def test_30000_tokens_with_20_alternatives_each_move_and_replay(fleet, client):
+    _, first = await asyncio.gather(fleet.router(), fleet.worker("--sim-step-ms", 0))
+    frames = client.stream([300], id="r", max_tokens=30_000, temperature=0, logprobs=20, ignore_eos=True)
+    logprobs, moves = [], {10_000: signal.SIGKILL, 3_000: signal.SIGTERM}
+    async for frame in frames:
+        logprobs += frame.logprobs
+        if moves and len(logprobs) > min(moves):
+            first.signal(signal.SIGSTOP)  # It is not to finish while its successor starts.
+            successor = await fleet.worker("--sim-step-ms", 0)
+            first.signal(moves.pop(min(moves))), first.signal(signal.SIGCONT)
+            first = successor
+    tokens = greedy_tokens([300], 30_000)
+    assert frame.migrations == 2 and [each.id for each in logprobs] == tokens
+    for previous, each in list(zip([300, *tokens], logprobs, strict=False))[::97]:
+        assert (each.logprob, [(top.id, top.logprob) for top in each.top]) == scores_after(previous, each.id, 20)
+    assert [each async for frame in client.attach("r") for each in frame.logprobs] == logprobs
+    assert not [each.name for each in fleet.processes if "ERROR" in each.log.read_text()]
+
+
+@pytest.mark.usefixtures("roomy")
+@pytest.mark.parametrize("move", ["drain", "kill"])
+async def test_an_echo_moves(fleet, publisher, move):
+    first, prompt = await fleet.worker("--sim-step-ms", 20), list(range(300, 3300))
+    request = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 300, "temperature": 0}
+    heard = await (await publisher.enqueue(**request)).reach(1)
+    first.signal(MOVES[move])
+    await fleet.worker("--sim-step-ms", 0)
+    calm = await (await publisher.enqueue(**request)).end()
+    assert (await heard.end()).tokens == calm.tokens == prompt + greedy_tokens(prompt, 300)
+    moved, undisturbed = ([p for f in {f["offset"]: f for f in e.frames}.values() for p in f["logprobs"]] for e in (heard, calm))
+    assert (moved, heard.text, heard.last["migrations"]) == (undisturbed, calm.text, 1)

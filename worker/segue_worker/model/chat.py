@@ -1,0 +1,157 @@
+"""From messages and tools to a prompt's text, through the model's chat template."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from segue_schemas.chat import Function, Message, PastCall, demands_a_call
+from segue_schemas.errors import RequestError
+from segue_schemas.request import Request
+from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, select
+from segue_worker.answers.layout import Layout, call_id
+from segue_worker.model import plain_tools
+from segue_worker.model.files import Model
+from segue_worker.model.template import Template, Turn, switches
+
+log = logging.getLogger(__name__)
+
+_HERE = "SEGUE_CONTINUES_HERE"
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_NO_TEMPLATE = "this model has no chat template: send `prompt`, not `messages`, or give its workers --chat-template"
+
+
+class Chat:
+    def __init__(self, model: Model) -> None:
+        self._template = Template(model.chat_template, model.named_tokens) if model.chat_template else None
+        self._for_tools = Template(model.tool_template, model.named_tokens) if model.tool_template else self._template
+        source, options = model.tool_template or model.chat_template or "", model.parsers
+        self._thoughts = select(THOUGHTS, options.reasoning, model.chat_template or "")
+        shown = select(CALLS, options.tool_call, source)
+        self._spelling = shown or HERMES
+        self._calls = None if options.tool_call == "none" else self._spelling
+        if self._calls and not shown and self._for_tools and self._for_tools.lists_tools:
+            log.warning("the template's format for tool calls is unknown, so only required calls are sure to be found")
+
+    def render(self, request: Request, queued_at: float) -> tuple[str, Layout]:
+        """The prompt, and what may follow it."""
+        functions = {function.name: function for function in request.callable_functions()}
+        if self._calls is None and demands_a_call(request.tool_choice):
+            raise RequestError("invalid_request", "`tool_choice` demands a call, but --tool-call-parser is none")
+        if (template := self._for_tools if functions else self._template) is None:
+            raise RequestError("invalid_request", _NO_TEMPLATE)
+        turns = self._turns(request.messages or [])
+        tools = [tool for tool in request.tools or () if tool["function"]["name"] in functions]
+        final = turns[-1]["content"] if request.continue_final_message else None
+        if final is not None:
+            turns[-1]["content"] += _HERE
+        text = _text(template, request, *self._fitted(template, turns, tools), queued_at)
+        if final is not None:
+            if _HERE not in text:
+                raise RequestError("invalid_request", "`continue_final_message`: the template leaves that message out")
+            text = text[: text.rindex(_HERE)]
+        return self._with_layout(template, request, text, final, functions)
+
+    def _with_layout(
+        self, template: Template, request: Request, text: str, final: str | None, functions: dict[str, Function]
+    ) -> tuple[str, Layout]:
+        calls, one_call = self._calls if functions else None, request.parallel_tool_calls is False
+        thoughts, plain = self._thoughts, Layout(None, False, calls, functions, one_call)
+        # A publisher that knows only `response_format` counts on a text that is all JSON.
+        only_json = request.response_format and request.output_schema is not None and not functions
+        if thoughts is None or (only_json and not request.think_first):
+            return text, plain
+        end = text[-200:].rstrip()
+        if final is not None:
+            thinking = final.rfind(thoughts.opening) > final.rfind(thoughts.closing)
+            return text, Layout(thoughts, True, calls, functions, one_call) if thinking else plain
+        if end.endswith(thoughts.closing) and not thoughts.next_message:
+            return text, plain
+        opened = end.endswith(thoughts.opening)
+        unswitched = opened or thoughts.begun or thoughts.next_message or not template.no_thought
+        if request.reasoning_effort == "none" and unswitched:
+            # The template has no switch for it, so the prompt gets an empty thought.
+            text += f"{'' if opened else thoughts.opening}{thoughts.closing}{thoughts.next_message or chr(10) * 2}"
+            return text, Layout(thoughts, False, calls, functions, one_call) if thoughts.next_message else plain
+        return text, Layout(thoughts, opened or thoughts.begun, calls, functions, one_call)
+
+    def _turns(self, messages: list[Message]) -> list[Turn]:
+        """The messages as templates expect them."""
+        turns = [self._turn(message) for message in messages]
+        if turns[0]["role"] == "system" and turns[0]["content"].startswith(_BILLING_HEADER):
+            # Some agents change this line with every call, which would defeat the prefix cache.
+            turns[0]["content"] = turns[0]["content"].partition("\n")[2]
+            return turns if turns[0]["content"] or len(turns) == 1 else turns[1:]
+        return turns
+
+    def _turn(self, message: Message) -> Turn:
+        turn: Turn = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+        if message.name:
+            turn["name"] = message.name
+        if thought := message.reasoning_content or message.reasoning:
+            turn |= {"reasoning_content": thought, "reasoning": thought}
+            if not (message.tool_calls and turn["content"]):  # GPT-OSS's template takes only one of the two.
+                turn["thinking"] = thought
+        if message.tool_calls:
+            turn["tool_calls"] = [self._past_call(call) for call in message.tool_calls]
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = _fitting_id(self._spelling, message.tool_call_id)
+        return turn
+
+    def _past_call(self, call: PastCall) -> Turn:
+        function = {"name": call.function.name, "arguments": _as_object(call.function.arguments)}
+        return {"id": _fitting_id(self._spelling, call.id or ""), "type": "function", "function": function}
+
+    def _fitted(self, template: Template, turns: list[Turn], tools: list[Turn]) -> tuple[list[Turn], list[Turn] | None]:
+        """Makes up for what the template lacks."""
+        if not template.shows_calls:
+            turns = plain_tools.with_calls_as_text(turns, self._spelling)
+        elif template.one_call_a_turn:
+            turns = list(_one_call_a_turn(turns))
+        for call in (call for turn in turns if template.arguments_as_text for call in turn.get("tool_calls", ())):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        if tools and not template.lists_tools:
+            return plain_tools.with_tools_described(turns, tools, self._spelling, system=template.takes_system), None
+        for index, tool in enumerate(tools if template.needed_fields else ()):
+            lacking = {name: value for name, value in template.needed_fields.items() if not tool["function"].get(name)}
+            tools[index] = {**tool, "function": tool["function"] | lacking}
+        return turns, tools or None
+
+
+def _text(template: Template, request: Request, turns: list[Turn], tools: list[Turn] | None, queued_at: float) -> str:
+    variables: Turn = {}
+    if effort := request.reasoning_effort:
+        variables |= template.no_thought if effort == "none" else switches(True) | {"reasoning_effort": effort}
+    variables |= request.chat_template_kwargs or {}
+    prompting = request.add_generation_prompt is not False and not request.continue_final_message
+    try:
+        return template.render(turns, tools, variables, queued_at, prompting=prompting)
+    except Exception as error:
+        raise RequestError("invalid_request", f"the model's chat template refused `messages`: {error}") from None
+
+
+def _as_object(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
+    """A call that was cut short comes back with broken arguments. Refusing those would end its agent's run."""
+    try:
+        value = json.loads(arguments) if isinstance(arguments, str) else arguments
+        json.dumps(value, ensure_ascii=False).encode()  # An escape may have been half of a character.
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _fitting_id(calls: Calls, given: str) -> str:
+    return (
+        given if calls.id_chars is None or (len(given) == calls.id_chars and given.isalnum()) else call_id(calls, given)
+    )
+
+
+def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
+    """Each further call of a turn waits for the result of the one before."""
+    waiting: list[Turn] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            waiting = turn.get("tool_calls", [])[:0:-1]
+        yield {**turn, "tool_calls": turn["tool_calls"][:1]} if "tool_calls" in turn else turn
+        if turn["role"] == "tool" and waiting:
+            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop()]}

@@ -1,0 +1,157 @@
+"""Streams whose answers have more than text: parts, logprobs, or an echo of the prompt. A plain one pays for none."""
+
+from msgspec.structs import replace
+
+from segue_schemas.delta import Delta, Logprob
+from segue_schemas.output import Details, pack_logprob
+from segue_schemas.parts import CONTENT, Mark, part_in, parts_of
+from segue_schemas.records import Claim, Ending
+from segue_schemas.request import Request
+from segue_worker.answers.layout import Layout
+from segue_worker.answers.splitter import Splitter, splits
+from segue_worker.engines.base import Job, Sampling
+from segue_worker.model.detokenizer import Transcript
+from segue_worker.model.vocabulary import Vocabulary
+from segue_worker.tokens.scores import Scorer
+from segue_worker.tokens.stream import MAX_FRAME_TOKENS, Stream
+
+_MAX_SCORED_TOKENS = 32
+"""In one frame. With 20 alternatives each takes a kilobyte."""
+
+
+def stream_for(claim: Claim, job: Job, request: Request, layout: Layout, vocabulary: Vocabulary) -> Stream:
+    words = vocabulary.shown if request.skip_special_tokens is False else vocabulary
+    splitter = Splitter(layout, claim.id, claim.output, words.hidden_ids) if splits(layout, claim.output) else None
+    transcript = Transcript(
+        words,
+        job.sampling,
+        request.stops,
+        chat=bool(request.messages) and not request.continue_final_message,
+        keep_stop=bool(request.include_stop_str_in_output),
+        breaks=splitter.markers if splitter else (),
+    )
+    scorer = None if job.sampling.logprobs is None else Scorer(vocabulary, claim.output.pieces)
+    if claim.echo:
+        return EchoStream(claim, job, transcript, scorer, request, vocabulary)
+    return (
+        DetailedStream(claim, job, transcript, splitter, scorer)
+        if splitter or scorer
+        else Stream(claim, job, transcript)
+    )
+
+
+class DetailedStream(Stream):
+    __slots__ = ("_scorer", "_splitter")
+
+    def __init__(
+        self, claim: Claim, job: Job, transcript: Transcript, splitter: Splitter | None, scorer: Scorer | None
+    ) -> None:
+        self._splitter = splitter
+        self._scorer = scorer
+        super().__init__(claim, job, transcript)
+
+    def cut(self) -> Delta | None:
+        job, offset, splitter = self.job, self.made, self._splitter
+        self.details = None
+        if splitter and not self._scorer and len(job.tokens) == 1 and offset + 1 < self._plain_below and not job.done:
+            text = self._texts[token := job.tokens[0]]
+            if text and token not in self._stop_ids and not splitter.trigger(text):
+                tokens, job.tokens = job.tokens, []
+                self._unfiled.append(token)
+                self.made = offset + 1
+                parts = None if splitter.channel == CONTENT else [part_in(splitter.channel, text)]
+                return Delta(self.id, offset, offset + 1, text, tokens, parts)
+        return self._cut_frame()
+
+    def seal(self) -> None:
+        if self._scorer:  # Scoring a backlog would hold up the loop. Nobody has seen it, so it can be made again.
+            self.job.tokens = []
+        super().seal()
+
+    def completed(self, ending: Ending) -> Ending:
+        ending, splitter = super().completed(ending), self._splitter
+        if splitter is None:
+            return ending
+        text = "" if splitter.ended else ending.text
+        parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason)
+        return replace(ending, reason=reason, text=text, parts=parts)
+
+    def _cut_frame(self) -> Delta | None:
+        job, offset, splitter, transcript = self.job, self.made, self._splitter, self.transcript
+        most = _MAX_SCORED_TOKENS if self._scorer else MAX_FRAME_TOKENS
+        tokens, job.tokens = job.tokens[:most], job.tokens[most:]
+        pieces = transcript.feed(tokens)
+        del tokens[len(pieces) :]
+        channel = splitter.channel if splitter else CONTENT
+        marks = splitter.feed(offset, tokens, pieces) if splitter and tokens else []
+        if splitter and splitter.ended:
+            del tokens[marks[-1].at + 1 - offset :], pieces[len(tokens) :]
+            transcript.reason = "stop"
+        logprobs = self._scorer.score(tokens, pieces, job.scores[: len(tokens)]) if self._scorer else None
+        del job.scores[: len(tokens)]
+        delta = self._add_frame(tokens, pieces, marks, channel, logprobs) if tokens else None
+        self._plain_below = transcript.plain_below
+        if transcript.reason or (job.done and not job.tokens):
+            self._conclude(len(tokens))
+        return delta if self.live else None
+
+    def _add_frame(
+        self, tokens: list[int], pieces: list[str], marks: list[Mark], channel: int, logprobs: list[Logprob] | None
+    ) -> Delta:
+        offset, state = self.made, self._splitter.news() if self._splitter else b""
+        if marks or logprobs or state:
+            self.details = Details(marks, list(map(pack_logprob, logprobs or ())), state)
+        self._output.add_frame(tokens, pieces, self.details)
+        self.made = offset + len(tokens)
+        parts = parts_of(pieces, offset, marks, channel)
+        return Delta(self.id, offset, self.made, "".join(pieces), tokens, parts, logprobs, list(map(len, pieces)))
+
+
+class EchoStream(DetailedStream):
+    """Its output begins with the prompt, which is therefore journalled, paged and replayed like any other tokens.
+
+    The engine's first token waits in the job meanwhile, which keeps the journal coming back for more.
+    """
+
+    __slots__ = ("_added", "_echo", "_only_echo")
+
+    def __init__(
+        self, claim: Claim, job: Job, transcript: Transcript, scorer: Scorer | None, request: Request, words: Vocabulary
+    ) -> None:
+        super().__init__(claim, job, transcript, None, scorer)
+        first = words.shown.texts[job.prompt[0]] or ""
+        unwritten = (
+            isinstance(request.prompt, str) and first in words.special_ids and not request.prompt.startswith(first)
+        )
+        self._added = int(unwritten)
+        """The tokenizer has put a token in front, whose name is not the caller's text."""
+        self._only_echo = request.max_tokens == 0
+        self._echo = Transcript(words.shown, Sampling(len(job.prompt) + 1), [], chat=True)
+        self._echo.resume(job.prompt[self._added : self.made])
+        job.score_prompt = scorer is not None and self.made < len(job.prompt)
+
+    def cut(self) -> Delta | None:
+        job, offset = self.job, self.made
+        self.details = None
+        if offset >= len(job.prompt) or not job.tokens:
+            return self._cut_frame()
+        tokens = job.prompt[offset : offset + (_MAX_SCORED_TOKENS if self._scorer else MAX_FRAME_TOKENS)]
+        silent = self._added if offset == 0 else 0
+        pieces, last = [""] * silent + self._echo.feed(tokens[silent:]), offset + len(tokens) == len(job.prompt)
+        pieces[-1] += self._echo.flush() if last else ""
+        delta = self._add_frame(tokens, pieces, [], CONTENT, self._score_echo(tokens, pieces))
+        if last and self._only_echo:
+            self._transcript.reason = "length"
+            self._conclude(len(tokens))
+        return delta if self.live else None
+
+    def seal(self) -> None:
+        if self.made < len(self.job.prompt):
+            self.job.tokens = []
+        super().seal()
+
+    def _score_echo(self, tokens: list[int], pieces: list[str]) -> list[Logprob] | None:
+        scores_at, positions = self.job.prompt_scores, range(self.made, self.made + len(tokens))
+        if self._scorer is None:
+            return None
+        return self._scorer.score(tokens, pieces, [scores_at(at) if at and scores_at else None for at in positions])
