@@ -13,8 +13,22 @@ from segue_schemas.delta import Usage
 WRONG_USAGE = "the text is right and the usage is wrong"
 
 
+class _Call(msgspec.Struct):
+    function: dict[str, str]
+
+
+class _Delta(msgspec.Struct):
+    content: str = ""
+    tool_calls: list[_Call] = []
+
+    @property
+    def text(self) -> str:
+        return self.content + "".join(call.function["arguments"] for call in self.tool_calls)
+
+
 class _Choice(msgspec.Struct, gc=False):
     text: str = ""
+    delta: _Delta | None = None
     finish_reason: str | None = None
 
 
@@ -73,7 +87,7 @@ def read_answer(exchange: Exchange) -> Answer:
             break
         answer.usage = event.usage or answer.usage
         for choice in event.choices:
-            answer.add(choice.text, at, choice.finish_reason)
+            answer.add((choice.delta or choice).text, at, choice.finish_reason)
     return answer
 
 

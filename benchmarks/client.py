@@ -106,5 +106,5 @@ class HttpClient:
 
 def _request(question: Question) -> bytes:
     body = json.dumps(question.fields() | {"stream_options": {"include_usage": True}}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+    head = f"POST {question.path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n".encode()
     return b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body)

@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import ClassVar
 
 from tokenizers import Tokenizer
 
@@ -37,6 +38,7 @@ class Question:
     text: str
     max_tokens: int
     stop: list[str]
+    path: ClassVar[str] = "/v1/completions"
 
     def fields(self) -> dict[str, object]:
         """What HTTP and NATS requests have in common."""
@@ -63,6 +65,9 @@ class Workload:
         weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
         prompts = (draw.choices(words, cum_weights=weights, k=load.prompt_tokens) for _ in range(load.requests))
         return [Question(each, "".join(self._words[word] for word in each), load.max_tokens, stop) for each in prompts]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text).ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))

@@ -54,6 +54,8 @@ class Heard:
 
     def __init__(self):
         self.frames, self.tokens, self.text = [], [], ""
+        self.parts, self.logprobs = defaultdict(str), []
+        """The parts are texts, by type and index."""
         self.start = self.repeats = self.gaps = 0
         self.last = None
 
@@ -71,6 +73,9 @@ class Heard:
         else:
             self.tokens += frame.get("token_ids", [])
             self.text += frame.get("text", "")
+            self.logprobs += [each["logprob"] for each in frame.get("logprobs", ())]
+            for part in frame.get("parts", [{"type": "content", "text": frame.get("text", "")}]):
+                self.parts[part["type"], part.get("index")] += part["text"]
             self.last = frame if "finish_reason" in frame else None
 
     async def reach(self, tokens):

@@ -4,7 +4,18 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks.bench import Bench
 from benchmarks.report import Section
-from benchmarks.scenarios import builds, growth, headline, pauses, profile, real_model, replicas, subscriber, waiting
+from benchmarks.scenarios import (
+    builds,
+    growth,
+    headline,
+    pauses,
+    profile,
+    real_model,
+    replicas,
+    subscriber,
+    tools,
+    waiting,
+)
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "paced": headline.paced,
@@ -19,6 +30,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "pauses": pauses.pauses,
     "backlog": waiting.backlog,
     "long-answer": waiting.long_answer,
+    "tools": tools.tools,
     "release": builds.release,
     "short-cuts": builds.short_cuts,
     "profile": profile.profile,

@@ -36,6 +36,8 @@ router:
   apiKeys:
     existingSecret: ""
     key: api-keys
+  # Origins whose pages may call the router, such as https://chat.example.com.
+  corsOrigins: []
   # Requests that may wait for one model.
   maxQueue: 10000
   # A draining router refuses new requests, so it first waits this long to leave the load balancers.
@@ -86,6 +88,9 @@ worker:
   generationConfig: none
   # The text of a Jinja template to use in place of the model's, as with `--set-file worker.chatTemplate=FILE`.
   chatTemplate: ""
+  # How the model writes tool calls and thoughts, by vLLM's names, or none. Empty: the chat template decides.
+  toolCallParser: ""
+  reasoningParser: ""
   # tensorrt-llm, vllm, transformers or sim.
   engine: transformers
   # both, prefill or decode.

@@ -108,5 +108,7 @@ async def _by_slot(records: Records, slots: set[int]) -> defaultdict[int, Record
     async for sequence, record in in_turns(records.items(), _RECORDS_A_TURN):
         for entry in record.entries:
             if entry.slot in slots:
-                split[entry.slot][sequence] = JournalRecord(record.v, at=record.at, entries=[entry], details=record.details)
+                split[entry.slot][sequence] = JournalRecord(
+                    record.v, at=record.at, entries=[entry], details=record.details
+                )
     return split

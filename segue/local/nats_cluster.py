@@ -10,6 +10,8 @@ from segue_schemas.errors import SetupError
 _POLL_S = 0.1
 _POLLS_TO_JOIN = 30
 _ROUNDS = 20
+_ROUNDS_TO_START_OVER = 6
+"""Longer than an election. Without a leader, nothing says which server is at fault."""
 _CATCH_UP_S = 15.0
 _RESTARTS = 3
 
@@ -20,7 +22,7 @@ async def form_cluster(servers: Sequence[Process]) -> None:
     When servers of 2.10.27 start together, the first leader now and then leaves one out for good. That one may even
     pass its health check, but no stream with three replicas can be placed until it restarts.
     """
-    for _ in range(_ROUNDS):
+    for number in range(1, _ROUNDS + 1):
         await asyncio.gather(*(server.ready("/varz") for server in servers))
         for _ in range(_POLLS_TO_JOIN):
             members = await _members(servers)
@@ -28,7 +30,7 @@ async def form_cluster(servers: Sequence[Process]) -> None:
                 return
             await asyncio.sleep(_POLL_S)
         for server in servers:
-            if members and server.name not in members:
+            if number % _ROUNDS_TO_START_OVER == 0 or (members and server.name not in members):
                 server.kill()
                 server.start()
     raise SetupError("the NATS servers did not form a cluster")

@@ -131,8 +131,15 @@ def test_vllm_pools_use_their_gpus_and_can_reach_each_other():
 
 def test_model_settings_reach_the_command_line():
     values = {"revision": "0123456", "maxModelLen": 2_000_000, "generationConfig": "auto"}
+    values |= {"toolCallParser": "hermes", "reasoningParser": "none"}
     given = flags(render({"worker": values}), "segue-worker-default")
-    assert [given[name] for name in ("revision", "max_model_len", "generation_config")] == list(values.values())
+    names = ("revision", "max_model_len", "generation_config", "tool_call_parser", "reasoning_parser")
+    assert [given[name] for name in names] == list(values.values())
+
+
+def test_origins_reach_the_command_line():
+    origins = ["*", "https://a.example"]
+    assert list(flags(render({"router": {"corsOrigins": origins}}), "segue-router")["cors_origins"]) == origins
 
 
 def test_a_chat_template_is_mounted_as_it_is_and_rolls_its_pool():

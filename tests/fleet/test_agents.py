@@ -26,16 +26,6 @@ def assert_whole(message):
     assert len({call.id for call in message.tool_calls}) == 2
 
 
-def parts_in(heard):
-    """As docs/protocol.md tells a publisher to join them."""
-    texts = {}
-    for frame in {(frame["offset"], "finish_reason" in frame): frame for frame in heard.frames}.values():
-        for part in frame.get("parts", [{"type": "content", "text": frame.get("text", "")}]):
-            key = part["type"], part.get("index")
-            texts[key] = texts.get(key, "") + part["text"]
-    return texts
-
-
 @pytest.mark.parametrize("move", MOVES)
 async def test_an_answer_moves_inside_a_call(fleet, publisher, client, callers, tokenizer, move):
     router, first = await asyncio.gather(fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 40))
@@ -49,7 +39,7 @@ async def test_an_answer_moves_inside_a_call(fleet, publisher, client, callers, 
     others = asyncio.gather(sdk.chat.completions.create(**scored), streamed(), client.generate(**scored))
     await until_metric(first, "segue_num_requests_running", 3)
     heard = await publisher.generate(**ASK)
-    await until(lambda: "city" in parts_in(heard).get(("tool_call", 0), ""))
+    await until(lambda: "city" in heard.parts.get(("tool_call", 0), ""))
     first.signal(MOVES[move])
     await fleet.worker(*SAYING, "--sim-step-ms", 1)
     whole, gathered, answer = await others
@@ -62,12 +52,14 @@ async def test_an_answer_moves_inside_a_call(fleet, publisher, client, callers, 
     assert (answer.migrations, answer.logprobs, answer.usage) == (1, calm.logprobs, calm.usage)
     assert (answer.text, answer.reasoning, answer.content) == (SCRIPT, THOUGHT, CONTENT)
     assert [(call.name, json.loads(call.arguments)) for call in answer.tool_calls] == BOTH
-    assert calls_in([part async for frame in client.attach(answer.id) for part in frame.parts or ()]) == answer.tool_calls
+    assert (
+        calls_in([part async for frame in client.attach(answer.id) for part in frame.parts or ()]) == answer.tool_calls
+    )
     thought_tokens = len(tokenizer.encode(SCRIPT[: SCRIPT.index("</think>") + 8]))
     assert 0 <= thought_tokens - whole.usage.completion_tokens_details.reasoning_tokens <= 2
     await heard.end()
     assert (heard.text, heard.last["migrations"], heard.last["finish_reason"]) == (SCRIPT, 1, "tool_calls")
-    assert [*parts_in(heard).values()][-2:] == [call.arguments for call in calm.tool_calls]
+    assert [*heard.parts.values()][-2:] == [call.arguments for call in calm.tool_calls]
 
 
 async def test_a_stream_goes_on_through_another_router_from_any_event(fleet, callers):
@@ -136,5 +128,4 @@ async def test_an_echo_moves(fleet, publisher, move):
     await fleet.worker("--sim-step-ms", 0)
     calm = await (await publisher.enqueue(**request)).end()
     assert (await heard.end()).tokens == calm.tokens == prompt + greedy_tokens(prompt, 300)
-    moved, undisturbed = ([p for f in {f["offset"]: f for f in e.frames}.values() for p in f["logprobs"]] for e in (heard, calm))
-    assert (moved, heard.text, heard.last["migrations"]) == (undisturbed, calm.text, 1)
+    assert (heard.logprobs, heard.text, heard.last["migrations"]) == (calm.logprobs, calm.text, 1)

@@ -35,8 +35,8 @@ async def ends_at_a_cancel(publisher, heard, prompt):
 
 async def test_an_answer_of_110000_tokens_with_64_stop_strings_survives_a_kill(fleet, roomy, publisher):
     first = await fleet.worker("--sim-step-ms", 0)
+    successors = await asyncio.gather(*(fleet.worker("--role", "decode") for _ in range(2)))
     heard = await (await publisher.enqueue(id="r", prompt=[300], stop=STOPS)).reach(110_000)
-    successors = await asyncio.gather(fleet.worker(), fleet.worker())
     first.kill()
 
     async def resumed():

@@ -26,6 +26,8 @@ REQUESTS = {
     "characters": {"prompt": "你有点聪明🔥" * 4, "temperature": 0, "max_tokens": TOKENS, "ignore_eos": True},
     "schema": {"messages": CHAT, "temperature": 0, "max_tokens": 400}
     | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    "call": {"messages": CHAT, "seed": 1, "max_tokens": 400, "tool_choice": "required", "logprobs": 2}
+    | {"tools": [{"type": "function", "function": {"name": "save", "parameters": SCHEMA}}]},
 }
 
 
@@ -72,6 +74,10 @@ async def test_requests_that_are_drained_killed_and_frozen_equal_undisturbed_one
         assert (moved[name].last["usage"], moved[name].last["migrations"]) == (calm[name].last["usage"], 3)
     assert moved["greedy"].tokens == library_tokens
     jsonschema.validate(json.loads(moved["schema"].text), SCHEMA)
+    arguments = moved["call"].parts["tool_call", 0]
+    jsonschema.validate(json.loads(arguments), SCHEMA)
+    assert (moved["call"].last["finish_reason"], arguments) == ("tool_calls", calm["call"].parts["tool_call", 0])
+    assert moved["call"].logprobs == pytest.approx(calm["call"].logprobs, abs=1e-3)
     assert "\ufffd" not in moved["characters"].text[:-1]
 
 

@@ -1,5 +1,7 @@
 """Logprobs and echoes, through the SDK."""
 
+from itertools import pairwise
+
 import pytest
 
 from segue_worker.engines.sim import scores_after
@@ -21,8 +23,10 @@ async def test_a_chat_has_the_same_logprobs_streamed_and_whole(sdk):
 async def test_a_completion_has_its_engines_logprobs_and_offsets(sdk):
     [choice] = (await sdk.completions.create(**greedy(6), logprobs=2)).choices
     tokens, logprobs = greedy_tokens(PROMPT, 6), choice.logprobs
-    assert logprobs.token_logprobs == [scores_after(*pair, 2).logprob for pair in zip(PROMPT[-1:] + tokens, tokens)]
-    assert all(choice.text.startswith(token, at) for token, at in zip(logprobs.tokens, logprobs.text_offset))
+    assert logprobs.token_logprobs == [scores_after(*pair, 2).logprob for pair in pairwise(PROMPT[-1:] + tokens)]
+    assert all(
+        choice.text.startswith(token, at) for token, at in zip(logprobs.tokens, logprobs.text_offset, strict=True)
+    )
     assert {len(each) for each in logprobs.top_logprobs} == {2}
 
 
@@ -37,7 +41,7 @@ async def test_an_echo_scores_the_prompt(sdk, tokenizer, max_tokens, logprobs):
     chunks = [chunk.choices[0] async for chunk in await sdk.completions.create(**call, stream=True)]
     assert "".join(chunk.text for chunk in chunks) == choice.text
     if logprobs:
-        expected = [None, *(scores_after(*pair, 1).logprob for pair in zip(tokens, tokens[1:]))]
+        expected = [None, *(scores_after(*pair, 1).logprob for pair in pairwise(tokens))]
         assert choice.logprobs.token_logprobs == expected and choice.logprobs.top_logprobs[0] is None
         assert [value for chunk in chunks for value in chunk.logprobs.token_logprobs] == expected
 

@@ -99,7 +99,7 @@ def test_a_template_selects_the_format_that_it_writes_calls_in(name):
     prompt, layout = ours(template, messages=ASKED, tools=TOOLS)
     assert (layout.calls.key, layout.thoughts and layout.thoughts.key) == FORMATS[name]
     whole, _ = ours(template, messages=called(ARGUMENTS)[:-1], tools=TOOLS, add_generation_prompt=False)
-    answer = whole[len(os.path.commonprefix([prompt, whole])) :]
+    answer = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
     assert run(layout, tokens_of(answer, layout)).calls == [("weather", ARGUMENTS)]
 
 

@@ -13,6 +13,7 @@ from tests.upgrade.conftest import PYTHON
 
 NEWER = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": False}}
 """A request that format 1 cannot hold."""
+CHAT = "POST /v1/chat/completions HTTP/1.1"
 
 
 def test_the_old_build_is_not_this_one():
@@ -72,7 +73,7 @@ async def test_a_store_opens_whole_in_the_other_build(builds, publisher, callers
 
 async def test_a_newer_request_is_turned_away_until_the_last_old_worker_has_left(old, new, publisher, callers):
     router, leaving, _ = await asyncio.gather(new.router(), old.worker(), new.worker())
-    body, route = {"max_tokens": 3, **NEWER}, {"line": "POST /v1/chat/completions HTTP/1.1"}
+    body, route = {"max_tokens": 3, **NEWER}, {"line": CHAT}
     refused = await callers.post(router, body, **route)
     assert (await refused.error(), refused.headers["retry-after"]) == ((503, "unavailable"), "1")
     assert (await (await publisher.generate(id="r", **body)).end()).error == "unavailable"
@@ -85,6 +86,39 @@ async def test_a_newer_request_is_turned_away_until_the_last_old_worker_has_left
 
     await until(served)
     assert await (await callers.post(router, body, **route)).head() == 200
+
+
+async def test_a_plain_request_to_a_model_that_thinks_moves_between_builds_with_its_text_whole(
+    fleet, builds, publisher, callers, tokenizer
+):
+    """The request is of format 1, although this build splits its answer."""
+    fleet.env["SEGUE_REASONING_PARSER"] = "deepseek_r1"
+    first, second = builds
+    *routers, leaving = await asyncio.gather(first.router(), second.router(), first.worker("--sim-step-ms", 20))
+    body = {"messages": HELLO, "max_tokens": 2500, "temperature": 0, "ignore_eos": True}
+    heard = await (await publisher.enqueue(**body)).reach(3)
+    calls = [await callers.post(router, body | {"stream": True}, line=CHAT) for router in routers]
+    starts = [await call.events(3) for call in calls]
+    await second.worker("--sim-step-ms", 1)
+    leaving.signal(signal.SIGKILL)
+    assert ((await heard.end()).text, heard.last["migrations"]) == (tokenizer.decode(heard.tokens), 1)
+    for start, call in zip(starts, calls, strict=True):
+        deltas = [event.data["choices"][0]["delta"] for event in start + (await call.events())[:-1]]
+        said = "".join(each.get("reasoning", "") + each.get("content", "") for each in deltas)
+        assert said.strip() == heard.text.strip()
+
+
+async def test_an_answer_with_logprobs_outlives_an_old_worker_that_sees_its_owner_die(old, new, publisher):
+    _, owner = await asyncio.gather(new.router(), new.worker("--sim-step-ms", 20))
+    heard = await (await publisher.generate(prompt=[300], max_tokens=2000, temperature=0, logprobs=1)).reach(3)
+    _, watcher = await asyncio.gather(old.router(), old.worker())
+    owner.kill()
+    await until(lambda: "to a newer release" in watcher.log.read_text())
+    assert (await (await publisher.enqueue(prompt=[301], max_tokens=3)).end()).error is None
+    watcher.signal(signal.SIGTERM)
+    assert await watcher.exited() == 0
+    await new.worker("--sim-step-ms", 0)
+    assert ((await heard.end()).tokens, len(heard.logprobs)) == (greedy_tokens([300], 2000), 2000)
 
 
 async def test_a_newer_request_outwaits_an_old_worker_and_an_old_router(old, new, publisher):
@@ -101,7 +135,7 @@ async def test_a_newer_request_outwaits_an_old_worker_and_an_old_router(old, new
 
 async def test_a_newer_request_that_an_old_worker_gives_up_on_does_not_vanish(old, new, publisher, callers):
     """After a rollback, ten minutes on."""
-    router, route = await new.router("--declare-model", "smol"), {"line": "POST /v1/chat/completions HTTP/1.1"}
+    router, route = await new.router("--declare-model", "smol"), {"line": CHAT}
     heard = await publisher.generate(max_tokens=3, **NEWER)
     plain = await callers.post(router, NEWER, **route)
     keyed = await callers.post(router, NEWER, {"Idempotency-Key": "k"}, **route)

@@ -25,11 +25,14 @@ SCHEMA = {
     "required": ["code"],
     "additionalProperties": False,
 }
+SHORTER = SCHEMA | {"properties": {"code": {"type": "string", "pattern": f"^[0-9]{{{TOKENS - 32}}}$"}}}
 PENALTIES = {"frequency_penalty": 1.5, "presence_penalty": 1.0, "repetition_penalty": 1.1}
 REQUESTS = {
     "penalties": {"messages": CHAT, "seed": 7, "top_p": 0.9, "max_tokens": TOKENS, "min_tokens": TOKENS} | PENALTIES,
     "schema": {"messages": CHAT, "seed": 2**64 - 1, "max_tokens": 2 * TOKENS}
     | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    "call": {"messages": CHAT, "temperature": 0, "max_tokens": 2 * TOKENS, "tool_choice": "required", "logprobs": 2}
+    | {"tools": [{"type": "function", "function": {"name": "save", "parameters": SHORTER}}]},
 }
 
 
@@ -89,6 +92,8 @@ async def test_answers_that_are_drained_and_killed_equal_undisturbed_ones(fleet,
         assert (moved[name].last["usage"], moved[name].last["migrations"]) == (calm[name].last["usage"], 2)
     assert len(moved["penalties"].tokens) == TOKENS
     jsonschema.validate(json.loads(moved["schema"].text), SCHEMA)
+    jsonschema.validate(json.loads(moved["call"].parts["tool_call", 0]), SHORTER)
+    assert moved["call"].logprobs == pytest.approx(calm["call"].logprobs, abs=1e-3)
     assert not [worker.name for worker in workers if SECRET in worker.log.read_text()]
 
     # A killed engine is fatal, not an error of its requests.

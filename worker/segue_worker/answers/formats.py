@@ -259,6 +259,7 @@ CALLS = (
         _MISTRAL,
         key="mistral_list",
         signs=("[TOOL_CALLS]",),
+        markers=("[TOOL_CALLS]",),
         opening="[TOOL_CALLS][",
         call='{"name": "NAME", "arguments": ARGUMENTS}',
         between=", ",

@@ -29,7 +29,8 @@ def grammar_for(request: Request, layout: Layout, token_ids: Mapping[str, int]) 
         return None
     lark = _Lark(layout, token_ids)
     if layout.calls and demanded:
-        body = lark.calls(layout.calls, checks_all=True, one=isinstance(request.tool_choice, NamedTool))
+        one = layout.untrained or isinstance(request.tool_choice, NamedTool)
+        body = lark.calls(layout.calls, checks_all=True, one=one)
     elif layout.calls and not shaped:
         body = lark.text_or_calls(layout.calls)
     else:

@@ -24,6 +24,8 @@ class Layout:
     functions: Mapping[str, Function] = field(default_factory=dict)
     one_call: bool = False
     """The answer ends with its first call."""
+    untrained: bool = False
+    """The model's template knows no tools. Made to call, such a model tends to repeat itself, so it is made to stop."""
 
 
 def call_id(calls: Calls, seed: str) -> str:

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from segue_schemas.chat import Function, Message, PastCall, demands_a_call
+from segue_schemas.chat import Message, PastCall, demands_a_call
 from segue_schemas.errors import RequestError
 from segue_schemas.request import Request
-from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, select
+from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, Thoughts, select
 from segue_worker.answers.layout import Layout, call_id
 from segue_worker.model import plain_tools
 from segue_worker.model.files import Model
@@ -50,30 +50,32 @@ class Chat:
             if _HERE not in text:
                 raise RequestError("invalid_request", "`continue_final_message`: the template leaves that message out")
             text = text[: text.rindex(_HERE)]
-        return self._with_layout(template, request, text, final, functions)
+        calls, untrained = self._calls if functions else None, not (template.lists_tools or template.shows_calls)
+        text, thoughts, thinking = self._with_thoughts(template, request, text, final)
+        return text, Layout(thoughts, thinking, calls, functions, request.parallel_tool_calls is False, untrained)
 
-    def _with_layout(
-        self, template: Template, request: Request, text: str, final: str | None, functions: dict[str, Function]
-    ) -> tuple[str, Layout]:
-        calls, one_call = self._calls if functions else None, request.parallel_tool_calls is False
-        thoughts, plain = self._thoughts, Layout(None, False, calls, functions, one_call)
+    def _with_thoughts(
+        self, template: Template, request: Request, text: str, final: str | None
+    ) -> tuple[str, Thoughts | None, bool]:
+        """The prompt, the markers of a thought if one may follow it, and whether it has opened one."""
+        thoughts = self._thoughts
         # A publisher that knows only `response_format` counts on a text that is all JSON.
-        only_json = request.response_format and request.output_schema is not None and not functions
+        only_json = request.response_format and request.output_schema is not None and not request.tools
         if thoughts is None or (only_json and not request.think_first):
-            return text, plain
+            return text, None, False
         end = text[-200:].rstrip()
         if final is not None:
             thinking = final.rfind(thoughts.opening) > final.rfind(thoughts.closing)
-            return text, Layout(thoughts, True, calls, functions, one_call) if thinking else plain
+            return text, thoughts if thinking else None, thinking
         if end.endswith(thoughts.closing) and not thoughts.next_message:
-            return text, plain
+            return text, None, False
         opened = end.endswith(thoughts.opening)
         unswitched = opened or thoughts.begun or thoughts.next_message or not template.no_thought
         if request.reasoning_effort == "none" and unswitched:
             # The template has no switch for it, so the prompt gets an empty thought.
             text += f"{'' if opened else thoughts.opening}{thoughts.closing}{thoughts.next_message or chr(10) * 2}"
-            return text, Layout(thoughts, False, calls, functions, one_call) if thoughts.next_message else plain
-        return text, Layout(thoughts, opened or thoughts.begun, calls, functions, one_call)
+            return text, thoughts if thoughts.next_message else None, False
+        return text, thoughts, opened or thoughts.begun
 
     def _turns(self, messages: list[Message]) -> list[Turn]:
         """The messages as templates expect them."""

@@ -6,6 +6,7 @@ what arrives without a free slot is NAKed. Pulls are never unsubscribed, which s
 """
 
 import asyncio
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -89,7 +90,8 @@ class Intake:
         batch = min(self._slots.free, _MAX_BATCH)
         lane.passed_over = 0
         if lane.empty:
-            self._open(lane, batch, self._settings.pull_s)
+            # The oldest pull gets a message. In lockstep, a worker that cannot read one would get it every time.
+            self._open(lane, batch, self._settings.pull_s * random.uniform(0.75, 1))
             return True
         lane.out_of_turn = lane is not closed[0]
         taken = await self._fetch(lane, 1 if lane.out_of_turn else batch)

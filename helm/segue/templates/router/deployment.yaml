@@ -28,6 +28,9 @@ spec:
             {{- /* A pool at zero has no worker to list its model and create its queue. */}}
             - {{ print "--declare-model=" (include "segue.models" .) | quote }}
             - --max-queue={{ toJson $router.maxQueue }}
+            {{- range $router.corsOrigins }}
+            - {{ print "--cors-origin=" . | quote }}
+            {{- end }}
             {{- include "segue.args" $part | nindent 12 }}
           env:
             {{- with $router.apiKeys.existingSecret }}

@@ -71,6 +71,12 @@ spec:
             {{- with $pool.maxModelLen }}
             - --max-model-len={{ toJson . }}
             {{- end }}
+            {{- with $pool.toolCallParser }}
+            - --tool-call-parser={{ . }}
+            {{- end }}
+            {{- with $pool.reasoningParser }}
+            - --reasoning-parser={{ . }}
+            {{- end }}
             {{- if eq ($pool.generationConfig | default "none") "auto" }}
             - --generation-config=auto
             {{- end }}
