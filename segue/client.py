@@ -67,6 +67,7 @@ class Options(TypedDict, total=False):
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
+    clamp_max_tokens: bool | None
 
 
 @dataclass(frozen=True)

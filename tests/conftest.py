@@ -12,7 +12,7 @@ from segue.local import process
 from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
 
-pytest.register_assert_rewrite("tests.harness", "tests.fleet.load", "tests.http.callers")
+pytest.register_assert_rewrite("tests.harness", "tests.http.batches", "tests.fleet.load", "tests.http.callers")
 
 from tests.forking import ForkingFleet  # noqa: E402
 from tests.harness import Publisher  # noqa: E402

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from benchmarks.bench import Bench
 from benchmarks.report import Section
 from benchmarks.scenarios import (
+    batch,
     builds,
     growth,
     headline,
@@ -31,6 +32,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "backlog": waiting.backlog,
     "long-answer": waiting.long_answer,
     "tools": tools.tools,
+    "batch": batch.batch,
     "release": builds.release,
     "short-cuts": builds.short_cuts,
     "profile": profile.profile,

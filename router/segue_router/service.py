@@ -16,7 +16,7 @@ from segue_fleet.health import Sampled, add_probes, listen
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
-from segue_router.apis.openai.routes import OpenAiApi
+from segue_router.apis.all import Apis
 from segue_router.http.cors import allow_origins
 from segue_router.http.server import HttpServer
 from segue_router.metrics import RouterMetrics
@@ -61,7 +61,7 @@ class RouterService:
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, stand_in=False)
         self._http = HttpServer(self._relay, self._metrics, self._obstacle, config.api_keys, config.keep_alive_s)
-        self._api = OpenAiApi(self._http, self._admission, self._catalog)
+        self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog)
         self._metrics.registry.register(Sampled(backlog.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
         self._stopping = asyncio.Event()
@@ -73,7 +73,7 @@ class RouterService:
         app = web.Application(client_max_size=config.max_body_bytes)
         add_probes(app, self._metrics, self._obstacle)
         allow_origins(app, config.cors_origins)
-        self._api.add_routes(app)
+        self._apis.add_routes(app)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         port = await listen(runner, config.host, config.port)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -107,6 +107,7 @@ class RouterService:
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
         self._chores.spawn(self._http.keep_time(), "timing streams")
+        self._chores.spawn(self._apis.run(), "running batches and background responses")
         gc.freeze()
         gc.set_threshold(50_000)
         self._ready = True

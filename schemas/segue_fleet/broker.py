@@ -31,6 +31,8 @@ class StoreOptions:
     """Three on a cluster, else one."""
     retention_s: float = 3600.0
     ack_wait_s: float = 8.0
+    storage_days: float = 30.0
+    """For responses, files and batches."""
 
 
 class Broker:
@@ -57,6 +59,10 @@ class Broker:
         self._reconnected_at = -math.inf
         bus.on_reconnect.append(self._reconnected)
 
+    @property
+    def replicas(self) -> int:
+        return self.options.replicas or (3 if self.bus.clustered else 1)
+
     def steady_for(self, seconds: float) -> bool:
         """Whether the connection has held for so long, so that another process's silence says something of it."""
         return self.bus.connected and self.clock() - self._reconnected_at >= seconds
@@ -79,7 +85,7 @@ class Broker:
             )
 
     async def ensure_stores(self) -> None:
-        replicas = self.options.replicas or (3 if self.bus.clustered else 1)
+        replicas = self.replicas
         await self.claims.ensure(replicas, self.options.retention_s)
         await self.journals.ensure(replicas, min(self.claims.retention_s, 1e9))
         await self.registry.ensure(replicas)

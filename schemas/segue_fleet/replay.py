@@ -46,7 +46,18 @@ def last_delta(claim: Claim, ending: Ending, start: int) -> Delta:
         usage=Usage(claim.prompt_tokens, made, reasoning_tokens(output.marks, total)),
         migrations=claim.migrations,
         error=ending.error,
+        stop=ending.stop,
+        cached_tokens=claim.cached_tokens,
     )
+
+
+def all_deltas(claim: Claim, ending: Ending) -> list[Delta]:
+    """As a listener that streams gets them. For a long answer, call it off the event loop."""
+    deltas, start, stop = list[Delta](), 0, max(0, len(claim.output.tokens) - ending.tokens)
+    while start < stop:
+        deltas += next_deltas(claim.id, claim.output, start, stop)
+        start = deltas[-1].end
+    return [*deltas, last_delta(claim, ending, stop)]
 
 
 def _may_fit_one_frame(output: Output, max_payload: int) -> bool:

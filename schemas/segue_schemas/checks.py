@@ -27,9 +27,10 @@ def check(request: Request) -> None:
 
 
 def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_length: int) -> None:
-    wanted = request.max_tokens or request.min_tokens or 1
+    most = None if request.clamp_max_tokens else request.max_tokens
+    wanted = most or request.min_tokens or 1
     if len(prompt) + wanted > context_length:
-        field = "max_tokens" if request.max_tokens else "min_tokens"
+        field = "max_tokens" if most else "min_tokens"
         fits_alone = len(prompt) < context_length
         answer = f"the answer needs {wanted} (`{field}`)" if wanted > 1 else "the answer needs 1"
         blamed = field if fits_alone else "messages" if request.messages else "prompt"

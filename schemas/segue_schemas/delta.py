@@ -11,6 +11,8 @@ from msgspec import Struct
 from segue_schemas.errors import ErrorCode, RequestError
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
+_TOKEN_BYTES = 64
+_SCORED_TOKEN_BYTES = 1024
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -63,7 +65,7 @@ class Logprob(Struct, frozen=True, omit_defaults=True, gc=False):
     """How many characters of text came before this token."""
 
 
-class Delta(Struct, frozen=True, gc=False):
+class Delta(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
     offset: int
     """The number of tokens before it."""
@@ -84,7 +86,16 @@ class Delta(Struct, frozen=True, gc=False):
     usage: Usage | None = None
     migrations: int | None = None
     error: ErrorInfo | None = None
+    stop: str | None = None
+    """The stop string that ended the answer."""
+    cached_tokens: int = 0
+    """Those of the prompt that were in a prefix cache. Unlike the usage, this depends on where the request ran."""
 
 
 def error_delta(request_id: str, error: RequestError) -> Delta:
     return Delta(request_id, 0, 0, finish_reason="error", error=ErrorInfo.of(error))
+
+
+def size_of(deltas: list[Delta]) -> int:
+    """Roughly how many bytes an answer takes, for the choice of a thread."""
+    return (deltas[-1].end if deltas else 0) * (_SCORED_TOKEN_BYTES if deltas and deltas[0].logprobs else _TOKEN_BYTES)

@@ -51,6 +51,7 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     id: str | None = None
     reply_to: str | None = None
     """From format 2 on. A worker of format 1 looks for these two here when it turns away what it cannot read."""
+    caller: str = ""
 
 
 class Address(Struct, frozen=True):
@@ -112,6 +113,7 @@ class Work(Struct, frozen=True):
             digest=self.digest,
             message=self.delivery.sequence,
             listeners=self.envelope.listeners,
+            caller=self.envelope.caller,
             echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
             deadline=timeout_s and self.delivery.stored_at + timeout_s,

@@ -16,6 +16,8 @@ ErrorCode = Literal[
     "not_resumable",
 ]
 
+HttpErrorCode = Literal["invalid_api_key", "method_not_allowed"]
+
 MAX_MESSAGE_CHARS = 1000
 
 
@@ -26,7 +28,7 @@ class RequestError(Exception):
     """Narrows the code down."""
     param: str | None = None
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
+    def __init__(self, code: ErrorCode | HttpErrorCode, message: str) -> None:
         # Messages quote field names and values that users chose, so they are cut and made encodable.
         self.code = code
         self.message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()

@@ -25,6 +25,9 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     parts: list[Part] | None = None
     """What the text means. None: all of it is content."""
     logprobs: list[Logprob] | None = None
+    stop: str | None = None
+    cached_tokens: int = 0
+    """These two are on the last frame only."""
 
     @property
     def content(self) -> str:
@@ -56,9 +59,8 @@ _FRAMES_BEGIN = b"{"
 
 
 def frame_of(d: Delta) -> Frame:
-    return Frame(
-        d.id, d.offset, d.tokens or [], d.text, d.finish_reason, d.usage, d.migrations, d.error, d.parts, d.logprobs
-    )
+    ending = d.finish_reason, d.usage, d.migrations, d.error
+    return Frame(d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, d.stop, d.cached_tokens)
 
 
 def encode_frames(deltas: list[Delta]) -> bytes:
@@ -89,5 +91,5 @@ def decode_for_router(data: bytes) -> Iterable[Delta]:
 
 def _delta_of(f: Frame) -> Delta:
     end = f.offset + len(f.token_ids)
-    last = f.finish_reason, f.usage, f.migrations, f.error
+    last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens
     return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, None, *last)

@@ -60,6 +60,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     error: ErrorInfo | None = None
     parts: list[Part] | None = None
     """Those that were held back. None: the text goes into the channel that is open."""
+    stop: str | None = None
+    """The stop string that ended the answer."""
 
     @classmethod
     def of(cls, error: RequestError) -> "Ending":
@@ -92,6 +94,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     queued_at: float = 0.0
     deadline: float | None = None
     cancelled: bool = False
+    caller: str = ""
+    """A hash of the API key that sent it."""
 
     owner: str = ""
     epoch: int = 0
@@ -107,6 +111,7 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     transfer: Transfer | None = None
 
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     echo: bool = False
     """The output begins with the prompt."""
     output: Output = msgspec.field(default_factory=Output)

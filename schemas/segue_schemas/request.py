@@ -104,6 +104,8 @@ class Request(FirstRequest, frozen=True):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    clamp_max_tokens: bool | None = None
+    """A `max_tokens` that does not fit the context is lowered, not refused."""
 
     @property
     def stops(self) -> list[str]:
@@ -142,7 +144,7 @@ class Request(FirstRequest, frozen=True):
     def without_preferences(self) -> "Request":
         """What format 1 would have served in its place, as it accepted such calls and dropped these wishes."""
         effort = None if self.reasoning_effort == "none" else self.reasoning_effort
-        return replace(self, think_first=None, reasoning_effort=effort)
+        return replace(self, think_first=None, clamp_max_tokens=None, reasoning_effort=effort)
 
 
 class Attach(Strict, frozen=True):

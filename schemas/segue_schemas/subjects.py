@@ -17,7 +17,9 @@ DEFAULT_NAMESPACE = "segue"
 _MAX_REPLY_CHARS = 512
 _NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _PRINTABLE = re.compile(r"[!-~]+")
-_ANY_FLEET = re.compile(r"[^.]+\.(v1\.(generate$|attach$|cancel$|queue\.)|internal\.(claim|journal|fleet|worker)\.)")
+_ANY_FLEET = re.compile(
+    r"[^.]+\.(v1\.(generate$|attach$|cancel$|queue\.)|internal\.(claim|journal|fleet|worker|responses|files)\.)"
+)
 
 
 @lru_cache(maxsize=64)
@@ -41,6 +43,7 @@ class Subjects:
         self.cancel = f"{self._public}cancel"
         self.routers = f"{self._internal}routers"
         self.membership = f"{self._internal}membership"
+        self.batches = f"{self._internal}batches"
         self._any_router = self.router("")
         self._router_inbox = re.compile(re.escape(self._any_router) + "[0-9a-f]{1,32}")
 
@@ -62,6 +65,13 @@ class Subjects:
 
     def fleet(self, key: str) -> str:
         return f"{self._internal}fleet.{key}"
+
+    def stored(self, store: str, key: str) -> str:
+        return f"{self._internal}{store}.{key}"
+
+    def batch_result(self, key: str) -> str:
+        """Outside the fleet's own subjects, as workers of format 1 would not reply to one of those."""
+        return f"{self.namespace}.batch-results.{key}"
 
     def worker(self, worker: str) -> str:
         return f"{self._internal}worker.{worker}"

@@ -2,7 +2,7 @@
 
 import click
 
-from segue.cli import local, serve, steer
+from segue.cli import batch, local, serve, steer
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -21,6 +21,7 @@ for _command in (
     serve.worker,
     serve.router,
     steer.generate,
+    batch.batch,
     steer.status,
     steer.drain,
     steer.cancel,

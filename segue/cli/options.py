@@ -120,6 +120,12 @@ store_flags = group(
         default=StoreOptions.ack_wait_s,
         help="Seconds until a new model's queue redelivers a message whose worker is silent.",
     ),
+    flag(
+        "--storage-days",
+        type=_Finite(min=0.00001, max=36500),
+        default=StoreOptions.storage_days,
+        help="Days that new streams keep stored responses, files and batches.",
+    ),
 )
 
 log_flags = group(

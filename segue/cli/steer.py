@@ -60,7 +60,7 @@ def status(as_json: bool, watch: bool, **flags: Any) -> None:
     """Show the fleet's models, queues and workers."""
 
     async def show() -> None:
-        async with _fleet(flags) as broker:
+        async with connected(flags) as broker:
             while True:
                 try:
                     state = await read_status(broker)
@@ -89,7 +89,7 @@ def drain(worker: str, **flags: Any) -> None:
     """
 
     async def tell() -> None:
-        async with _fleet(flags) as broker:
+        async with connected(flags) as broker:
             known = await broker.registry.worker_ids()
             matches = [each for each in known if each.startswith(worker)]
             if len(matches) != 1:
@@ -125,7 +125,7 @@ def retire(model: str, **flags: Any) -> None:
     """Stop listing MODEL, once it has no workers and no requests."""
 
     async def remove() -> None:
-        async with _fleet(flags) as broker:
+        async with connected(flags) as broker:
             found = next((each for each in (await read_status(broker)).models if each.name == model), None)
             if found is None:
                 raise SetupError(f"the fleet has no model {model!r}")
@@ -142,7 +142,7 @@ def _client(flags: Flags) -> Client:
 
 
 @asynccontextmanager
-async def _fleet(flags: Flags) -> AsyncIterator[Broker]:
+async def connected(flags: Flags) -> AsyncIterator[Broker]:
     broker = broker_from(flags, "segue command")
     await broker.bus.connect(patient=False)
     try:

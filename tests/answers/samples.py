@@ -130,6 +130,9 @@ SAMPLES = {
         (BOTH[0],),
     ),
 }
+SCRIPT = SAMPLES["hermes"].text
+SAYING = ("--reasoning-parser", "qwen3", "--sim-say", SCRIPT)
+"""Flags for a worker."""
 
 
 def layout_of(key, **fields):

@@ -176,8 +176,8 @@ async def test_only_jobs_with_the_same_salt_share_a_cache(driver: Driver) -> Non
     for salt in (None, "a/é", "b"):
         await driver.generate(PROMPT, greedy(1), cache_salt=salt)
     assert driver.engine.stats().cached_tokens == 0
-    await driver.generate(PROMPT, greedy(1), cache_salt="a/é")
-    assert driver.engine.stats().cached_tokens > 0
+    await driver.collect(job := driver.submit(PROMPT, greedy(1), cache_salt="a/é"))
+    assert driver.engine.stats().cached_tokens == job.cached_tokens > 0
 
 
 async def test_a_bad_schema_ends_only_its_own_job(driver: Driver) -> None:

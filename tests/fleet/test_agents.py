@@ -8,14 +8,12 @@ import pytest
 
 from segue_schemas.parts import calls_in
 from segue_worker.engines.sim import scores_after
-from tests.answers.samples import BOTH, CONTENT, SAMPLES, THOUGHT, TOOLS
+from tests.answers.samples import BOTH, CONTENT, SAYING, SCRIPT, THOUGHT, TOOLS
 from tests.fleet.load import MOVES
 from tests.fleet.test_long_answers import roomy  # noqa: F401
 from tests.harness import greedy_tokens, until, until_metric
 from tests.http.callers import HELLO
 
-SCRIPT = SAMPLES["hermes"].text
-SAYING = ("--reasoning-parser", "qwen3", "--sim-say", SCRIPT)
 ASK = {"model": "smol", "messages": HELLO, "tools": TOOLS}
 CHAT = {"line": "POST /v1/chat/completions HTTP/1.1"}
 

@@ -1,4 +1,4 @@
-"""Ways to call a router: the OpenAI SDK, and a bare socket for what the SDK hides."""
+"""Ways to call a router: the makers' SDKs, and a bare socket for what those hide."""
 
 import asyncio
 import json
@@ -128,6 +128,15 @@ class Callers:
         http = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)  # Loading certificates is slow.
         options = {"api_key": KEY, "max_retries": 0, "timeout": PATIENCE_S, "http_client": http} | options
         sdk = openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{router.port}/v1", **options)
+        self._stack.push_async_callback(sdk.close)
+        return sdk
+
+    def anthropic(self, router, **options):
+        import anthropic
+
+        http = anthropic.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        options = {"api_key": KEY, "max_retries": 0, "timeout": PATIENCE_S, "http_client": http} | options
+        sdk = anthropic.AsyncAnthropic(base_url=f"http://127.0.0.1:{router.port}", **options)
         self._stack.push_async_callback(sdk.close)
         return sdk
 

@@ -2,16 +2,19 @@
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from msgspec import inspect
 
+from segue_schemas.decoding import convert
 from segue_schemas.errors import RequestError
 
 IGNORED_HEADER = "Segue-Ignored-Fields"
 _MOST_NAMES = 32
 _MOST_NAME_CHARS = 96
 _NOT_FOR_A_HEADER = re.compile(r"[^\w.\[\]$-]", re.ASCII)
+_INDEX = re.compile(r"\[\d+\]")
+_T = TypeVar("_T")
 
 
 class Ignored:
@@ -30,6 +33,17 @@ class Ignored:
 def known_fields(value: Any, kind: Any, ignored: Ignored, at: str = "") -> Any:
     """A decoded value without its nulls and without the fields that `kind` lacks, at any depth."""
     return _pruned(value, _shape(kind), ignored, at)
+
+
+def read(value: Any, kind: type[_T], at: str, ignored: Ignored) -> _T:
+    """A decoded value that stands `at` that field, as a `kind`."""
+    return convert(known_fields(value, kind, ignored, _INDEX.sub("[]", at)), kind, at=at, lax=True)
+
+
+def take(fields: dict[str, Any], kind: type[_T], ignored: Ignored) -> _T:
+    """Takes the fields that a struct lists out of a body."""
+    names = _shape(cast(Any, kind)).fields
+    return read({name: fields.pop(name) for name in names if name in fields}, kind, "", ignored)
 
 
 def unsupported(name: str, advice: str = "") -> RequestError:

@@ -1,30 +1,53 @@
-"""What an API gives the HTTP layer: the bytes for one call's answers, and for errors."""
+"""What an API gives the HTTP layer: a call's requests, and the bytes for their answers and for errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from aiohttp import web
 
 from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.request import Request
 
 ErrorResponse = Callable[[ErrorInfo], web.Response]
 
 
 class Encoder(Protocol):
-    """A call has one request for each choice, and `index` counts those."""
+    """It serves one call, which has one request for each choice. `index` counts those."""
 
-    def event(self, index: int, delta: Delta, *, first: bool) -> bytes: ...
+    @property
+    def offsets(self) -> Sequence[int]:
+        """For each choice, the token from which it wants deltas."""
 
-    def template(self, index: int) -> bytes:
-        """The event for a delta of nothing but text, with `%b` for that text as a JSON string."""
+    def opening(self) -> bytes:
+        """Events that need not wait for the first delta. With any, a refusal can no longer be an HTTP status."""
 
-    def summary_event(self, endings: list[Delta]) -> bytes:
-        """What follows the last choice's end. It may be empty."""
+    def event(self, index: int, delta: Delta) -> bytes:
+        """The events for a delta, if any."""
 
-    def end_event(self) -> bytes: ...
+    def template(self, index: int) -> bytes | None:
+        """If it need not see them, the event for deltas of nothing but text, with `%b` for that as a JSON string."""
+
+    async def settle(self) -> None:
+        """Awaited when it has seen every ending, and before the client learns of the last."""
+
+    def tail(self) -> bytes:
+        """What follows the last choice's end."""
 
     def error_event(self, error: ErrorInfo) -> bytes: ...
 
-    def whole(self, answers: list[list[Delta]]) -> bytes: ...
+    def whole(self, answers: list[list[Delta]]) -> bytes:
+        """In place of all the events. It may be called on another thread."""
 
     def error_response(self, error: ErrorInfo) -> web.Response: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A body, translated and checked."""
+
+    id: str
+    requests: list[Request]
+    encoder: Encoder
+    stream: bool
+    headers: dict[str, str] = field(default_factory=dict)

@@ -1,28 +1,29 @@
 """What every API's routes go through: keys, readiness, bodies, and the life of a call."""
 
 import asyncio
-import hashlib
-import hmac
-import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from segue_router.http.encoder import Encoder, ErrorResponse
+from segue_router.http.callers import Caller, Keys
+from segue_router.http.encoder import Call, Encoder, ErrorResponse
 from segue_router.http.socket_writer import SocketWriter
-from segue_router.http.sse import Cursor, EventStream
+from segue_router.http.sse import EventStream
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
+from segue_router.queueing.admission import Terms
 from segue_router.streaming.relay import Relay
-from segue_schemas.delta import ErrorInfo
-from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.request import Request
+from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 
-_BODY_S = 60.0
+BODY_S = 60.0
 _MAX_TICK_S = 2.0
 _CLIENT_LEFT = 499
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_REQUEST_ID = re.compile(r"[ -~]{1,256}")
+Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
 
 
 class HttpServer:
@@ -37,19 +38,19 @@ class HttpServer:
         self._relay = relay
         self._metrics = metrics
         self._obstacle = obstacle
-        self._key_hashes = [_hash(key) for key in api_keys]
+        self._keys = Keys(api_keys)
         self._keep_alive_s = keep_alive_s
         self._due: list[SocketWriter] = []
         self.calls: set[EventStream | WholeAnswer] = set()
         self.busy: set[web.RequestHandler] = set()
         """The connections that have a request in progress."""
 
-    def guarded(self, handler: Handler, error_response: ErrorResponse) -> Handler:
+    def guarded(self, route: Route, error_response: ErrorResponse) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
             self.busy.add(request.protocol)
             status = 500
             try:
-                response = await self._answer(request, handler, error_response)
+                response = await self._answer(request, route, error_response)
                 status = response.status
             except asyncio.CancelledError:
                 status = _CLIENT_LEFT
@@ -59,39 +60,35 @@ class HttpServer:
                 self._metrics.responses(status).inc()
             if self._obstacle():  # The client's next call should find another router.
                 response.force_close()
+            if not response.prepared:
+                response.headers.update(_own_id(request))
             return response
 
         return guarded
 
-    async def call(
-        self,
-        http: web.Request,
-        call_id: str,
-        requests: list[Request],
-        encoder: Encoder,
-        headers: dict[str, str],
-        *,
-        stream: bool,
+    async def serve(
+        self, http: web.Request, caller: Caller, call: Call, *, lasting: bool = False
     ) -> web.StreamResponse:
-        """Queues checked requests, or joins them, and responds with their answers."""
-        keyed = bool(http.headers.get("Idempotency-Key"))
-        resume_after = http.headers.get("Last-Event-ID") if stream else None
-        if resume_after and not keyed:
-            raise RequestError("invalid_request", "`Last-Event-ID` needs the call's `Idempotency-Key`")
-        cursor = Cursor(len(requests), resume_after)
-        call = EventStream(http, encoder, cursor, self._due, keyed=keyed) if stream else WholeAnswer(encoder)
-        self.calls.add(call)
-        try:
-            for index, (request, offset) in enumerate(zip(requests, cursor.counts, strict=True)):
-                receiver = call.receiver(index)
-                call.subscriptions.append(self._relay.follow(request, offset, receiver, stream=stream, keyed=keyed))
-            for subscription in call.subscriptions:
+        """Queues a call's requests, or joins them, and responds with their answers. A `lasting` one outlives it."""
+        lasting = lasting or caller.keyed
+        terms = Terms(
+            caller.name, fresh=not lasting, lasting=lasting, resumes=call.stream and bool(caller.last_event_id)
+        )
+        with self._answering(http, call.encoder, stream=call.stream) as answer:
+            for index, (request, offset) in enumerate(zip(call.requests, call.encoder.offsets, strict=True)):
+                receiver = answer.receiver(index)
+                answer.subscriptions.append(self._relay.follow(request, offset, receiver, terms, stream=call.stream))
+            for subscription in answer.subscriptions:
                 await self._relay.submit(subscription)
-            return await call.respond({"X-Request-Id": call_id, **headers})
-        finally:
-            self.calls.discard(call)
-            for subscription in call.subscriptions:
-                self._relay.leave(subscription)
+            return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
+
+    async def stream_again(
+        self, http: web.Request, request_id: str, encoder: Encoder, kept: list[Delta] | None
+    ) -> web.StreamResponse:
+        """Streams an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
+        with self._answering(http, encoder, stream=True) as answer:
+            answer.subscriptions.append(self._relay.watch(request_id, answer.receiver(0), kept))
+            return await answer.respond({"X-Request-Id": request_id, **_own_id(http)})
 
     async def keep_time(self) -> None:
         """One timer serves every stream."""
@@ -100,36 +97,34 @@ class HttpServer:
             await asyncio.sleep(period_s)
             self._tick(period_s)
 
+    @contextmanager
+    def _answering(self, http: web.Request, encoder: Encoder, *, stream: bool) -> Iterator[EventStream | WholeAnswer]:
+        answer = EventStream(http, encoder, self._due) if stream else WholeAnswer(encoder)
+        self.calls.add(answer)
+        try:
+            yield answer
+        finally:
+            self.calls.discard(answer)
+            for subscription in answer.subscriptions:
+                self._relay.leave(subscription)
+
     def _tick(self, period_s: float) -> None:
         for call in self.calls:
             if isinstance(call, EventStream):
                 call.tick(period_s, self._keep_alive_s)
 
-    async def _answer(self, request: web.Request, handler: Handler, refuse: ErrorResponse) -> web.StreamResponse:
-        if not self._authorized(request):
-            return refuse(ErrorInfo("invalid_api_key", "send a valid API key as `Authorization: Bearer KEY`"))
-        if obstacle := self._obstacle():
-            return refuse(ErrorInfo("unavailable", f"this router takes no work: {obstacle}"))
+    async def _answer(self, request: web.Request, route: Route, refuse: ErrorResponse) -> web.StreamResponse:
         try:
-            return await handler(request)
+            caller = self._keys.identify(request)
+            if obstacle := self._obstacle():
+                raise Unavailable(f"this router takes no work: {obstacle}")
+            return await route(request, caller)
         except RequestError as error:
             return refuse(ErrorInfo.of(error))
-        except Unavailable as error:
+        except (Unavailable, UnknownFormat) as error:
             return refuse(ErrorInfo("unavailable", str(error)))
         except ConnectionError:
             return web.Response(status=_CLIENT_LEFT)
-
-    def _authorized(self, request: web.Request) -> bool:
-        if not self._key_hashes:
-            return True
-        offered = _hash(_bearer(request))
-        return sum(hmac.compare_digest(offered, known) for known in self._key_hashes) > 0
-
-
-def call_token(request: web.Request) -> str:
-    """What makes a call's id unique. A retry with the same `Idempotency-Key` and API key gets the same."""
-    key = request.headers.get("Idempotency-Key")
-    return _hash(f"{_hash(_bearer(request)).hex()}{key}").hex()[:32] if key else secrets.token_hex(12)
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -137,7 +132,7 @@ async def read_body(request: web.Request) -> bytes:
     if (request.content_length or 0) > request.client_max_size:
         raise RequestError("too_large", too_large)
     try:
-        async with nullcontext() if request.content.is_eof() else asyncio.timeout(_BODY_S):
+        async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_S):
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise RequestError("too_large", too_large) from None
@@ -145,10 +140,7 @@ async def read_body(request: web.Request) -> bytes:
         raise RequestError("invalid_request", "the body did not arrive whole") from None
 
 
-def _bearer(request: web.Request) -> str:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
-
-
-def _hash(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+def _own_id(request: web.Request) -> dict[str, str]:
+    """A caller's own name for its call comes back unchanged."""
+    given = request.headers.get("X-Request-Id")
+    return {"X-Request-Id": given} if given and _REQUEST_ID.fullmatch(given) else {}

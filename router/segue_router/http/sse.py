@@ -5,7 +5,6 @@ reading has its deltas dropped, and they are fetched again by offset when it rea
 """
 
 import asyncio
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +15,6 @@ from segue_router.http.encoder import Encoder
 from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, ErrorInfo
-from segue_schemas.errors import RequestError
 
 _MAX_UNREAD_S = 300.0
 _POLL_S = 0.05
@@ -24,28 +22,6 @@ _KEEP_ALIVE = b": keep-alive\n"
 """With a blank line after it, the Python SDK would raise once it has seen an event id."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _encode = msgspec.json.Encoder().encode
-_MARK = re.compile(r"([0-9]{1,9})(e?)")
-
-
-class Cursor:
-    """How far the client has got, as an SSE id: tokens for each choice, `e` once it has ended, `u` after usage."""
-
-    def __init__(self, choices: int, last_event_id: str | None) -> None:
-        self.counts, self.ended, self.past_usage = [0] * choices, [False] * choices, False
-        if last_event_id:
-            self._move_to(last_event_id)
-
-    def _move_to(self, event_id: str) -> None:
-        self.past_usage = event_id.endswith(".u")
-        marks = [_MARK.fullmatch(mark) for mark in event_id.removesuffix(".u").split(".")]
-        if len(marks) != len(self.counts) or None in marks:
-            raise RequestError("invalid_request", "`Last-Event-ID` is not an id from this call's stream")
-        self.counts = [int(mark[1]) for mark in marks if mark]
-        self.ended = [bool(mark[2]) for mark in marks if mark]
-
-    def line(self) -> bytes:
-        marks = (f"{count}{'e' * ended}" for count, ended in zip(self.counts, self.ended, strict=True))
-        return f"id: {'.'.join(marks)}{'.u' * self.past_usage}\n".encode()
 
 
 class _Response(web.StreamResponse):
@@ -53,16 +29,12 @@ class _Response(web.StreamResponse):
 
 
 class EventStream:
-    def __init__(
-        self, request: web.Request, encoder: Encoder, cursor: Cursor, due: list[SocketWriter], *, keyed: bool
-    ) -> None:
+    def __init__(self, request: web.Request, encoder: Encoder, due: list[SocketWriter]) -> None:
         self.subscriptions: list[Subscription] = []
         self._request = request
         self._encoder = encoder
-        self._cursor = cursor
         self._due = due
-        self._keyed = keyed
-        self._endings: dict[int, Delta] = {}
+        self._endings = 0
         self._error: ErrorInfo | None = None
         self._changed = asyncio.Event()
         self._writer: SocketWriter | None = None
@@ -73,6 +45,7 @@ class EventStream:
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
+        self._write(encoder.opening())
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, index)
@@ -106,7 +79,7 @@ class EventStream:
             await self._relay_events()
         finally:
             self._close_writer()
-        await response.write_eof(self._take_held() + self._tail())
+        await response.write_eof(self._take_held() + await self._tail())
         return response
 
     async def _relay_events(self) -> None:
@@ -116,7 +89,7 @@ class EventStream:
         self._writer = SocketWriter(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
         if self._held:
             self._write(self._take_held())
-        while self._error is None and len(self._endings) < len(self.subscriptions):
+        while self._error is None and self._endings < len(self.subscriptions):
             self._changed.clear()
             await (self._wait_for_reader() if self._blocked else self._changed.wait())
 
@@ -132,28 +105,22 @@ class EventStream:
         return bytes(held)
 
     def _deliver(self, index: int, delta: Delta) -> None:
-        cursor, subscription = self._cursor, self.subscriptions[index]
         if delta.error:
             self.fail(delta.error)
             return
         if delta.finish_reason:
-            self._endings[index] = delta
+            self._endings += 1
             self._changed.set()
-            if len(self._endings) == len(self.subscriptions):
+            if self._endings == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
-            if cursor.ended[index]:
-                return
-            cursor.ended[index] = True
-        elif not (delta.logprobs or (delta.text if delta.parts is None else delta.parts)):
-            return
-        event = self._encoder.event(index, delta, first=not cursor.counts[index])
-        cursor.counts[index] = subscription.count
-        self._write(cursor.line() + event if self._keyed else event)
-        if self._writer and not (self._keyed or delta.finish_reason or delta.logprobs or index in self._short):
+        self._write(self._encoder.event(index, delta))
+        if self._writer and index not in self._short and (template := self._encoder.template(index)):
             self._short.add(index)
-            subscription.deliver = _short_cut(self._writer, self._encoder.template(index), self.receiver(index))
+            self.subscriptions[index].deliver = _short_cut(self._writer, template, self.receiver(index))
 
     def _write(self, data: bytes) -> None:
+        if not data:
+            return
         self._silent_s = 0.0
         if self._writer:
             self._writer.write(data)
@@ -191,21 +158,18 @@ class EventStream:
         transport = self._request.transport
         return transport.get_write_buffer_size() if transport else 0
 
-    def _tail(self) -> bytes:
+    async def _tail(self) -> bytes:
         if self._error:  # A stream that merely ended would look like success.
             return self._encoder.error_event(self._error)
-        summary = b""
-        if not self._cursor.past_usage:
-            self._cursor.past_usage = True
-            summary = self._encoder.summary_event([delta for _, delta in sorted(self._endings.items())])
-        return (self._cursor.line() + summary if summary and self._keyed else summary) + self._encoder.end_event()
+        await self._encoder.settle()
+        return self._encoder.tail()
 
 
 def _short_cut(writer: SocketWriter, template: bytes, otherwise: Callable[[Delta], None]) -> Callable[[Delta], None]:
     """A plain token's way, which touches as little memory as it can."""
 
     def deliver(delta: Delta) -> None:
-        if delta.finish_reason or delta.parts is not None:
+        if delta.finish_reason or delta.logprobs or delta.parts is not None:
             otherwise(delta)
         elif delta.text:
             writer.write(template % _encode(delta.text))

@@ -9,10 +9,7 @@ from aiohttp import web
 from segue_fleet.tasks import off_loop
 from segue_router.http.encoder import Encoder
 from segue_router.streaming.subscription import Subscription
-from segue_schemas.delta import Delta, ErrorInfo
-
-_DELTA_BYTES = 64
-_SCORED_TOKEN_BYTES = 1024
+from segue_schemas.delta import Delta, ErrorInfo, size_of
 
 
 class WholeAnswer:
@@ -22,7 +19,6 @@ class WholeAnswer:
         self._deltas: dict[int, list[Delta]] = {}
         self._error: ErrorInfo | None = None
         self._over = asyncio.Event()
-        self._size = 0
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, self._deltas.setdefault(index, []))
@@ -35,12 +31,13 @@ class WholeAnswer:
         await self._over.wait()
         if self._error:
             return self._encoder.error_response(self._error)
-        body = await off_loop(self._size, self._encoder.whole, list(self._deltas.values()))
+        answers = list(self._deltas.values())
+        body = await off_loop(sum(map(size_of, answers)), self._encoder.whole, answers)
+        await self._encoder.settle()
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     def _deliver(self, deltas: list[Delta], delta: Delta) -> None:
         deltas.append(delta)
-        self._size += _DELTA_BYTES + _SCORED_TOKEN_BYTES * len(delta.logprobs or ())
         if delta.error:
             self.fail(delta.error)
         elif delta.finish_reason and all(each.done for each in self.subscriptions):

@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +24,22 @@ from segue_schemas.request import Request, digest
 from segue_schemas.subjects import lane_for, subject_token
 
 
+class Terms(NamedTuple):
+    """How a request comes to the queue."""
+
+    caller: str = ""
+    fresh: bool = False
+    """Nobody else knows its id, so it has no claim, and that is left to the worker."""
+    lasting: bool = True
+    """It goes on when its caller or its router goes away."""
+    resumes: bool = False
+    """Its caller has some of the answer, so it must not start afresh."""
+    may_wait: bool = False
+    """It may be in the queue already, with no claim."""
+    kept_at: str = ""
+    """For a batch's line: a subject that also gets the answer. Such lines may fill only half of the queue."""
+
+
 class Admission:
     def __init__(
         self, broker: Broker, operations: Operations, catalog: Catalog, backlog: Backlog, sweeper: Sweeper
@@ -42,7 +59,7 @@ class Admission:
         reply = message.reply or request.reply_to
         listener = Listener(reply, bool(request.stream)) if reply else None
         checked = await self.check(replace(request, id=request.id or secrets.token_hex(16)), len(message.data))
-        await self.admit(checked, listener, fresh=request.id is None)
+        await self.admit(checked, listener, Terms(fresh=request.id is None))
 
     async def check(self, request: Request, size: int) -> Request:
         """The request of `size` bytes as it will be queued. Only a worker can tell whether a text fits the context."""
@@ -54,18 +71,19 @@ class Admission:
             check_fits(request, request.prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         return replace(request, model=model.name, stream=None, reply_to=None)
 
-    async def admit(self, request: Request, listener: Listener | None, *, fresh: bool) -> None:
+    async def admit(self, request: Request, listener: Listener | None, terms: Terms) -> None:
         """Queues a checked request, or joins it to the same one that came before.
 
-        The message is stored before any claim, so a claim always means that the request is in the queue. A `fresh`
-        id is one that nobody else knows, and its claim is left to the worker.
+        The message is stored before any claim, so a claim always means that the request is in the queue.
         """
-        request_id, name = request.id or "", request.model or ""
+        request_id, name, fresh = request.id or "", request.model or "", terms.fresh
         essence = "" if fresh else digest(request, subject_token(name))
-        if not fresh and await self._join(request_id, essence, listener):
+        if not fresh and await self._join(request_id, essence, listener, terms):
             return
-        envelope = Envelope(await self._readable(request), (listener,) if listener else (), fresh)
-        delivery = await self._backlog.put(name, lane_for(request.urgency), envelope, PATIENCE_S)
+        listeners = tuple(filter(None, (listener, Listener(terms.kept_at) if terms.kept_at else None)))
+        envelope = Envelope(await self._readable(request), listeners, fresh, caller=terms.caller)
+        lane, share = lane_for(request.urgency), 0.5 if terms.kept_at else 1.0
+        delivery = await self._backlog.put(name, lane, envelope, PATIENCE_S, share)
         self._sweeper.watch_deadline(request_id, request.timeout_s and delivery.stored_at + request.timeout_s)
         if not fresh:
             with suppress(Unavailable):  # The request is accepted. A worker or a sweep will write the claim.
@@ -82,12 +100,11 @@ class Admission:
             raise Unavailable("the request needs a later release than some of its model's workers run: try again")
         return plainer
 
-    async def _join(self, request_id: str, essence: str, listener: Listener | None) -> bool:
-        continues = bool(listener and listener.owed_from)
-        goal = Attach(listener, essence, search=continues or request_id in self._operations.index)
+    async def _join(self, request_id: str, essence: str, listener: Listener | None, terms: Terms) -> bool:
+        goal = Attach(listener, essence, search=terms.resumes or terms.may_wait or request_id in self._operations.index)
         outcome = await self._operations.attach(request_id, goal)
         if outcome is Outcome.DIFFERENT:
             raise RequestError("id_conflict", f"a different request has the id {request_id!r}")
-        if outcome is not Outcome.KNOWN and continues:
+        if outcome is not Outcome.KNOWN and terms.resumes:
             raise RequestError("not_found", "there is no such request to continue, or its result has expired")
         return outcome is Outcome.KNOWN

@@ -1,7 +1,7 @@
 """What waits in each model's queue: the bound on it, and the demand that autoscalers read."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -36,15 +36,17 @@ class Backlog:
         self._broker = broker
         self._limit = limit
         self._models: defaultdict[str, _Model] = defaultdict(_Model)
+        self.unsent: Counter[str] = Counter()
+        """By model, the lines of batches that have yet to enter the `low` lane."""
 
-    async def put(self, name: str, lane: Lane, envelope: Envelope, within_s: float) -> Delivery:
-        """Queues a request if there is room. NATS is asked about that only near the limit."""
-        model = self._models[name]
+    async def put(self, name: str, lane: Lane, envelope: Envelope, within_s: float, share: float = 1.0) -> Delivery:
+        """Queues a request if there is room within a `share` of the limit. NATS is asked about that only near it."""
+        model, limit = self._models[name], max(1, int(share * self._limit))
         for _ in range(_RECOUNTS):
-            if model.waiting + model.added + model.adding < self._limit:
+            if model.waiting + model.added + model.adding < limit:
                 break
             await persist(lambda: self.count(name), within_s=2.0)
-            if model.waiting >= self._limit:
+            if model.waiting >= limit:
                 raise self._overloaded(name)
         else:
             raise self._overloaded(name)
@@ -83,10 +85,12 @@ class Backlog:
         for name, model in self._models.items():
             if self._broker.clock() - model.counted_at > _STALE_S:
                 continue
-            demand.add_metric([name], sum(depth.waiting + depth.taken for depth in model.lanes.values()))
+            wanted = {lane: depth.waiting + depth.taken for lane, depth in model.lanes.items()}
+            wanted["low"] += self.unsent[name]
+            demand.add_metric([name], sum(wanted.values()))
             for lane, depth in model.lanes.items():
                 labels = [name, lane, "decode" if lane in ROLE_LANES["decode"] else "prefill"]
-                lanes.add_metric(labels, depth.waiting + depth.taken)
+                lanes.add_metric(labels, wanted[lane])
                 queued.add_metric(labels, depth.waiting)
                 oldest.add_metric(labels, max(0.0, now - model.oldest.get(lane, now)))
         yield from (demand, lanes, queued, oldest)

@@ -54,14 +54,16 @@ class Catalog:
 
     async def oldest_reader(self, name: str) -> int:
         """The latest format of queue messages that all the model's workers read. Workers yet to come may read any."""
+        return min((each.reads for each in await self.workers() if each.model == name), default=LATEST_FORMAT)
+
+    async def workers(self) -> list[WorkerInfo]:
         async with self._listing:
-            if self._workers is None:
-                changes = self._changes
-                workers = await persist(self._broker.registry.workers, within_s=2.0)
-                self._workers = workers if changes == self._changes else None
-            else:
-                workers = self._workers
-        return min((each.reads for each in workers if each.model == name), default=LATEST_FORMAT)
+            if self._workers is not None:
+                return self._workers
+            changes = self._changes
+            workers = await persist(self._broker.registry.workers, within_s=2.0)
+            self._workers = workers if changes == self._changes else None
+            return workers
 
     async def ask_tokenizer(self, name: str, call: Tokenize | Detokenize) -> Tokenized:
         try:

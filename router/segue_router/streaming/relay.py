@@ -1,14 +1,19 @@
 """Brings deltas to a router's calls. They share one subject, so each worker sends one message a step."""
 
 import secrets
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from operator import attrgetter
 
 from segue_fleet.broker import Broker
 from segue_fleet.following import Healer
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
-from segue_fleet.tasks import Tasks
-from segue_router.queueing.admission import Admission
+from segue_fleet.replay import FRAMES_A_TURN
+from segue_fleet.tasks import Tasks, in_turns
+from segue_router.queueing.admission import Admission, Terms
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.errors import RequestError
@@ -31,57 +36,72 @@ class Relay:
         self._tasks = tasks
         self._subject = broker.subjects.router(secrets.token_hex(8))
         self._subscriptions: dict[str, tuple[Subscription, ...]] = {}
-        self._unkeyed: dict[str, Subscription] = {}
-        """A quicker way to those that cannot share their id."""
+        self._alone: dict[str, Subscription] = {}
+        """A quicker way to those that do not share their id."""
         self.healer = Healer(broker.bus)
 
     async def open(self) -> None:
         await self._broker.bus.subscribe(self._subject, self._receive)
 
     def follow(
-        self, request: Request, offset: int, deliver: Callable[[Delta], None], *, stream: bool, keyed: bool
+        self, request: Request, offset: int, deliver: Callable[[Delta], None], terms: Terms, *, stream: bool
     ) -> Subscription:
-        new = Subscription(self.healer, request, offset, deliver, self._attach, stream=stream, keyed=keyed)
-        others = self._subscriptions.get(new.id, ())
+        """For a checked request, which `submit` then queues."""
+        request_id = request.id or ""
         # Caught here, as a worker's refusal would reach the other calls too.
-        if others and others[0].request != request:
+        if any(each.request not in (None, request) for each in self._subscriptions.get(request_id, ())):
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
-        self._subscriptions[new.id] = (*others, new)
-        if not keyed:
-            self._unkeyed[new.id] = new
-        self.healer.followers.add(new)
+        new = Subscription(self.healer, request_id, offset, deliver, self._attach, terms, stream=stream)
+        new.request = request
+        return self._add(new)
+
+    def watch(self, request_id: str, deliver: Callable[[Delta], None], kept: list[Delta] | None) -> Subscription:
+        """For an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
+        attach = self._attach if kept is None else partial(_replay, kept)
+        new = self._add(Subscription(self.healer, request_id, 0, deliver, attach, Terms(), stream=True))
+        new.admitted = True
+        self.healer.heal(new)
         return new
 
     async def submit(self, subscription: Subscription) -> None:
-        subscription.sent = True
-        try:
-            await self._admission.admit(
-                subscription.request, self._listener(subscription), fresh=not subscription.keyed
-            )
-        except RequestError:
-            subscription.sent = False
-            raise
+        if subscription.request:
+            subscription.sent = True
+            try:
+                await self._admission.admit(subscription.request, self._listener(subscription), subscription.terms)
+            except RequestError:
+                subscription.sent = False
+                raise
         subscription.admitted = True
 
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""
         request_id = subscription.id
         self.healer.followers.discard(subscription)
-        self._unkeyed.pop(request_id, None)
+        self._alone.pop(request_id, None)
         if len(together := self._subscriptions.pop(request_id)) > 1:
             self._subscriptions[request_id] = tuple(each for each in together if each is not subscription)
-        if subscription.sent and not (subscription.done or subscription.keyed):
+        if subscription.sent and not (subscription.done or subscription.terms.lasting):
             self._tasks.spawn(self._operations.cancel(request_id, _CANCEL_S), f"cancelling {request_id}")
         subscription.done, subscription.admitted = True, False
         del subscription.deliver  # It refers to the call, which refers back.
+
+    def _add(self, new: Subscription) -> Subscription:
+        others = self._subscriptions.get(new.id, ())
+        self._subscriptions[new.id] = (*others, new)
+        if others:
+            self._alone.pop(new.id, None)
+        else:
+            self._alone[new.id] = new
+        self.healer.followers.add(new)
+        return new
 
     def _receive(self, message: Message) -> None:
         if message.reply:  # A worker asks whether this router still lives.
             self._broker.bus.publish(message.reply, self._subject.encode())
             return
-        unkeyed = self._unkeyed
+        alone = self._alone
         for delta in decode_for_router(message.data):
-            if only := unkeyed.get(delta.id):
+            if only := alone.get(delta.id):
                 only.receive(delta)
                 continue
             for subscription in self._subscriptions.get(delta.id, ()):
@@ -90,10 +110,20 @@ class Relay:
     def _listener(self, subscription: Subscription) -> Listener:
         # A whole answer can begin in pieces, and one frame at offset 0 would then be dropped as a repeat.
         count = subscription.count
-        return Listener(self._subject, subscription.stream or count > 0, count or None, leased=not subscription.keyed)
+        leased = not subscription.terms.lasting
+        return Listener(self._subject, subscription.stream or count > 0, count or None, leased=leased)
 
     async def _attach(self, subscription: Subscription) -> None:
         if subscription.admitted:
             outcome = await self._operations.attach(subscription.id, Attach(self._listener(subscription)), 1.0)
             if outcome is not Outcome.KNOWN:
                 subscription.receive(error_delta(subscription.id, GONE if outcome is Outcome.GONE else _EXPIRED))
+
+
+async def _replay(kept: list[Delta], subscription: Subscription) -> None:
+    """Until its reader falls behind. It is asked again when that one reads on."""
+    first = bisect_left(kept, subscription.count, key=attrgetter("offset"))
+    async for delta in in_turns(islice(kept, first, None), FRAMES_A_TURN):
+        if subscription.paused or subscription.done:
+            return
+        subscription.receive(delta)

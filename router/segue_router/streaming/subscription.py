@@ -4,29 +4,30 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from segue_fleet.following import Follower, Healer
+from segue_router.queueing.admission import Terms
 from segue_schemas.delta import Delta
 from segue_schemas.request import Request
 
 
 class Subscription(Follower):
-    __slots__ = ("admitted", "keyed", "request", "sent", "stream")
+    __slots__ = ("admitted", "request", "sent", "stream", "terms")
 
     def __init__(
         self,
         healer: Healer,
-        request: Request,
+        request_id: str,
         offset: int,
         deliver: Callable[[Delta], None],
         attach: Callable[[Any], Awaitable[None]],
+        terms: Terms,
         *,
         stream: bool,
-        keyed: bool,
     ) -> None:
-        super().__init__(healer, request.id or "", offset, deliver, attach)
-        self.request = request
+        super().__init__(healer, request_id, offset, deliver, attach)
+        self.request: Request | None = None
+        """None for one who only watches."""
         self.stream = stream
-        self.keyed = keyed
-        """Its caller can come back for it."""
+        self.terms = terms
         self.admitted = False
         self.sent = False
         """The broker may have it, even if the router never heard back."""

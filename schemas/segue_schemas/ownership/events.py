@@ -153,6 +153,8 @@ class Progress(Event, frozen=True):
     position: int
     progressed: bool
     """It has made enough tokens under this owner to clear its crashes."""
+    cached_tokens: int = 0
+    """Of the prompt, if this owner began the answer."""
 
 
 class Sealed(Event, frozen=True):

@@ -228,7 +228,7 @@ def _enqueue(state: State, lane: Lane, prefix: list[int]) -> Enqueue:
 
 
 def _with_progress(state: State, event: Progress) -> Claim:
-    claim = state.claim
+    claim = replace(state.claim, cached_tokens=event.cached_tokens or state.claim.cached_tokens)
     spoke_at = event.spoke_at or claim.spoke_at
     return replace(claim, output=event.output, sent=event.sent, spoke_at=spoke_at, listeners=event.listeners)
 

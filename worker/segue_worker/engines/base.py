@@ -149,6 +149,8 @@ class Job:
     """It shares a prefix cache only with jobs that have the same."""
     score_prompt: bool = False
     """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
+    cached_tokens: int = 0
+    """How many of the context's tokens the engine found in its prefix cache. Set by the first token."""
     scores: list[Scores] = field(default_factory=list)
     """With `logprobs`, the engine appends one with each token, and the worker removes it with that token."""
     prompt_scores: Callable[[int], Scores] | None = None

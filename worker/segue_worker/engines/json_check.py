@@ -198,6 +198,7 @@ class JsonChecked:
         sampling, unfinished = copy.sampling, "it stopped before the end of the document"
         tokens, copy.tokens = copy.tokens, []
         check.job.scores += copy.scores
+        check.job.cached_tokens = copy.cached_tokens
         check.job.prompt_scores, copy.scores, stopped = copy.prompt_scores, [], False
         for token in tokens:
             stopped = token in sampling.stop_token_ids and check.made >= sampling.min_tokens

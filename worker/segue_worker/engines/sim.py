@@ -251,6 +251,7 @@ class SimEngine:
         delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
         sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
         if not job.canary:
+            job.cached_tokens = cached
             self._stats.cached_tokens += cached
             self._stats.prefilled_tokens += missing
 

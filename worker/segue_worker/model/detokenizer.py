@@ -46,6 +46,7 @@ class Transcript:
         self._opening = chat
         self.texts = vocabulary.texts
         self.reason: FinishReason | None = None
+        self.stop: str | None = None
         self.plain_below = 0 if stops or chat else sampling.max_tokens
         """Below this count, a token that has a text and is no stop token simply frees that text."""
 
@@ -117,7 +118,7 @@ class Transcript:
     def _screen(self, stops: StopStrings, new: str, may_stop: bool) -> str:
         text = self._held + new
         if may_stop and (span := stops.find(text, len(self._held))):
-            self.reason, self._held = "stop", ""
+            self.reason, self.stop, self._held = "stop", text[span[0] : span[1]], ""
             self._utf8.reset()
             return text[: span[self._keep_stop]]
         keep = stops.overlap(text)

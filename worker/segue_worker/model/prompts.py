@@ -103,7 +103,7 @@ class Prompts:
 def sampling_for(request: Request, room: int, eos_token_ids: frozenset[int], grammar: str | None = None) -> Sampling:
     schema = None if grammar else request.output_schema
     return Sampling(
-        max_tokens=room if request.max_tokens is None else max(1, request.max_tokens),
+        max_tokens=room if request.max_tokens is None else max(1, min(room, request.max_tokens)),
         min_tokens=request.min_tokens or 0,
         temperature=1.0 if request.temperature is None else request.temperature,
         top_p=request.top_p or 1.0,

@@ -111,7 +111,8 @@ class Owner:
         stream, listeners = generation.stream, generation.listeners.for_claim()
         position = self._checkpoints.note(slot.hold) if effect.checkpoint else 0
         spoke_at = stream.spoke_at and broker.now() - (broker.clock() - stream.spoke_at)
-        return Progress(stream.output, stream.sent, spoke_at, listeners, position, generation.progressed)
+        cached = 0 if stream.job.prefix else stream.job.cached_tokens
+        return Progress(stream.output, stream.sent, spoke_at, listeners, position, generation.progressed, cached)
 
     def _checkpointed(self, slot: Slot, effect: fx.Checkpointed) -> None:
         self._checkpoints.move(slot.number, effect.claim.position)

@@ -72,9 +72,9 @@ class DetailedStream(Stream):
         ending, splitter = super().completed(ending), self._splitter
         if splitter is None:
             return ending
-        text = "" if splitter.ended else ending.text
+        text, stop = ("", None) if splitter.ended else (ending.text, ending.stop)
         parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason)
-        return replace(ending, reason=reason, text=text, parts=parts)
+        return replace(ending, reason=reason, text=text, parts=parts, stop=stop)
 
     def _cut_frame(self) -> Delta | None:
         job, offset, splitter, transcript = self.job, self.made, self._splitter, self.transcript

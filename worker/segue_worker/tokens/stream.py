@@ -103,7 +103,7 @@ class Stream:
 
     def completed(self, ending: Ending) -> Ending:
         """The ending with all that was held back. Call it once."""
-        return replace(ending, text=self.transcript.flush())
+        return replace(ending, text=self.transcript.flush(), stop=self.transcript.stop)
 
     def mute(self) -> None:
         self.live = False

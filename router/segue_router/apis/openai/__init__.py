@@ -1,1 +1,1 @@
-"""The OpenAI HTTP API."""
+"""OpenAI's chat, completions and models."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from segue_router.apis.bodies import Ignored, known_fields, unsupported
+from segue_router.apis.bodies import Ignored, known_fields, take, unsupported
 from segue_schemas.chat import Tool
 from segue_schemas.decoding import convert, decode
 from segue_schemas.errors import RequestError
@@ -79,8 +79,7 @@ class Body(Struct, frozen=True):
 
 def parse_body(data: bytes, chat: bool) -> Body:
     fields, ignored = decode(data, dict[str, Any]), Ignored()
-    given = {name: fields.pop(name) for name in _Extras.__struct_fields__ if name in fields}
-    extras = convert(known_fields(given, _Extras, ignored), _Extras, lax=True) if given else _Extras()
+    extras = take(fields, _Extras, ignored)
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
     fields = request_fields(fields, ignored)
     if other in fields:
@@ -117,6 +116,13 @@ def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
     if fields.get("top_p") in (0, "0", "0.0"):
         fields["top_p"] = _LEAST_TOP_P
     return fields
+
+
+def chat_request(fields: dict[str, Any], ignored: Ignored) -> Request:
+    """For another API's body, once that is written as a chat's."""
+    if "prompt" in fields:
+        raise unsupported("prompt")
+    return _with_extras(convert(request_fields(fields, ignored), Request, lax=True), _Extras(), chat=True)
 
 
 def choice(request: Request, request_id: str, index: int) -> Request:

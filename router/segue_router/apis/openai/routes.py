@@ -8,14 +8,17 @@ from aiohttp import web
 
 from segue_fleet.tasks import off_loop
 from segue_router.apis.openai.body import choice, parse_body
-from segue_router.apis.openai.errors import encode, error_response, json_response
+from segue_router.apis.openai.cursor import Cursor
+from segue_router.apis.openai.errors import error_response
 from segue_router.apis.openai.tokenizing import detokenize, tokenize
 from segue_router.apis.openai.wire import OpenAiEncoder
-from segue_router.http.server import HttpServer, call_token, read_body
+from segue_router.apis.replies import encode, json_response
+from segue_router.http.callers import Caller
+from segue_router.http.encoder import Call
+from segue_router.http.server import HttpServer, read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
-from segue_schemas.delta import ErrorInfo
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import Unavailable
 from segue_schemas.records import ModelInfo
 from segue_schemas.request import Request
 
@@ -34,12 +37,10 @@ class OpenAiApi:
         app.router.add_get("/v1/models/{name:.+}", guarded(self._model))
         app.router.add_post("/tokenize", guarded(partial(tokenize, self._catalog)))
         app.router.add_post("/detokenize", guarded(partial(detokenize, self._catalog)))
-        app.router.add_route("*", "/{rest:.*}", guarded(self._no_route))
 
-    async def _complete(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        data = await read_body(request)
+    async def translate(self, data: bytes, caller: Caller, *, chat: bool) -> Call:
         body = await off_loop(len(data), parse_body, data, chat)
-        call_id = f"{'chatcmpl' if chat else 'cmpl'}-{call_token(request)}"
+        call_id = f"{'chatcmpl' if chat else 'cmpl'}-{caller.token}"
         requests: list[Request] = []
         for prompt in body.prompts:
             if requests:
@@ -47,23 +48,21 @@ class OpenAiApi:
             checked = await self._admission.check(prompt, len(data))
             for index in range(body.n):
                 requests.append(choice(checked, f"{call_id}-{len(requests)}" if requests else call_id, index))
-        encoder = OpenAiEncoder(call_id, requests[0].model or "", body.n, chat=chat, usage=body.include_usage)
-        return await self._server.call(request, call_id, requests, encoder, body.headers, stream=body.stream)
+        cursor, model = Cursor(len(requests), caller.resumes_after(stream=body.stream)), requests[0].model or ""
+        encoder = OpenAiEncoder(call_id, model, body.n, cursor, chat=chat, usage=body.include_usage, ids=caller.keyed)
+        return Call(call_id, requests, encoder, body.stream, body.headers)
 
-    async def _models(self, _: web.Request) -> web.StreamResponse:
+    async def _complete(self, http: web.Request, caller: Caller, *, chat: bool) -> web.StreamResponse:
+        return await self._server.serve(http, caller, await self.translate(await read_body(http), caller, chat=chat))
+
+    async def _models(self, http: web.Request, _: Caller) -> web.StreamResponse:
         with suppress(Unavailable):
             await self._catalog.refresh()
-        return json_response(
-            encode({"object": "list", "data": [_card(each) for each in self._catalog.models.values()]})
-        )
+        cards = [_card(each) for each in self._catalog.models.values()]
+        return json_response(encode({"object": "list", "data": cards}))
 
-    async def _model(self, request: web.Request) -> web.StreamResponse:
-        return json_response(encode(_card(await self._catalog.resolve(request.match_info["name"]))))
-
-    async def _no_route(self, request: web.Request) -> web.StreamResponse:
-        if request.path in ("/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/detokenize"):
-            return error_response(ErrorInfo("method_not_allowed", f"{request.path} does not take {request.method}"))
-        raise RequestError("not_found", f"there is no route {request.method} {request.path}")
+    async def _model(self, http: web.Request, _: Caller) -> web.StreamResponse:
+        return json_response(encode(_card(await self._catalog.resolve(http.match_info["name"]))))
 
 
 def _card(model: ModelInfo) -> dict[str, object]:

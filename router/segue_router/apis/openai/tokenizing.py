@@ -6,9 +6,10 @@ from aiohttp import web
 from msgspec import Struct
 
 from segue_fleet.tasks import off_loop
-from segue_router.apis.bodies import Ignored, known_fields
+from segue_router.apis.bodies import Ignored, read
 from segue_router.apis.openai.body import request_fields
-from segue_router.apis.openai.errors import encode, json_response
+from segue_router.apis.replies import encode, json_response
+from segue_router.http.callers import Caller
 from segue_router.http.server import read_body
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.calls import Detokenize, Tokenize
@@ -22,7 +23,7 @@ class _Tokens(Struct):
     model: str | None = None
 
 
-async def tokenize(catalog: Catalog, http: web.Request) -> web.StreamResponse:
+async def tokenize(catalog: Catalog, http: web.Request, _: Caller) -> web.StreamResponse:
     data, ignored = await read_body(http), Ignored()
     call = await off_loop(len(data), _read_tokenize, data, ignored)
     model = await catalog.resolve(call.request.model)
@@ -33,7 +34,7 @@ async def tokenize(catalog: Catalog, http: web.Request) -> web.StreamResponse:
     )
 
 
-async def detokenize(catalog: Catalog, http: web.Request) -> web.StreamResponse:
+async def detokenize(catalog: Catalog, http: web.Request, _: Caller) -> web.StreamResponse:
     data, ignored = await read_body(http), Ignored()
     body = await off_loop(len(data), _read_detokenize, data, ignored)
     result = await catalog.ask_tokenizer((await catalog.resolve(body.model)).name, Detokenize(body.tokens))
@@ -50,4 +51,4 @@ def _read_tokenize(data: bytes, ignored: Ignored) -> Tokenize:
 
 
 def _read_detokenize(data: bytes, ignored: Ignored) -> _Tokens:
-    return convert(known_fields(decode(data, dict[str, Any]), _Tokens, ignored), _Tokens, lax=True)
+    return read(decode(data, dict[str, Any]), _Tokens, "", ignored)

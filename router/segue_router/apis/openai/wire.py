@@ -5,12 +5,15 @@ from typing import Any
 
 from msgspec import Raw
 
-from segue_router.apis.openai.errors import encode, error_body, error_response
+from segue_router.apis.openai.cursor import Cursor
+from segue_router.apis.openai.errors import error_body, error_response
+from segue_router.apis.replies import encode
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Part
 from segue_schemas.parts import calls_in, joined, spelt_out, text_in
 
 Json = dict[str, Any]
 _TEXT = "\0"
+_DONE = b"data: [DONE]\n\n"
 
 
 class OpenAiEncoder:
@@ -18,33 +21,56 @@ class OpenAiEncoder:
 
     error_response = staticmethod(error_response)
 
-    def __init__(self, call_id: str, model: str, n: int, *, chat: bool, usage: bool) -> None:
+    def __init__(self, call_id: str, model: str, n: int, cursor: Cursor, *, chat: bool, usage: bool, ids: bool) -> None:
+        """Events have `ids` only for a caller that can come back."""
         self._with_usage = usage
+        self._with_ids = ids
         self._chat = chat
         self._n = n
+        self._cursor = cursor
+        self._endings: dict[int, Delta] = {}
         kind = "chat.completion.chunk" if chat else "text_completion"
         self._head = {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
 
-    def event(self, index: int, delta: Delta, *, first: bool) -> bytes:
-        content = {"delta": _chat_delta(delta, first)} if self._chat else {"text": delta.text}
-        logprobs = self._logprobs(delta.logprobs or [])
-        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-        return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
+    @property
+    def offsets(self) -> list[int]:
+        return self._cursor.counts
 
-    def template(self, index: int) -> bytes:
-        before, _, after = self.event(index, Delta("", 0, 0, _TEXT), first=False).rpartition(encode(_TEXT))
+    def opening(self) -> bytes:
+        return b""
+
+    def event(self, index: int, delta: Delta) -> bytes:
+        cursor = self._cursor
+        if delta.finish_reason:
+            self._endings[index] = delta
+            if cursor.ended[index]:
+                return b""
+            cursor.ended[index] = True
+        elif not (delta.logprobs or (delta.text if delta.parts is None else delta.parts)):
+            return b""
+        event = self._chunk(index, delta, first=not cursor.counts[index])
+        cursor.counts[index] = delta.end
+        return cursor.line() + event if self._with_ids else event
+
+    def template(self, index: int) -> bytes | None:
+        if self._with_ids or not self._cursor.counts[index]:
+            return None
+        before, _, after = self._chunk(index, Delta("", 0, 0, _TEXT), first=False).rpartition(encode(_TEXT))
         return before.replace(b"%", b"%%") + b"%b" + after
 
-    def end_event(self) -> bytes:
-        return b"data: [DONE]\n\n"
+    async def settle(self) -> None:
+        """Nothing is stored."""
+
+    def tail(self) -> bytes:
+        if self._cursor.past_usage or not self._with_usage:
+            return _DONE
+        self._cursor.past_usage = True
+        usage = self._usage([delta for _, delta in sorted(self._endings.items())])
+        summary = b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": usage})
+        return (self._cursor.line() if self._with_ids else b"") + summary + _DONE
 
     def error_event(self, error: ErrorInfo) -> bytes:
         return b"event: error\ndata: %b\n\n" % error_body(error)
-
-    def summary_event(self, endings: list[Delta]) -> bytes:
-        if not self._with_usage:
-            return b""
-        return b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": self._usage(endings)})
 
     def whole(self, answers: list[list[Delta]]) -> bytes:
         choices, endings = [], [deltas[-1] for deltas in answers]
@@ -55,12 +81,18 @@ class OpenAiEncoder:
         kind = "chat.completion" if self._chat else "text_completion"
         return encode({**self._head, "object": kind, "choices": choices, "usage": self._usage(endings)})
 
+    def _chunk(self, index: int, delta: Delta, *, first: bool) -> bytes:
+        content = {"delta": _chat_delta(delta, first)} if self._chat else {"text": delta.text}
+        logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
+        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
+
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
         """Each token's are encoded by themselves, so that a thread with a long answer's lets go of the interpreter."""
         if not logprobs:
             return None
         if self._chat:
-            return {"content": [Raw(encode(_chat_logprob(each))) for each in logprobs]}
+            return {"content": [Raw(encode(chat_logprob(each))) for each in logprobs]}
         return {
             "tokens": [each.token for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
@@ -72,6 +104,7 @@ class OpenAiEncoder:
         prompt = sum(each.usage.prompt_tokens for each in endings[:: self._n] if each.usage)
         completion = sum(each.usage.completion_tokens for each in endings if each.usage)
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(each.cached_tokens for each in endings[:: self._n])}
         if reasoning := sum(each.usage.reasoning_tokens for each in endings if each.usage):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
@@ -112,9 +145,9 @@ def _message(deltas: list[Delta]) -> Json:
     return message
 
 
-def _chat_logprob(each: Logprob) -> Json:
+def chat_logprob(each: Logprob) -> Json:
     fields = {"token": each.token, "logprob": each.logprob, "bytes": each.bytes or list(each.token.encode())}
-    return fields if each.top is None else fields | {"top_logprobs": list(map(_chat_logprob, each.top))}
+    return fields if each.top is None else fields | {"top_logprobs": list(map(chat_logprob, each.top))}
 
 
 def _alternatives(each: Logprob) -> dict[str, float | None] | None:

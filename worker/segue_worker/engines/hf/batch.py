@@ -40,6 +40,7 @@ class Order:
     cache_salt: str | None = None
     score_prompt: bool = False
     prompt_scores: list[Scores] = field(default_factory=list)
+    cached_tokens: int = 0
     guide: Guide | None = None
     transferred: Tensor | None = None
     """Keys and values of all the context but its last token."""
@@ -195,7 +196,9 @@ class Batch:
 
     def _restore(self, sequence: _Sequence) -> None:
         if not (sequence.order.canary or sequence.scoring):
-            self._counters.cached_tokens += self._cache.restore(sequence.tokens, sequence.kv, sequence.order.cache_salt)
+            gained = self._cache.restore(sequence.tokens, sequence.kv, sequence.order.cache_salt)
+            sequence.order.cached_tokens += gained
+            self._counters.cached_tokens += gained
 
     def _store(self, sequence: _Sequence) -> None:
         try:

@@ -176,6 +176,7 @@ class TransformersEngine:
             return None
         if outcome.token is not None:
             job.tokens.append(outcome.token)
+            job.cached_tokens = outcome.order.cached_tokens
         if outcome.scores is not None:
             job.scores.append(outcome.scores)
             job.prompt_scores = (lambda at: outcome.order.prompt_scores[at - 1]) if job.score_prompt else None

@@ -246,7 +246,7 @@ class TensorRtEngine:
         # The engine counts a transferred cache as cached.
         if not job.canary and update.stream.request.handle is None:
             context = len(job.prompt) + len(job.prefix)
-            cached = min(update.cached_tokens, context)
+            cached = job.cached_tokens = min(update.cached_tokens, context)
             self._stats.cached_tokens += cached
             self._stats.prefilled_tokens += context - cached
 

@@ -199,6 +199,7 @@ class VllmEngine:
             _close_kv(attempt, used=True)
         elif not job.canary:
             _close_kv(attempt, used=False)
+            job.cached_tokens = cached
             self._stats.cached_tokens += cached
             self._stats.prefilled_tokens += len(job.prompt) + len(attempt.output) - cached
 

@@ -1,0 +1,65 @@
+"""Puts the APIs together."""
+
+import asyncio
+from functools import partial
+
+from aiohttp import web
+
+from segue_fleet.broker import Broker
+from segue_fleet.operations import Operations
+from segue_fleet.stores.batches import Batches
+from segue_fleet.stores.files import Files
+from segue_router.apis.batches.files import FilesApi
+from segue_router.apis.batches.routes import BatchesApi
+from segue_router.apis.batches.scheduler import Scheduler
+from segue_router.apis.batches.serving import Doors, Translate
+from segue_router.apis.messages.routes import MessagesApi
+from segue_router.apis.openai.routes import OpenAiApi
+from segue_router.apis.responses.keeper import Keeper
+from segue_router.apis.responses.routes import ResponsesApi
+from segue_router.apis.routes import add_common_routes
+from segue_router.http.server import HttpServer
+from segue_router.queueing.admission import Admission
+from segue_router.queueing.backlog import Backlog
+from segue_router.queueing.catalog import Catalog
+from segue_router.streaming.relay import Relay
+
+
+class Apis:
+    def __init__(
+        self,
+        broker: Broker,
+        server: HttpServer,
+        relay: Relay,
+        admission: Admission,
+        operations: Operations,
+        catalog: Catalog,
+        backlog: Backlog,
+    ) -> None:
+        self._server = server
+        self._operations = operations
+        self._keeper = Keeper(broker, operations)
+        chat, responses = (
+            OpenAiApi(server, admission, catalog),
+            ResponsesApi(server, admission, operations, self._keeper),
+        )
+        batches = Batches(broker, Files(broker))
+        files = FilesApi(server, batches.files)
+        endpoints: dict[str, Translate] = {
+            "/v1/chat/completions": partial(chat.translate, chat=True),
+            "/v1/completions": partial(chat.translate, chat=False),
+            "/v1/responses": responses.translate,
+        }
+        self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, endpoints))
+        self._apis = chat, responses, MessagesApi(server, admission, catalog), files, BatchesApi(server, batches, files)
+
+    def add_routes(self, app: web.Application) -> None:
+        for api in self._apis:
+            api.add_routes(app)
+        add_common_routes(app, self._server, self._operations)
+
+    async def run(self) -> None:
+        """The work that goes on with no call."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keeper.run())
+            tasks.create_task(self._scheduler.run())

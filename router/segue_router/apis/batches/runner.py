@@ -1,0 +1,124 @@
+"""Runs one batch: checks its file, feeds the queue a window at a time, and stores the results."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from segue_fleet.broker import Broker
+from segue_fleet.stores.batches import Revised
+from segue_fleet.tasks import wait_for_event
+from segue_router.apis.batches.lines import lines_of, validate
+from segue_router.apis.batches.progress import Progress, patiently
+from segue_router.apis.batches.serving import Doors, LineServer
+from segue_router.queueing.catalog import Catalog
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.records import FORMAT
+from segue_schemas.stored import BatchStatus, File, LineFault
+
+SAVE_EVERY_S = 0.5
+_SAVES_A_PURGE = 20
+_LEAST_WINDOW = 32
+_MOST_WINDOW = 4096
+_WINDOW_BYTES = 16 << 20
+_UNSAVED_BYTES = 4 << 20
+
+
+class Runner:
+    def __init__(self, broker: Broker, catalog: Catalog, doors: Doors, stored: Revised) -> None:
+        self._broker = broker
+        self._catalog = catalog
+        self._batches = doors.batches
+        self._progress = Progress(doors.batches, stored)
+        self._server = LineServer(doors, stored.batch)
+        self._doubtful = stored.batch.reserved
+        self._next = self._bytes = 0
+        self._window = _LEAST_WINDOW
+        self._flying: dict[int, int] = {}
+        """For each line, the store's sequence when it began, which its kept answer comes after."""
+        self._room, self._over = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        """Raises `Displaced`, in a group."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._save_in_rounds(tasks))
+            faults = await self._work()
+            self._over.set()
+        await self._progress.save()
+        await self._finish("failed" if faults else self._server.stopped or "completed", faults)
+
+    async def _work(self) -> tuple[LineFault, ...]:
+        progress, files = self._progress, self._batches.files
+        try:
+            if not progress.batch.total:
+                total, faults = await validate(files.read(progress.batch.input), progress.batch.endpoint)
+                if faults:
+                    return faults
+                await progress.save("in_progress", total=total, unsent=total)
+            async with asyncio.TaskGroup() as tasks:
+                await self._feed(tasks)
+        except* RequestError as errors:
+            faults = (LineFault("input_file_unreadable", str(errors.exceptions[0])),)
+        else:
+            faults = ()
+        return faults
+
+    async def _feed(self, tasks: asyncio.TaskGroup) -> None:
+        progress = self._progress
+        async for _, data in lines_of(self._batches.files.read(progress.batch.input, 2)):
+            if not progress.is_done(index := self._next):
+                while self._is_full():
+                    self._room.clear()
+                    await self._room.wait()
+                if index >= progress.batch.reserved and not self._server.stopped:
+                    await progress.save(reserved=index + 4 * self._window)
+                self._flying[index] = 0 if index < self._doubtful else progress.revision
+                self._bytes += len(data)
+                tasks.create_task(self._serve(index, data))
+            self._next += 1
+
+    def _is_full(self) -> bool:
+        crowded = len(self._flying) >= self._window or self._bytes >= _WINDOW_BYTES
+        return crowded or self._progress.unsaved_bytes >= _UNSAVED_BYTES
+
+    async def _serve(self, index: int, data: bytes) -> None:
+        self._progress.add(index, await self._server.serve(index, data, doubtful=index < self._doubtful))
+        del self._flying[index]
+        self._bytes -= len(data)
+        self._room.set()
+
+    async def _save_in_rounds(self, tasks: asyncio.TaskGroup) -> None:
+        """Each write also tells the other routers that this one lives."""
+        progress, server, saves = self._progress, self._server, 0
+        while True:
+            if progress.batch.status == "cancelling" and not server.stopped:
+                tasks.create_task(server.stop("cancelled"))
+            elif self._broker.now() >= progress.batch.expires_at and not server.stopped:
+                tasks.create_task(server.stop("expired"))
+            if await wait_for_event(self._over, SAVE_EVERY_S / (1 if saves else 10)):
+                return
+            needed_from = min(self._flying.values(), default=progress.revision) if self._next >= self._doubtful else 0
+            model = progress.batch.model or next(iter(server.models), "")
+            await progress.save(unsent=max(0, progress.batch.total - self._next), model=model)
+            with suppress(Unavailable):
+                slots = sum(
+                    each.max_concurrency for each in await self._catalog.workers() if each.model in server.models
+                )
+                self._window = min(_MOST_WINDOW, _LEAST_WINDOW + 2 * slots)
+                if (saves := saves + 1) % _SAVES_A_PURGE == 0:
+                    await self._batches.drop_results(progress.batch.id, needed_from)
+            self._room.set()
+
+    async def _finish(self, status: BatchStatus, faults: tuple[LineFault, ...]) -> None:
+        batch, now = self._progress.batch, int(self._broker.now())
+        # The first chunks are as old as the batch.
+        expires_at = batch.times["created"] + int(self._broker.options.storage_days * 86400)
+        expires_at = min(expires_at, now + batch.keep_output_s) if batch.keep_output_s else expires_at
+        for kind, content in zip(("output", "errors"), (batch.output, batch.errors), strict=True):
+            if content.size:
+                file = File(
+                    FORMAT, batch.file_id(kind), now, f"{batch.id}_{kind}.jsonl", "batch_output", content, expires_at
+                )
+                await patiently(partial(self._batches.files.add, batch.caller, file))
+        if status == "completed" and batch.status == "cancelling":
+            status = "cancelled"
+        await self._progress.save(status, faults=faults, unsent=0)

@@ -1,0 +1,150 @@
+"""Takes a batch's lines through the path that calls take.
+
+A line's id follows from its place, so a later runner joins its request or finds its answer, and does not ask again.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from segue_fleet.operations import Operations
+from segue_fleet.stores.batches import Batches
+from segue_fleet.tasks import off_loop
+from segue_router.apis.batches.lines import Line, result_line, unserved_line
+from segue_router.apis.batches.progress import Result, patiently
+from segue_router.apis.openai.errors import error_body
+from segue_router.apis.replies import status_of
+from segue_router.http.callers import Caller
+from segue_router.http.encoder import Call
+from segue_router.queueing.admission import Terms
+from segue_router.streaming.relay import Relay
+from segue_schemas.decoding import decode
+from segue_schemas.delta import Delta, ErrorInfo, size_of
+from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.request import Request
+from segue_schemas.stored import Batch, Tally
+
+_STARTS = 3
+"""Nobody has seen a line's output, so one that cannot be resumed may start again."""
+_CANCELS_AT_ONCE = 32
+Translate = Callable[[bytes, Caller], Awaitable[Call]]
+
+
+@dataclass(frozen=True)
+class Doors:
+    """What a runner uses of its router."""
+
+    batches: Batches
+    relay: Relay
+    operations: Operations
+    endpoints: Mapping[str, Translate]
+
+
+class LineServer:
+    def __init__(self, doors: Doors, batch: Batch) -> None:
+        self._doors = doors
+        self._batch = batch
+        self._queued: set[str] = set()
+        self.models: dict[str, None] = {}
+        """Those of its lines so far, in order."""
+        self.stopped: Literal["cancelled", "expired"] | None = None
+
+    async def stop(self, why: Literal["cancelled", "expired"]) -> None:
+        self.stopped, queued = why, list(self._queued)
+        for start in range(0, len(queued), _CANCELS_AT_ONCE):
+            await asyncio.gather(*map(self._cancel, queued[start : start + _CANCELS_AT_ONCE]))
+
+    async def serve(self, index: int, data: bytes, *, doubtful: bool) -> Result:
+        """A `doubtful` line may have been queued by an earlier runner."""
+        line = await off_loop(len(data), decode, data, Line)
+        token = hashlib.sha256(f"{self._batch.id}.{index}".encode()).hexdigest()[:32]
+        if self.stopped and not doubtful:
+            return Result(unserved_line(token, line.custom_id, self.stopped), Tally(failed=1))
+        translate = self._doors.endpoints[line.url or self._batch.endpoint]
+        try:
+            call = await patiently(lambda: translate(bytes(line.body), Caller(self._batch.caller, token)))
+        except RequestError as error:
+            return _failure(token, line, ErrorInfo.of(error))
+        self.models[call.requests[0].model or ""] = None
+        answers = await asyncio.gather(*(self._answer(request, doubtful=doubtful) for request in call.requests))
+        endings = [deltas[-1] for deltas in answers]
+        if failure := next((each.error for each in endings if each.error), None):
+            return _failure(token, line, failure)
+        if self.stopped and any(each.finish_reason == "cancelled" for each in endings):
+            return Result(unserved_line(token, line.custom_id, self.stopped), Tally(failed=1))
+        body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
+        return Result(result_line(token, line.custom_id, 200, call.id, body), _tally(endings))
+
+    async def _answer(self, request: Request, *, doubtful: bool) -> list[Delta]:
+        for start in range(_STARTS):
+            again = replace(request, id=f"{request.id}_{start}" if start else request.id, priority=-1, routing=None)
+            deltas = await self._follow(again, doubtful=doubtful)
+            if not ((error := deltas[-1].error) and error.code == "not_resumable"):
+                break
+        return deltas
+
+    async def _follow(self, request: Request, *, doubtful: bool) -> list[Delta]:
+        async def attempt() -> list[Delta]:
+            nonlocal doubtful
+            try:
+                return await self._try(request, doubtful=doubtful)
+            except RequestError as error:
+                if error.code not in ("overloaded", "unavailable"):
+                    return [Delta("", 0, 0, finish_reason="error", error=ErrorInfo.of(error))]
+                raise
+            except Unavailable:
+                doubtful = True
+                raise
+
+        return await patiently(attempt)
+
+    async def _try(self, request: Request, *, doubtful: bool) -> list[Delta]:
+        batches, relay, request_id = self._doors.batches, self._doors.relay, request.id or ""
+        if doubtful and (kept := await batches.result(self._batch.id, request_id)):
+            return [kept]
+        if self.stopped:
+            if doubtful:
+                await self._cancel(request_id)
+            return [Delta(request_id, 0, 0, finish_reason="cancelled")]
+        deltas, ended = list[Delta](), asyncio.Event()
+
+        def deliver(delta: Delta) -> None:
+            deltas.append(delta)
+            if delta.finish_reason:
+                ended.set()
+
+        kept_at = batches.result_subject(self._batch.id, request_id)
+        terms = Terms(self._batch.caller, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at)
+        subscription = relay.follow(request, 0, deliver, terms, stream=False)
+        self._queued.add(request_id)
+        try:
+            await relay.submit(subscription)
+            await ended.wait()
+        finally:
+            self._queued.discard(request_id)
+            relay.leave(subscription)
+        if (error := deltas[-1].error) and deltas[-1].usage is None and error.code in ("unavailable", "not_resumable"):
+            raise Unavailable(error.message)  # Not its ending: the router has only lost track of it.
+        return deltas
+
+    async def _cancel(self, request_id: str) -> None:
+        await patiently(lambda: self._doors.operations.cancel(request_id))
+
+
+def _failure(token: str, line: Line, error: ErrorInfo) -> Result:
+    return Result(result_line(token, line.custom_id, status_of(error), token, error_body(error)), Tally(failed=1))
+
+
+def _tally(endings: list[Delta]) -> Tally:
+    usages = [each.usage for each in endings if each.usage]
+    return Tally(
+        completed=1,
+        input_tokens=sum(each.prompt_tokens for each in usages),
+        cached_tokens=sum(each.cached_tokens for each in endings),
+        output_tokens=sum(each.completion_tokens for each in usages),
+        reasoning_tokens=sum(each.reasoning_tokens for each in usages),
+    )

@@ -1,0 +1,152 @@
+"""A response's body and its events."""
+
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import msgspec
+
+from segue_router.apis.blocks import Block, BlockEncoder, Json
+from segue_router.apis.openai.errors import error_fields, error_response
+from segue_router.apis.openai.wire import chat_logprob
+from segue_router.apis.replies import encode
+from segue_schemas.delta import Delta, ErrorInfo, Logprob
+from segue_schemas.stored import ResponseInput
+
+Unfinished = Literal["queued", "in_progress"]
+_STATUS = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "error": "failed"}
+_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "tool_call": "fc"}
+_EVENTS = {"content": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
+
+
+class ResponseEncoder(BlockEncoder):
+    error_response = staticmethod(error_response)
+
+    def __init__(self, given: ResponseInput, after: int = -1, *, ids: bool = False, at_once: bool = False) -> None:
+        """`at_once`: its first events do not wait for a worker."""
+        super().__init__(after, ids=ids)
+        self._given = given
+        self._settings = msgspec.json.decode(given.settings, type=dict[str, msgspec.Raw])
+        self._at_once = at_once or given.background
+        self._announced = False
+        self._deltas: list[Delta] = []
+        self.status: Unfinished = "queued" if given.background else "in_progress"
+        self.keep: Callable[[list[Delta]], Awaitable[None]] | None = None
+
+    def opening(self) -> bytes:
+        if self._at_once:
+            self._announce()
+        return self._take()
+
+    def event(self, index: int, delta: Delta) -> bytes:
+        if self.keep:
+            self._deltas.append(delta)
+        return super().event(index, delta)
+
+    async def settle(self) -> None:
+        if self.keep:
+            await self.keep(self._deltas)
+
+    def tail(self) -> bytes:
+        body = self.body()
+        self._emit(f"response.{'incomplete' if body['status'] == 'cancelled' else body['status']}", {"response": body})
+        return self._take()
+
+    def error_event(self, error: ErrorInfo) -> bytes:
+        if error.code == "unavailable":  # The response may well go on, so this has no place among its events.
+            fields = error_fields(error)
+            return b"event: error\ndata: %b\n\n" % encode({**fields, "type": "error", "error": fields})
+        return self.event(0, Delta("", 0, 0, finish_reason="error", error=error)) + self.tail()
+
+    def body(self) -> Json:
+        ending, given = self._ending, self._given
+        status = _STATUS.get(ending.finish_reason or "", ending.finish_reason) if ending else self.status
+        return {
+            "id": given.id,
+            "object": "response",
+            "created_at": given.created_at,
+            "status": status,
+            "error": _error(ending.error) if ending and ending.error else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(block, block.text) for block in self._blocks],
+            "usage": _usage(ending) if ending else None,
+            **self._settings,
+        }
+
+    def _announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            for kind in ("created", "queued") if self._given.background else ("created",):
+                self._emit(f"response.{kind}", {"response": self.body()})
+
+    def _begin(self) -> None:
+        self._announce()
+        self.status = "in_progress"
+        self._emit("response.in_progress", {"response": self.body()})
+
+    def _open(self, block: Block) -> None:
+        item = self._item(block, "")
+        item["status"] = "in_progress"
+        part = item["content"].pop() if "content" in item else None
+        self._emit("response.output_item.added", {"output_index": block.index, "item": item})
+        if part:
+            self._emit("response.content_part.added", self._place(block) | {"part": part})
+
+    def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None:
+        fields = self._place(block) | {"delta": text} | _scores(block, logprobs)
+        self._emit(f"response.{_EVENTS[block.first.type]}.delta", fields)
+
+    def _close(self, block: Block) -> None:
+        text, place = block.text, self._place(block)
+        item = self._item(block, text)
+        said = {"text": text} if "content" in item else {"name": block.first.name, "arguments": text}
+        self._emit(f"response.{_EVENTS[block.first.type]}.done", place | said | _scores(block, block.logprobs))
+        if "content" in item:
+            self._emit("response.content_part.done", place | {"part": item["content"][0]})
+        self._emit("response.output_item.done", {"output_index": block.index, "item": item})
+
+    def _emit(self, kind: str, fields: Json) -> None:
+        super()._emit(kind, {"sequence_number": self._number, **fields})
+
+    def _place(self, block: Block) -> Json:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        return place if block.first.type == "tool_call" else place | {"content_index": 0}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.first.type]}_{self._given.id.removeprefix('resp_')}_{block.index}"
+
+    def _item(self, block: Block, text: str) -> Json:
+        part, item = (
+            block.first,
+            {"id": self._item_id(block), "status": "incomplete" if block.cut_short else "completed"},
+        )
+        if part.type == "tool_call":
+            return item | {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": text}
+        if part.type == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        content = {"type": "output_text", "text": text, "annotations": [], **_scores(block, block.logprobs)}
+        return item | {"type": "message", "role": "assistant", "content": [content]}
+
+
+def response_of(item_id: str) -> str:
+    """The id of the response that an item is from."""
+    return f"resp_{item_id.partition('_')[2].rpartition('_')[0]}"
+
+
+def _scores(block: Block, logprobs: list[Logprob]) -> Json:
+    return {"logprobs": list(map(chat_logprob, logprobs))} if block.first.type == "content" else {}
+
+
+def _usage(ending: Delta) -> Json | None:
+    if ending.usage is None:
+        return None
+    return {
+        "input_tokens": ending.usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": ending.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": ending.usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": ending.usage.reasoning_tokens},
+        "total_tokens": ending.usage.prompt_tokens + ending.usage.completion_tokens,
+    }
+
+
+def _error(error: ErrorInfo) -> Json:
+    return {"code": error.reason or error.code, "message": error.message}

@@ -1,0 +1,127 @@
+"""What the HTTP APIs keep in NATS: responses, files and batches. The rules of `records` apply."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from segue_schemas.chat import Message
+from segue_schemas.delta import Delta
+from segue_schemas.errors import RequestError
+from segue_schemas.records import Record, Rewritable
+
+BatchStatus = Literal["validating", "failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST_WINDOW_S = 7 * 86400
+
+
+class Piece(Record, frozen=True):
+    """Some of a value that may be larger than a message."""
+
+    data: bytes
+    count: int
+    """How many pieces the value has."""
+
+
+class ResponseInput(Record, frozen=True):
+    id: str
+    created_at: int
+    digest: str
+    background: bool
+    settings: bytes
+    """The fields that the response's body repeats, as a JSON object."""
+    messages: list[Message]
+    """The whole conversation before it, without the instructions. So no response needs an earlier one."""
+
+
+class ResponseOutput(Record, frozen=True):
+    deltas: list[Delta]
+    """As they were streamed, so that its events get the same numbers again."""
+
+
+class Run(Struct, frozen=True):
+    """Chunks of a file, under one key and numbered from 0."""
+
+    key: str
+    chunks: int
+
+
+class Content(Struct, frozen=True, omit_defaults=True):
+    runs: tuple[Run, ...] = ()
+    size: int = 0
+
+
+class File(Record, frozen=True):
+    id: str
+    created_at: int
+    name: str
+    purpose: Literal["batch", "batch_output"]
+    content: Content
+    expires_at: int | None = None
+
+
+class LineFault(Struct, frozen=True):
+    code: str
+    message: str
+    line: int | None = None
+    param: str | None = None
+
+
+class Tally(Struct, frozen=True, omit_defaults=True):
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class Batch(Rewritable, frozen=True, kw_only=True):
+    """Every write is a compare-and-set, so a line's result, its count and its bit in `done` are stored as one."""
+
+    id: str
+    caller: str
+    input_id: str
+    input: Content
+    endpoint: str
+    """Empty if its lines may name any."""
+    completion_window: str
+    expires_at: int
+    metadata: dict[str, str] | None = None
+    keep_output_s: int | None = None
+
+    status: BatchStatus
+    times: dict[str, int]
+    """When it was `created`, and when it came to each status."""
+    faults: tuple[LineFault, ...] = ()
+    model: str = ""
+    """That of its first line."""
+    total: int = 0
+
+    runner: str = ""
+    """The router that feeds it to the queue."""
+    epoch: int = 0
+    """Rises with each new runner."""
+    reserved: int = 0
+    """No line from this one on has been queued."""
+    unsent: int = 0
+    done: bytes = b""
+    """A bit for each line whose result is in `output` or `errors`."""
+    tally: Tally = Tally()
+    output: Content = Content()
+    errors: Content = Content()
+
+    @property
+    def open(self) -> bool:
+        return self.status in ("validating", "in_progress", "cancelling")
+
+    def file_id(self, kind: str) -> str:
+        """Of its `output` or its `errors`."""
+        return f"file-{self.id.removeprefix('batch_')}{kind[0]}"
+
+
+def window_s(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,6})([smhd])", text)
+    if not (found and 0 < (seconds := int(found[1]) * _UNITS_S[found[2]]) <= _LONGEST_WINDOW_S):
+        raise RequestError("invalid_request", "`completion_window` must be a time such as 24h or 30m, of at most 7d")
+    return seconds
