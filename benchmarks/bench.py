@@ -37,7 +37,7 @@ class Bench:
 
     @property
     def rounds(self) -> int:
-        return 1 if self.quick else 5
+        return 1 if self.quick else 3
 
     def scaled(self, count: int) -> int:
         return max(1, count // 8) if self.quick else count

@@ -37,8 +37,8 @@ async def batch(bench: Bench) -> Section:
     targets.append(Target.at_least("Batch: slots busy, %", 100 * busy, 95))
     targets.append(Target.at_most("Batch: time for 10 times the lines", seconds[1] / seconds[0], 12))
     method = (
-        f"Lines of 32 tokens in and {_TOKENS} out, on {_SETUP.workers} workers of {_SETUP.slots} slots, at {STEP_MS:g} ms "
-        "a step. The time is from the batch's creation to its end. Slots are sampled from its first result on."
+        f"Lines of 32 tokens in and {_TOKENS} out, on {_SETUP.workers} workers of {_SETUP.slots} slots, at "
+        f"{STEP_MS:g} ms a step. The time is from its creation to its end. Slots are sampled from its first result on."
     )
     head = ["Lines", "Seconds", "% of the engines' own rate", "Slots busy, %", "CPU a line, µs"]
     return Section("Batch", method, [Table(head, rows)], targets)

@@ -71,7 +71,8 @@ async def tools(bench: Bench) -> Section:
     dearest = max(median_ratio(each, plain, lambda run: run.us_per_token) for each in others)
     small, large = [await _long_argument(bench, bench.scaled(size)) for size in _ARGUMENT_BYTES]
     growth = ratio(large.total_cpu_s, small.total_cpu_s)
-    sizes = Table(["Ten times the argument's bytes", "CPU"], [[f"From {_ARGUMENT_BYTES[0]:,}", f"{number(growth)}x"]])
+    rows = [[f"{size:,}", number(each.total_cpu_s)] for size, each in zip(_ARGUMENT_BYTES, (small, large), strict=True)]
+    sizes = Table(["Bytes in the argument, 16 streams", "CPU, s"], rows)
     method = "The paced load as chats, on a scripted answer. A call's argument is the same prose, with line breaks."
     targets = [
         Target.at_most("Tools: CPU a token, with / without", dearest, 1.2),

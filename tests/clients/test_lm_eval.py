@@ -25,7 +25,7 @@ async def test_multiple_choice(fleet, model_folder, tmp_path):
     task |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
     task |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "answer"}
     (tmp_path / "quiz.yaml").write_text(json.dumps(task))
-    model = f"model=smol,base_url=http://127.0.0.1:{router.port}/v1/completions,tokenizer={model_folder},batch_size=4"
+    model = f"model=smol,base_url=http://127.0.0.1:{router.port}/v1/completions,tokenizer={model_folder}"
     arguments = ("--model", "local-completions", "--model_args", model, "--tasks", "quiz", "--include_path", tmp_path)
     run = await asyncio.create_subprocess_exec(sys.executable, "-m", "lm_eval", *arguments, "--output_path", tmp_path)
     assert await run.wait() == 0

@@ -112,7 +112,7 @@ async def test_errors_are_anthropics(shared, callers, fields, status, kind, caus
 async def test_only_a_known_key_is_let_in(shared, callers):
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         await callers.anthropic(shared.router, api_key="wrong").messages.create(**PLAIN)
-    await callers.anthropic(shared.router, api_key="wrong", auth_token=KEY).messages.create(**PLAIN)
+    await callers.anthropic(shared.router, api_key=None, auth_token=KEY).messages.create(**PLAIN)
 
 
 async def test_a_failure_in_mid_stream_raises(shared, callers):

@@ -64,6 +64,7 @@ class Runner:
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         progress = self._progress
+        await self._fit_window()
         async for _, data in lines_of(self._batches.files.read(progress.batch.input, 2)):
             if not progress.is_done(index := self._next):
                 while self._is_full():
@@ -94,19 +95,23 @@ class Runner:
                 tasks.create_task(server.stop("cancelled"))
             elif self._broker.now() >= progress.batch.expires_at and not server.stopped:
                 tasks.create_task(server.stop("expired"))
-            if await wait_for_event(self._over, SAVE_EVERY_S / (1 if saves else 10)):
+            if await wait_for_event(self._over, SAVE_EVERY_S):
                 return
             needed_from = min(self._flying.values(), default=progress.revision) if self._next >= self._doubtful else 0
             model = progress.batch.model or next(iter(server.models), "")
             await progress.save(unsent=max(0, progress.batch.total - self._next), model=model)
-            with suppress(Unavailable):
-                slots = sum(
-                    each.max_concurrency for each in await self._catalog.workers() if each.model in server.models
-                )
-                self._window = min(_MOST_WINDOW, _LEAST_WINDOW + 2 * slots)
-                if (saves := saves + 1) % _SAVES_A_PURGE == 0:
+            await self._fit_window()
+            if (saves := saves + 1) % _SAVES_A_PURGE == 0:
+                with suppress(Unavailable):
                     await self._batches.drop_results(progress.batch.id, needed_from)
-            self._room.set()
+
+    async def _fit_window(self) -> None:
+        """For each slot, one line runs and one waits. Until its lines have named a model, all workers count."""
+        with suppress(Unavailable):
+            models, workers = self._server.models, await self._catalog.workers()
+            slots = sum(each.max_concurrency for each in workers if each.model in models or not models)
+            self._window = min(_MOST_WINDOW, _LEAST_WINDOW + 2 * slots)
+        self._room.set()
 
     async def _finish(self, status: BatchStatus, faults: tuple[LineFault, ...]) -> None:
         batch, now = self._progress.batch, int(self._broker.now())

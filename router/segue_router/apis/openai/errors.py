@@ -6,8 +6,11 @@ from aiohttp import web
 
 from segue_router.apis.replies import encode, refusal, status_of
 from segue_schemas.delta import ErrorInfo
+from segue_schemas.errors import ContextOverflow
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OVERFLOW = ". The request exceeds the context window (context_length_exceeded)"
+"""LangChain goes by these words, and not by the code."""
 _FIELD = re.compile(r"`([\w.\[\]]+)`")
 """A message names the field at fault first."""
 
@@ -18,7 +21,8 @@ def error_fields(error: ErrorInfo) -> dict[str, str | None]:
     named = _FIELD.search(error.message) if status == 400 else None
     param = error.param or (named[1] if named else None)
     code = error.reason or ("model_not_found" if error.code == "unknown_model" else error.code)
-    return {"message": error.message, "type": kind, "param": param, "code": code}
+    overflow = error.reason == ContextOverflow.reason
+    return {"message": error.message + _OVERFLOW * overflow, "type": kind, "param": param, "code": code}
 
 
 def error_body(error: ErrorInfo) -> bytes:
