@@ -57,9 +57,12 @@ class Output(Struct, omit_defaults=True):
         self.tokens += tokens
         self.pieces += pieces
         if details:
-            self.marks += details.marks
-            self.logprobs += details.logprobs
-            self.splitter = details.splitter or self.splitter
+            self.add_details(details)
+
+    def add_details(self, details: Details) -> None:
+        self.marks += details.marks
+        self.logprobs += details.logprobs
+        self.splitter = details.splitter or self.splitter
 
     def add_single_tokens(self, tokens: list[int], pieces: list[str]) -> None:
         """Adds a frame for each token."""

@@ -10,7 +10,15 @@ from segue_worker.answers.layout import Layout
 THOUGHT = "It is 3 < 4 °C, [maybe].\nSo I ask."
 CONTENT = "Let me look <up> 天气."
 NOTE = 'a "quoted" } and \\ and\n</tool_call> [TOOL_CALLS] <think> 🔥'
-WEATHER = {"city": "São Paulo", "days": 3, "exact": True, "note": NOTE, "hours": [1, {"to": "]"}], "zip": "01310"}
+WEATHER = {
+    "city": "São Paulo",
+    "days": 3,
+    "exact": True,
+    "note": NOTE,
+    "hours": [1, {"to": "]"}],
+    "zip": "01310",
+    "dir": "\\",
+}
 _PROPERTIES = {
     "city": {"type": "string"},
     "days": {"type": "integer"},
@@ -18,6 +26,7 @@ _PROPERTIES = {
     "note": {"type": "string"},
     "hours": {"type": "array"},
     "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "dir": {"type": "string"},
 }
 TOOLS = [
     {

@@ -85,13 +85,15 @@ async def test_a_stream_goes_on_through_another_router_from_any_event(fleet, cal
 
 
 async def test_a_call_that_is_cut_short_ends_with_length_and_can_be_sent_back(fleet, callers, tokenizer):
-    router, _ = await asyncio.gather(fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 0))
+    router, _ = await asyncio.gather(fleet.router(), fleet.worker(*SAYING, "--sim-step-ms", 2))
     sdk, most = callers.sdk(router), len(tokenizer.encode(SCRIPT[: SCRIPT.index("Paulo")]))
     [cut] = (await sdk.chat.completions.create(**ASK, max_tokens=most)).choices
     [call] = cut.message.tool_calls
     assert cut.finish_reason == "length" and call.function.arguments.startswith('{"city": "S')
     messages = [*HELLO, cut.message, {"role": "tool", "tool_call_id": call.id, "content": "That is no JSON"}]
     assert_whole((await sdk.chat.completions.create(**ASK | {"messages": messages})).choices[0].message)
+    async with sdk.chat.completions.stream(**ASK) as stream:
+        assert_whole((await stream.get_final_completion()).choices[0].message)
     [one] = (await sdk.chat.completions.create(**ASK, parallel_tool_calls=False)).choices
     assert (len(one.message.tool_calls), one.finish_reason) == (1, "tool_calls")
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from aiohttp import web
 
-from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.delta import Delta, ErrorInfo, Part
 from segue_schemas.request import Request
 
 ErrorResponse = Callable[[ErrorInfo], web.Response]
@@ -25,8 +25,11 @@ class Encoder(Protocol):
     def event(self, index: int, delta: Delta) -> bytes:
         """The events for a delta, if any."""
 
-    def template(self, index: int) -> bytes | None:
-        """If it need not see them, the event for deltas of nothing but text, with `%b` for that as a JSON string."""
+    def template(self, index: int, part: Part | None) -> bytes | None:
+        """The event for deltas that only add text to that part, or to the content, if it need not see those.
+
+        It has `%b` wherever the text goes as a JSON string.
+        """
 
     async def settle(self) -> None:
         """Awaited when it has seen every ending, and before the client learns of the last."""

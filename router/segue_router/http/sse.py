@@ -14,7 +14,7 @@ from aiohttp import web
 from segue_router.http.encoder import Encoder
 from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
 from segue_router.streaming.subscription import Subscription
-from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.delta import Delta, ErrorInfo, Part
 
 _MAX_UNREAD_S = 300.0
 _POLL_S = 0.05
@@ -40,8 +40,8 @@ class EventStream:
         self._writer: SocketWriter | None = None
         self._held = bytearray()
         """Events that come before the headers have left, or wait for the tail."""
-        self._short: set[int] = set()
-        """The choices that take the short cut."""
+        self._short: dict[int, object] = {}
+        """For the choices that take a short cut, the kind of part that it is for."""
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
@@ -114,9 +114,11 @@ class EventStream:
             if self._endings == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
         self._write(self._encoder.event(index, delta))
-        if self._writer and index not in self._short and (template := self._encoder.template(index)):
-            self._short.add(index)
-            self.subscriptions[index].deliver = _short_cut(self._writer, template, self.receiver(index))
+        part = delta.parts[-1] if delta.parts else None
+        kind = part and (part.type, part.index)
+        if self._writer and self._short.get(index, ()) != kind and (template := self._encoder.template(index, part)):
+            self._short[index] = kind
+            self.subscriptions[index].deliver = _short_cut(self._writer, template, part, self.receiver(index))
 
     def _write(self, data: bytes) -> None:
         if not data:
@@ -165,13 +167,25 @@ class EventStream:
         return self._encoder.tail()
 
 
-def _short_cut(writer: SocketWriter, template: bytes, otherwise: Callable[[Delta], None]) -> Callable[[Delta], None]:
-    """A plain token's way, which touches as little memory as it can."""
+def _short_cut(
+    writer: SocketWriter, template: bytes, like: Part | None, otherwise: Callable[[Delta], None]
+) -> Callable[[Delta], None]:
+    """An ordinary token's way, which touches as little memory as it can."""
+    kind, index, places = like and like.type, like and like.index, template.replace(b"%%", b"").count(b"%b")
 
-    def deliver(delta: Delta) -> None:
+    def deliver_text(delta: Delta) -> None:
         if delta.finish_reason or delta.logprobs or delta.parts is not None:
             otherwise(delta)
         elif delta.text:
             writer.write(template % _encode(delta.text))
 
-    return deliver
+    def deliver_part(delta: Delta) -> None:
+        parts = delta.parts
+        if not parts or len(parts) > 1 or delta.finish_reason or delta.logprobs:
+            otherwise(delta)
+        elif (part := parts[0]).index == index and part.type == kind:
+            writer.write(template % ((_encode(part.text),) * places))
+        else:
+            otherwise(delta)
+
+    return deliver_part if like else deliver_text

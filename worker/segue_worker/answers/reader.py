@@ -27,6 +27,7 @@ _Match = regex.Match[str]
 _compile = cache(regex.compile)
 _SPACE = re.compile(r"\s*")
 _ANYTHING = re.compile("")
+_QUOTE = re.compile('"')
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRINGS = re.compile(r"[^\s\w,:.+-]")
 _IN_BARE_STRING = re.compile(r'[\x00-\x1f"\\<]')
@@ -112,13 +113,16 @@ class Reader:
 
     @property
     def trigger(self) -> Search:
-        """A text in which this finds nothing goes into the channel as it is, and need not be read."""
+        """A text in which this finds nothing goes into the channel as it is, and need not be read.
+
+        Whoever leaves some of a string unread must set `place.escaped` before the next text.
+        """
         place = self.place
-        if place.held or place.escaped:
+        if place.held:
             return _ANYTHING.search
         match place.mode:
             case Mode.JSON:
-                return (_IN_STRING if place.quoted else _OUTSIDE_STRINGS).search
+                return (_QUOTE if place.quoted else _OUTSIDE_STRINGS).search
             case Mode.CONTENT:
                 return self._in_content.search
             case Mode.THOUGHT:
@@ -293,7 +297,7 @@ class Reader:
 
     def _match(self, pattern: str, text: str, at: int, *, or_begun: bool = False) -> _Match | None:
         """`or_begun`: at the answer's very end, the start of a match is as good as all of it."""
-        found = None if pattern == NEVER else _compile(pattern).match(text, at, partial=True)
+        found = None if pattern is NEVER else _compile(pattern).match(text, at, partial=True)
         if found is None or not found.partial:
             return found
         if self._may_wait(text, at):

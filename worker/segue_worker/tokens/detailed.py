@@ -1,5 +1,7 @@
 """Streams whose answers have more than text: parts, logprobs, or an echo of the prompt. A plain one pays for none."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from segue_schemas.delta import Delta, Logprob
@@ -55,12 +57,15 @@ class DetailedStream(Stream):
         self.details = None
         if splitter and not self._scorer and len(job.tokens) == 1 and offset + 1 < self._plain_below and not job.done:
             text = self._texts[token := job.tokens[0]]
-            if text and token not in self._stop_ids and not splitter.trigger(text):
-                tokens, job.tokens = job.tokens, []
-                self._unfiled.append(token)
-                self.made = offset + 1
-                parts = None if splitter.channel == CONTENT else [part_in(splitter.channel, text)]
-                return Delta(self.id, offset, offset + 1, text, tokens, parts)
+            if text and token not in self._stop_ids:
+                if not splitter.trigger(text):
+                    tokens, job.tokens = job.tokens, []
+                    self._unfiled.append(token)
+                    self.made = offset + 1
+                    parts = None if splitter.channel == CONTENT else [part_in(splitter.channel, text)]
+                    return Delta(self.id, offset, offset + 1, text, tokens, parts)
+                if not splitter.may_end:
+                    return self._cut_one(splitter, text)
         return self._cut_frame()
 
     def seal(self) -> None:
@@ -73,8 +78,25 @@ class DetailedStream(Stream):
         if splitter is None:
             return ending
         text, stop = ("", None) if splitter.ended else (ending.text, ending.stop)
-        parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason)
+        parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason, self._before)
         return replace(ending, reason=reason, text=text, parts=parts, stop=stop)
+
+    def _cut_one(self, splitter: Splitter, text: str) -> Delta:
+        """An ordinary token that the splitter must read."""
+        job, offset, channel = self.job, self.made, splitter.channel
+        mark, state = splitter.read(offset, text, self._before), splitter.news()
+        if mark or state:
+            self.details = Details([mark] if mark else [], [], state)
+            self._output.add_details(self.details)
+        tokens, job.tokens = job.tokens, []
+        self._unfiled.extend(tokens)
+        self.made = offset + 1
+        parts = mark.parts if mark else None if channel == CONTENT else [part_in(channel, text)]
+        return Delta(self.id, offset, offset + 1, text, tokens, parts)
+
+    def _before(self) -> Iterator[str]:
+        yield from (self._texts[token] or "" for token in reversed(self._unfiled))
+        yield from reversed(self._output.pieces)
 
     def _cut_frame(self) -> Delta | None:
         job, offset, splitter, transcript = self.job, self.made, self._splitter, self.transcript
@@ -83,7 +105,7 @@ class DetailedStream(Stream):
         pieces = transcript.feed(tokens)
         del tokens[len(pieces) :]
         channel = splitter.channel if splitter else CONTENT
-        marks = splitter.feed(offset, tokens, pieces) if splitter and tokens else []
+        marks = splitter.feed(offset, tokens, pieces, self._before) if splitter and tokens else []
         if splitter and splitter.ended:
             del tokens[marks[-1].at + 1 - offset :], pieces[len(tokens) :]
             transcript.reason = "stop"

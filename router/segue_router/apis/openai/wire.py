@@ -52,11 +52,12 @@ class OpenAiEncoder:
         cursor.counts[index] = delta.end
         return cursor.line() + event if self._with_ids else event
 
-    def template(self, index: int) -> bytes | None:
+    def template(self, index: int, part: Part | None) -> bytes | None:
         if self._with_ids or not self._cursor.counts[index]:
             return None
-        before, _, after = self._chunk(index, Delta("", 0, 0, _TEXT), first=False).rpartition(encode(_TEXT))
-        return before.replace(b"%", b"%%") + b"%b" + after
+        delta = Delta("", 0, 0, _TEXT, parts=[Part(part.type, _TEXT, part.index)] if part else None)
+        before, choices, after = self._chunk(index, delta, first=False).rpartition(b'"choices":')
+        return before.replace(b"%", b"%%") + choices + after.replace(encode(_TEXT), b"%b")
 
     async def settle(self) -> None:
         """Nothing is stored."""
