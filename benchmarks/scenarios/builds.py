@@ -3,15 +3,18 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.bench import STEP_MS, Bench
+from benchmarks.bench import STEP_MS, Bench, Rounds
 from benchmarks.report import CPU_FIGURES, Section, comparison
 from benchmarks.systems import Segue, Setup
+from benchmarks.workload import Load
 from segue_schemas.errors import SetupError
 
 _ROOT = Path(__file__).parents[2]
+_BURSTS_A_ROUND = 3
 
 
 async def release(bench: Bench) -> Section:
@@ -34,10 +37,21 @@ async def short_cuts(bench: Bench) -> Section:
 async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue]) -> Section:
     builds, slow, fast = [bench.segue, *others], bench.paced_load, bench.saturated_load
     paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
-    saturated = await bench.alternate(builds, lambda build: bench.saturated(build, Setup(fast.streams), fast))
+    saturated = await _bursts(bench, builds, fast)
     section = Section(title, f"The paced and the saturated load. {method}", [])
     for load, rounds in (("Paced", paced), ("Saturated", saturated)):
         section.tables.append(comparison(rounds, CPU_FIGURES))
         section.tables[-1].head[0] = load
         section.measurements |= {f"{load}: {name}": runs for name, runs in rounds.items()}
     return section
+
+
+async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
+    """The builds differ by less than the machine drifts in a minute, so their fleets stay up and take short turns."""
+    rounds: Rounds = {build.name: [] for build in builds}
+    async with AsyncExitStack() as stack:
+        fleets = [(build, await stack.enter_async_context(build.deploy(Setup(load.streams)))) for build in builds]
+        for turn in range(1 + _BURSTS_A_ROUND * bench.rounds):
+            for build, deployment in reversed(fleets) if turn % 2 else fleets:
+                rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))
+    return {name: runs[1:] for name, runs in rounds.items()}  # The first is a warm-up.

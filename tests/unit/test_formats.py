@@ -6,12 +6,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from segue_schemas import records
-from segue_schemas.envelope import Delivery, read_work
+from segue_schemas import records, stored
+from segue_schemas.envelope import LATEST_FORMAT, Delivery, read_work
 from segue_schemas.errors import UnknownFormat
 from segue_schemas.subjects import Subjects
 
-FORMATS = range(1, records.FORMAT + 1)
+FORMATS = range(1, LATEST_FORMAT + 1)
+KINDS = vars(records) | vars(stored)
 
 
 def sample(version):
@@ -22,17 +23,17 @@ def sample(version):
 def test_stored_records_open_with_every_field(version):
     for name, text in sample(version)["records"].items():
         data = bytes.fromhex(text)
-        reopened = records.pack(records.unpack(data, getattr(records, name)))
+        reopened = records.pack(records.unpack(data, KINDS[name]))
         assert msgspec.msgpack.decode(reopened) == msgspec.msgpack.decode(data)
 
 
 @pytest.mark.parametrize("version", FORMATS)
 def test_a_stored_hand_off_still_matches_its_claim(version):
-    stored = sample(version)
-    delivery = Delivery("smol", "resume", 1, 0, stored["envelope"].encode(), str(version))
+    kept = sample(version)
+    delivery = Delivery("smol", "resume", 1, 0, kept["envelope"].encode(), str(version))
     work = read_work(delivery, Subjects(), 1 << 20)
-    assert work.digest == stored["digest"]
-    assert json.loads(msgspec.json.encode(work.envelope)) == json.loads(stored["envelope"])
+    assert work.digest == kept["digest"]
+    assert json.loads(msgspec.json.encode(work.envelope)) == json.loads(kept["envelope"])
 
 
 def test_new_fields_are_ignored_and_a_later_format_is_not_misread():

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Raw
+
 from segue_router.apis.replies import encode
 from segue_schemas.delta import Delta, Logprob, Part
 from segue_schemas.errors import RequestError
@@ -22,7 +24,8 @@ class Block:
     index: int
     first: Part
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
+    """Encoded as they come, as the events that close a block repeat them all."""
     cut_short: bool = False
 
     @property
@@ -59,7 +62,6 @@ class BlockEncoder(ABC):
                 blocks.append(Block(len(blocks), part))
                 self._open(blocks[-1])
             blocks[-1].pieces.append(part.text)
-            blocks[-1].logprobs += logprobs
             self._grow(blocks[-1], part.text, logprobs)
             logprobs = []
         if delta.finish_reason:

@@ -1,5 +1,6 @@
 """Gathers the items or blocks of another API's conversation into a chat's messages."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from segue_router.apis.bodies import Ignored, read
@@ -7,40 +8,42 @@ from segue_schemas.chat import TextPart
 from segue_schemas.errors import RequestError
 
 Turn = dict[str, Any]
+_JOINED = ("content", "reasoning_content")
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 class Turns:
-    def __init__(self) -> None:
-        self.messages: list[Turn] = []
+    def __init__(self, before: Iterable[Turn] = ()) -> None:
+        self._turns = [{**turn, **{name: [turn[name]] for name in _JOINED if name in turn}} for turn in before]
+
+    def messages(self) -> list[Turn]:
+        return [{**turn, **{name: "".join(turn[name]) for name in _JOINED if name in turn}} for turn in self._turns]
 
     def say(self, role: str, text: str) -> None:
         """Many templates take only one system message, and one message for each of the assistant's turns."""
-        role, last = "system" if role == "developer" else role, self.messages[-1] if self.messages else {}
+        role, last = "system" if role == "developer" else role, self._turns[-1] if self._turns else {}
         if role == "assistant":
-            turn = self._assistant()
-            turn["content"] = turn.get("content", "") + text
+            self._assistant().setdefault("content", []).append(text)
         elif role == last.get("role") == "system":
-            last["content"] += f"\n\n{text}"
+            last["content"] += ("\n\n", text)
         else:
-            self.messages.append({"role": role, "content": text})
+            self._turns.append({"role": role, "content": [text]})
 
     def think(self, text: str) -> None:
         if text:
-            turn = self._assistant()
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+            self._assistant().setdefault("reasoning_content", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: object) -> None:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+        self._turns.append({"role": "tool", "content": [text], "tool_call_id": call_id})
 
     def _assistant(self) -> Turn:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant"})
-        return self.messages[-1]
+        if not self._turns or self._turns[-1]["role"] != "assistant":
+            self._turns.append({"role": "assistant"})
+        return self._turns[-1]
 
 
 def text_of(content: str | list[dict[str, Any]], at: str, ignored: Ignored) -> str:

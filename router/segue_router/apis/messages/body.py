@@ -113,7 +113,7 @@ def _messages(body: _Body, ignored: Ignored) -> list[dict[str, Any]]:
         ]
         if texts:
             turns.say(message.role, "\n".join(texts))
-    return turns.messages
+    return turns.messages()
 
 
 def _add_block(turns: Turns, block: dict[str, Any], at: str, ignored: Ignored) -> str | None:

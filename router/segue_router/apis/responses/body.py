@@ -141,26 +141,25 @@ def parse_body(data: bytes) -> Parsed:
 
 def translate(parsed: Parsed, before: list[Message], earlier_output: list[Json]) -> Translated:
     """The conversation is that of the previous response, that one's output, and the input."""
-    body, ignored, turns = parsed.body, parsed.ignored, Turns()
-    turns.messages += to_builtins(before)
+    body, ignored, turns = parsed.body, parsed.ignored, Turns(to_builtins(before))
     for item in earlier_output:
         _add_item(turns, item, "", Ignored())
     for index, item in enumerate(parsed.items):
         _add_item(turns, item, f"input[{index}]", ignored)
     functions = [_function(tool, f"tools[{index}]", ignored) for index, tool in enumerate(body.tools)]
-    wanted = (body.text and body.text.format) or _Format("text")
+    wanted, messages = (body.text and body.text.format) or _Format("text"), turns.messages()
     fields = parsed.others | {
-        "messages": _instructed(body.instructions, turns.messages),
+        "messages": _instructed(body.instructions, messages),
         "tools": [{"type": each.pop("type"), "function": each} for each in to_builtins(functions)],
         "tool_choice": _tool_choice(body.tool_choice, ignored),
-        "max_tokens": body.max_output_tokens,
+        "max_tokens": body.max_output_tokens or parsed.others.get("max_tokens"),
         "reasoning_effort": body.reasoning and body.reasoning.effort,
         "logprobs": _LOGPROBS in body.include or bool(parsed.others.get("top_logprobs")),
     }
     if wanted.type != "text":
         fields["response_format"] = {"type": wanted.type, "json_schema": {"schema": wanted.schema}}
     request = chat_request(fields, ignored)
-    return Translated(request, convert(turns.messages, list[Message]), _settings(body, request, functions, wanted))
+    return Translated(request, convert(messages, list[Message]), _settings(body, request, functions, wanted))
 
 
 def _add_item(turns: Turns, item: Json, at: str, ignored: Ignored) -> None:
@@ -185,7 +184,7 @@ def _instructed(instructions: str | None, messages: list[Json]) -> list[Json]:
     turns, systems = Turns(), int(bool(messages) and messages[0]["role"] == "system")
     for text in filter(None, (instructions, *(each["content"] for each in messages[:systems]))):
         turns.say("system", text)
-    return turns.messages + messages[systems:]
+    return turns.messages() + messages[systems:]
 
 
 def _function(tool: Json, at: str, ignored: Ignored) -> _Function:

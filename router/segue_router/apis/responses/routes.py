@@ -47,6 +47,7 @@ class ResponsesApi:
     async def translate(self, data: bytes, caller: Caller) -> Call:
         """For a response that is not stored."""
         parsed = await off_loop(len(data), parse_body, data)
+        parsed.body.store = parsed.body.background = False
         request, given, _ = await self._read(parsed, len(data), caller)
         return Call(given.id, [request], ResponseEncoder(given), stream=False)
 

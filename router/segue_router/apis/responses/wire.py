@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import msgspec
+from msgspec import Raw
 
 from segue_router.apis.blocks import Block, BlockEncoder, Json
 from segue_router.apis.openai.errors import error_fields, error_response
@@ -25,7 +26,7 @@ class ResponseEncoder(BlockEncoder):
         """`at_once`: its first events do not wait for a worker."""
         super().__init__(after, ids=ids)
         self._given = given
-        self._settings = msgspec.json.decode(given.settings, type=dict[str, msgspec.Raw])
+        self._settings = msgspec.json.decode(given.settings, type=dict[str, Raw])
         self._at_once = at_once or given.background
         self._announced = False
         self._deltas: list[Delta] = []
@@ -92,7 +93,8 @@ class ResponseEncoder(BlockEncoder):
             self._emit("response.content_part.added", self._place(block) | {"part": part})
 
     def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None:
-        fields = self._place(block) | {"delta": text} | _scores(block, logprobs)
+        block.logprobs += (scores := [Raw(encode(chat_logprob(each))) for each in logprobs])
+        fields = self._place(block) | {"delta": text} | _scores(block, scores)
         self._emit(f"response.{_EVENTS[block.first.type]}.delta", fields)
 
     def _close(self, block: Block) -> None:
@@ -132,8 +134,8 @@ def response_of(item_id: str) -> str:
     return f"resp_{item_id.partition('_')[2].rpartition('_')[0]}"
 
 
-def _scores(block: Block, logprobs: list[Logprob]) -> Json:
-    return {"logprobs": list(map(chat_logprob, logprobs))} if block.first.type == "content" else {}
+def _scores(block: Block, logprobs: list[Raw]) -> Json:
+    return {"logprobs": logprobs} if block.first.type == "content" else {}
 
 
 def _usage(ending: Delta) -> Json | None:
