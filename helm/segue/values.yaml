@@ -25,6 +25,8 @@ logFormat: json
 streams:
   # How long output stays on the broker after a request's last write.
   retention: 3600
+  # How many days stored responses, with their prompts, and files and batches stay there.
+  storageDays: 30
   # 0 means three on a NATS cluster, else one.
   replicas: 0
 

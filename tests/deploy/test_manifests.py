@@ -137,9 +137,10 @@ def test_model_settings_reach_the_command_line():
     assert [given[name] for name in names] == list(values.values())
 
 
-def test_origins_reach_the_command_line():
-    origins = ["*", "https://a.example"]
-    assert list(flags(render({"router": {"corsOrigins": origins}}), "segue-router")["cors_origins"]) == origins
+def test_a_routers_settings_reach_the_command_line():
+    values = {"router": {"corsOrigins": ["*", "https://a.example"]}, "streams": {"storageDays": 0.5}}
+    given = flags(render(values), "segue-router")
+    assert (given["cors_origins"], given["storage_days"]) == (("*", "https://a.example"), 0.5)
 
 
 def test_a_chat_template_is_mounted_as_it_is_and_rolls_its_pool():

@@ -84,9 +84,9 @@ async def test_a_bad_body_fails_only_its_own_line(sdk, endpoint, body):
 
 @pytest.mark.parametrize("why", ["cancelled", "expired"])
 async def test_a_batch_that_is_stopped_accounts_for_every_line(sdk, tokenizer, why):
-    lines = [line(index, 4 if index < 5 else ENDLESS) for index in range(1000)]
+    lines = [line(index, 4 if index < 5 else ENDLESS, padding=" " * 2000) for index in range(1000)]
     batch = await submit(sdk, lines, window="4s" if why == "expired" else "24h")
-    await sdk.files.delete(batch.input_file_id)
+    await sdk.files.delete(batch.input_file_id)  # Most of it has yet to be read.
     if why == "cancelled":
         await reach(sdk, batch, 5)
         assert (await sdk.batches.cancel(batch.id)).status == "cancelling"

@@ -28,6 +28,9 @@ spec:
             {{- /* A pool at zero has no worker to list its model and create its queue. */}}
             - {{ print "--declare-model=" (include "segue.models" .) | quote }}
             - --max-queue={{ toJson $router.maxQueue }}
+            {{- with .Values.streams.storageDays }}
+            - --storage-days={{ toJson . }}
+            {{- end }}
             {{- range $router.corsOrigins }}
             - {{ print "--cors-origin=" . | quote }}
             {{- end }}
