@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,13 +17,14 @@ MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_BYTES = 256 << 10
 _TEMPLATE_INPUTS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "strftime_now"})
 _CHAT_FIELDS = ("chat_template_kwargs", "tools", "reasoning_effort", "continue_final_message")
+_chat_fields = attrgetter(*_CHAT_FIELDS)
 
 _Faults = Iterator[str]
 
 
 def check(request: Request) -> None:
     for faults in (_prompt_faults, _limit_faults, _format_faults, _chat_faults, _tool_faults):
-        if fault := next(faults(request), None):
+        for fault in faults(request):
             raise RequestError("invalid_request", fault)
 
 
@@ -89,7 +91,8 @@ def _format_faults(request: Request) -> _Faults:
 
 def _chat_faults(request: Request) -> _Faults:
     if request.messages is None:
-        yield from (f"`{name}` needs `messages`" for name in _CHAT_FIELDS if getattr(request, name))
+        if any(given := _chat_fields(request)):
+            yield from (f"`{name}` needs `messages`" for name, value in zip(_CHAT_FIELDS, given, strict=True) if value)
         return
     if variables := request.chat_template_kwargs:
         yield from (f"`chat_template_kwargs` cannot set `{name}`" for name in sorted(_TEMPLATE_INPUTS & set(variables)))

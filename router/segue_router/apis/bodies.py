@@ -37,13 +37,13 @@ def known_fields(value: Any, kind: Any, ignored: Ignored, at: str = "") -> Any:
 
 def read(value: Any, kind: type[_T], at: str, ignored: Ignored) -> _T:
     """A decoded value that stands `at` that field, as a `kind`."""
-    return convert(known_fields(value, kind, ignored, _INDEX.sub("[]", at)), kind, at=at, lax=True)
+    return convert(known_fields(value, kind, ignored, at and _INDEX.sub("[]", at)), kind, at=at, lax=True)
 
 
 def take(fields: dict[str, Any], kind: type[_T], ignored: Ignored) -> _T:
     """Takes the fields that a struct lists out of a body."""
-    names = _shape(cast(Any, kind)).fields
-    return read({name: fields.pop(name) for name in names if name in fields}, kind, "", ignored)
+    names = _shape(cast(Any, kind)).fields.keys() & fields.keys()
+    return read({name: fields.pop(name) for name in sorted(names)}, kind, "", ignored)
 
 
 def unsupported(name: str, advice: str = "") -> RequestError:
@@ -84,5 +84,5 @@ def _pruned(value: Any, shape: _Shape, ignored: Ignored, at: str) -> Any:
         if (inner := shape.fields.get(name)) is None:
             ignored.add(prefix + name)
         else:
-            kept[name] = _pruned(each, inner, ignored, prefix + name) if isinstance(each, dict | list) else each
+            kept[name] = _pruned(each, inner, ignored, prefix + name) if inner.fields or inner.item else each
     return kept

@@ -79,8 +79,8 @@ class Transcript:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
         count = self._count + len(tokens)
         if count < self.plain_below:
-            texts = list(map(self.texts.__getitem__, tokens))
-            if all(texts) and self._sampling.stop_token_ids.isdisjoint(tokens):
+            texts, stop_ids = [*map(self.texts.__getitem__, tokens)], self._sampling.stop_token_ids
+            if all(texts) and (not stop_ids or stop_ids.isdisjoint(tokens)):
                 self._count = count
                 return texts  # type: ignore[return-value]
             if len(tokens) > 2:  # Most of a long frame is still plain.

@@ -81,7 +81,8 @@ class Prompts:
             unset["max_tokens"] = min(room, max(unset["max_tokens"], request.min_tokens or 0))
         # A special token has no text in which a stop string could be found.
         named = [special_ids[stop] for stop in request.stops if stop in special_ids and self.knows([special_ids[stop]])]
-        request = replace(request, stop_token_ids=[*(request.stop_token_ids or ()), *named], **unset)
+        if named or unset:
+            request = replace(request, stop_token_ids=[*(request.stop_token_ids or ()), *named], **unset)
         return sampling_for(request, room, model.eos_token_ids, grammar)
 
     def _read(self, request: Request, queued_at: float, *, whole: bool) -> tuple[list[int], Layout]:
@@ -131,9 +132,9 @@ def _is_short(request: Request) -> bool:
         or len(messages) * 20 > _INLINE_CHARS
     ):
         return False
-    if isinstance(request.prompt, list):
-        return True
+    if request.prompt is not None:
+        return isinstance(request.prompt, list) or len(request.prompt) <= _INLINE_CHARS
     contents = (message.content or "" for message in messages)
     texts = chain.from_iterable([each] if isinstance(each, str) else (part.text for part in each) for each in contents)
-    sizes = accumulate((len(text) + 20 for text in texts), initial=len(request.prompt or ""))
+    sizes = accumulate(len(text) + 20 for text in texts)
     return all(message.plain for message in messages) and all(size <= _INLINE_CHARS for size in sizes)

@@ -91,15 +91,17 @@ class Stream:
                 return Delta(self.id, offset, offset + 1, text, tokens)
         if len(tokens) > MAX_FRAME_TOKENS:
             tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
-        transcript = self.transcript
-        if pieces := transcript.feed(tokens):
-            self._output.add_frame(tokens[: len(pieces)], pieces)
-        self.made, self._plain_below = offset + len(pieces), transcript.plain_below
+        transcript = self.transcript if self._unfiled else self._transcript
+        pieces = transcript.feed(tokens)
+        if count := len(pieces):
+            del tokens[count:]
+            self._output.add_frame(tokens, pieces)
+        self.made, self._plain_below = offset + count, transcript.plain_below
         if transcript.reason or (job.done and not job.tokens):
-            self._conclude(len(pieces))
-        if not (pieces and self.live):
+            self._conclude(count)
+        if not (count and self.live):
             return None
-        return Delta(self.id, offset, self.made, "".join(pieces), tokens, None, None, list(map(len, pieces)))
+        return Delta(self.id, offset, offset + count, "".join(pieces), tokens, None, None, [*map(len, pieces)])
 
     def completed(self, ending: Ending) -> Ending:
         """The ending with all that was held back. Call it once."""

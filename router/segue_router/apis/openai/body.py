@@ -47,6 +47,8 @@ _NEUTRAL = {
 }
 """Left out, these keep a request within the reach of workers of format 1."""
 _OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
+_NATS_ONLY = ("id", "reply_to")
+_SPECIAL = frozenset((*_LACKING, *_NEUTRAL, *_OLD_NAMES, *_NATS_ONLY, "structured_outputs"))
 
 
 class _StreamOptions(Struct):
@@ -96,8 +98,20 @@ def parse_body(data: bytes, chat: bool) -> Body:
 
 def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
     """The body's fields as a `Request` has them."""
+    if "messages" in fields:
+        _read_messages(fields["messages"])
+    if _SPECIAL.isdisjoint(fields):
+        fields = known_fields(fields, Request, ignored)
+    else:
+        fields = _with_special_fields(fields, ignored)
+    if fields.get("top_p") in (0, "0", "0.0"):
+        fields["top_p"] = _LEAST_TOP_P
+    return fields
+
+
+def _with_special_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
     _refuse_what_is_lacking(fields)
-    for name in fields.keys() & {"id", "reply_to"}:  # Over NATS these would mean something.
+    for name in fields.keys() & _NATS_ONLY:
         del fields[name]
         ignored.add(name)
     if old := {new: value for name, new in _OLD_NAMES.items() if (value := fields.pop(name, None)) is not None}:
@@ -113,8 +127,6 @@ def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
             del fields["tool_choice"]
     if isinstance(structured := fields.get("structured_outputs"), dict) and isinstance(structured.get("json"), str):
         structured["json"] = decode(structured["json"].encode(), dict[str, Any])
-    if fields.get("top_p") in (0, "0", "0.0"):
-        fields["top_p"] = _LEAST_TOP_P
     return fields
 
 
@@ -135,10 +147,13 @@ def _refuse_what_is_lacking(fields: dict[str, Any]) -> None:
     for name in sorted(fields.keys() & _LACKING.keys()):
         if (value := fields.pop(name)) is not None and value not in _LACKING[name]:
             raise unsupported(name, "use `tools` and `tool_choice`" if name.startswith("function") else "")
-    structured, messages = fields.get("structured_outputs"), fields.get("messages")
+    structured = fields.get("structured_outputs")
     for name in ("grammar", "structural_tag") if isinstance(structured, dict) else ():
         if structured and structured.get(name):
             raise unsupported(f"structured_outputs.{name}", "use `json`, `choice` or `regex`")
+
+
+def _read_messages(messages: object) -> None:
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
         if isinstance(message, dict):
             _read_message(message, f"messages[{index}]")
