@@ -35,13 +35,15 @@ class Keys:
     def identify(self, request: web.Request) -> Caller:
         """Raises `RequestError` for one without a valid key."""
         headers = request.headers
+        key = headers.get("Idempotency-Key")
+        if not (key or self._hashes):
+            return Caller(ANYONE, secrets.token_hex(12), False, headers.get("Last-Event-ID") or None)
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         offered = _hash(bearer.strip() if scheme.lower() == "bearer" else "")
         if self._hashes and not self._knows(offered):
             offered = _hash(headers.get("X-Api-Key", ""))
             if not self._knows(offered):
                 raise RequestError("invalid_api_key", "send a valid API key as `Authorization: Bearer KEY`")
-        key = headers.get("Idempotency-Key")
         token = _hash(f"{offered.hex()}{key}").hex()[:32] if key else secrets.token_hex(12)
         name = hashlib.sha256(offered).hexdigest()[:24] if self._hashes else ANYONE
         return Caller(name, token, bool(key), headers.get("Last-Event-ID") or None)

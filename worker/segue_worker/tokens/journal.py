@@ -46,6 +46,7 @@ class JournalWriter:
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
         self._staged: dict[Stream, Delta] = {}
+        self._details: dict[int, Details] = {}
         self._must_write = True
         self.position = 0
         """The last record that is known to be in the journal."""
@@ -98,6 +99,7 @@ class JournalWriter:
                 staged[stream] = delta
                 room -= _ENTRY_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + 4 * len(delta.text)
                 if stream.details:
+                    self._details[stream.slot] = stream.details
                     room -= _size_of(stream.details)
                 if job.tokens:
                     changed[job] = None
@@ -113,7 +115,7 @@ class JournalWriter:
         started = self._broker.clock()
         staged = self._staged.items()
         entries = [Entry(s.slot, d.offset, d.tokens or [], d.text, d.lengths) for s, d in staged]
-        details = {stream.slot: stream.details for stream in self._staged if stream.details}
+        details, self._details = self._details, {}
         now = self._broker.now()
         self._record = JournalRecord(FORMAT, self.count, now, self.needed_from, entries, holds, drops, [], details)
         self.before_append(started)
