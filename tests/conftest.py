@@ -19,6 +19,11 @@ from tests.harness import Publisher  # noqa: E402
 from tests.http.callers import Callers  # noqa: E402
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, or the other processes would end up waiting for them."""
+    items.sort(key=lambda item: "test_real_model.py" not in item.nodeid and "drill" not in item.name)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_ports():
     """A port looks free until its server has started, so no two test processes may choose from the same."""

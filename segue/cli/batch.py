@@ -29,10 +29,10 @@ _POLLS_FOR_A_ROUTER = 25
 
 @click.command()
 @click.argument("source", metavar="IN.jsonl", type=FILE)
-@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.jsonl")
+@flag("--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.jsonl")
 @flag("--completion-window", default="24h", help="Lines that have not ended by then fail.")
-@click.option("--again", is_flag=True, help="Start a new batch, although this command has run before.")
-@click.option("--cancel", is_flag=True, help="Cancel this command's batch, and write what it has.")
+@flag("--again", is_flag=True, help="Start a new batch, although this command has run before.")
+@flag("--cancel", is_flag=True, help="Cancel this command's batch, and write what it has.")
 @options.nats_flags
 def batch(source: Path, output: Path, completion_window: str, again: bool, cancel: bool, **flags: Any) -> None:
     """Run a file in OpenAI's batch format, and write a line for each of its lines.

@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import sys
+from functools import partial
 
 import openai
 import psutil
@@ -108,18 +109,21 @@ async def test_a_large_file_passes_through_a_router_and_a_larger_one_is_refused(
 
 
 async def test_the_command_goes_on_after_ctrl_c_and_names_a_bad_line(fleet, tokenizer, tmp_path):
-    _, worker = await start(fleet, worker=SLOTS)
+    router = await fleet.router("--declare-model", "smol")
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(jsonl([*(line(index, 20) for index in range(200)), line(200, body={})]))
 
     async def command():
         arguments = ("-m", "segue", "batch", source, "-o", output, "--nats", fleet.url)
-        return await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=-1, stderr=-2)
+        # A shell's background job, which the tests may be, hands down a SIGINT that is ignored.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=-1, stderr=-2, preexec_fn=heed)
 
     first = await command()
-    await until(lambda: metric(worker, MADE))
+    await until(lambda: metric(router, "segue_demand_requests"))
     first.send_signal(signal.SIGINT)
     assert b"Traceback" not in (await first.communicate())[0] and not output.exists()
+    worker = await fleet.worker(*SLOTS)
     said, _ = await (second := await command()).communicate()
     assert second.returncode == 0 and b"200 lines answered and 1 failed" in said
     *answered, failed = map(json.loads, output.read_text().splitlines())

@@ -38,7 +38,7 @@ def test_an_error_counts_at_any_earlier_offset_and_repeats_no_token():
 def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     written, healed = [], []
     healer = SimpleNamespace(heal=lambda each: healed.append(each.count))
-    follower = Follower(healer, "r", 0, _short_cut(SimpleNamespace(write=written.append), b"<%b>", None), None)
+    follower = Follower(healer, "r", 0, _short_cut(SimpleNamespace(write=written.append), b"<%b>", None, None), None)
     for row in [(0, 2, "a\n"), (0, 2, "a\n"), (3, 4, "early"), (2, 3, ""), (3, 4, "b")]:
         follower.receive(Delta("r", *row))
     follower.paused = True
