@@ -11,7 +11,7 @@ from segue_worker.engines.sim import scores_after
 from tests.answers.samples import BOTH, CONTENT, SAYING, SCRIPT, THOUGHT, TOOLS
 from tests.fleet.load import MOVES
 from tests.fleet.test_long_answers import roomy  # noqa: F401
-from tests.harness import greedy_tokens, until, until_metric
+from tests.harness import greedy_tokens, metric, until, until_metric
 from tests.http.callers import HELLO
 
 ASK = {"model": "smol", "messages": HELLO, "tools": TOOLS}
@@ -101,20 +101,29 @@ async def test_a_call_that_is_cut_short_ends_with_length_and_can_be_sent_back(fl
 @pytest.mark.usefixtures("roomy")
 async def test_30000_tokens_with_20_alternatives_each_move_and_replay(fleet, client):
     _, first = await asyncio.gather(fleet.router(), fleet.worker("--sim-step-ms", 0))
-    frames = client.stream([300], id="r", max_tokens=30_000, temperature=0, logprobs=20, ignore_eos=True)
-    logprobs, moves = [], {10_000: signal.SIGKILL, 3_000: signal.SIGTERM}
-    async for frame in frames:
-        logprobs += frame.logprobs
-        if moves and len(logprobs) > min(moves):
-            first.signal(signal.SIGSTOP)  # It is not to finish while its successor starts.
-            successor = await fleet.worker("--sim-step-ms", 0)
-            first.signal(moves.pop(min(moves))), first.signal(signal.SIGCONT)
-            first = successor
-    tokens = greedy_tokens([300], 30_000)
-    assert frame.migrations == 2 and [each.id for each in logprobs] == tokens
+    logprobs = []
+
+    async def move(owner, how, step_ms):
+        owner.signal(signal.SIGSTOP)  # It is not to run far ahead while its successor starts.
+        successor = await fleet.worker("--sim-step-ms", step_ms)
+        owner.signal(how), owner.signal(signal.SIGCONT)
+        await until(lambda: metric(successor, "segue_generation_tokens_total"))
+        return successor
+
+    async for frame in client.stream([300], id="r", temperature=0, logprobs=20, ignore_eos=True):
+        before = len(logprobs)
+        logprobs += frame.logprobs or ()
+        if before < 3_000 <= len(logprobs):
+            first = await move(first, signal.SIGTERM, 0)
+        if before < 30_000 <= len(logprobs):
+            await move(first, signal.SIGKILL, 20)
+            await client.cancel("r")
+    tokens = greedy_tokens([300], len(logprobs))
+    assert (frame.migrations, frame.usage.completion_tokens) == (2, len(tokens))
+    assert len(tokens) > 30_000 and [each.id for each in logprobs] == tokens
     for previous, each in list(zip([300, *tokens], logprobs, strict=False))[::97]:
         assert (each.logprob, [(top.id, top.logprob) for top in each.top]) == scores_after(previous, each.id, 20)
-    assert [each async for frame in client.attach("r") for each in frame.logprobs] == logprobs
+    assert [each async for frame in client.attach("r") for each in frame.logprobs or ()] == logprobs
     assert not [each.name for each in fleet.processes if "ERROR" in each.log.read_text()]
 
 

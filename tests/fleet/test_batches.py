@@ -20,9 +20,10 @@ SLOTS = ("--max-concurrency", 8)
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 async def test_each_line_is_generated_once_although_its_router_goes(fleet, callers, tokenizer, fault):
-    first, worker = await start(fleet, worker=SLOTS)
+    first = await fleet.router("--declare-model", "smol")
     batch = await submit(callers.sdk(first), [line(index, 20) for index in range(400)])
-    sdk = callers.sdk(await fleet.router())
+    await until(lambda: metric(first, "segue_demand_requests"))
+    sdk, worker = callers.sdk(await fleet.router()), await fleet.worker(*SLOTS)
     before = await reach(sdk, batch, 1)
     first.signal(fault)
     await reach(sdk, batch, before.request_counts.completed + 100)

@@ -117,9 +117,9 @@ async def test_only_a_known_key_is_let_in(shared, callers):
 
 async def test_a_failure_in_mid_stream_raises(shared, callers):
     slow = PLAIN | {"max_tokens": 8000, "extra_body": {"timeout_s": 1.5}}
-    stream = await callers.anthropic(shared.router).messages.create(**slow, stream=True)
+    sdk = callers.anthropic(shared.router)
     with pytest.raises(anthropic.APIStatusError, match="timeout_error"):
-        _ = [event async for event in stream]
+        _ = [event async for event in await sdk.messages.create(**slow, stream=True)]
 
 
 async def test_a_stream_goes_on_from_any_event_after_its_worker_and_its_router_die(fleet, callers):
