@@ -7,16 +7,13 @@ events that the client has. Deltas come again as they first came, so every event
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec import Raw
 
-from segue_router.apis.replies import encode
+from segue_router.apis.replies import Json, encode
 from segue_schemas.delta import Delta, Logprob, Part
 from segue_schemas.errors import RequestError
 from segue_schemas.parts import spelt_out
-
-Json = dict[str, Any]
 
 
 @dataclass(slots=True)

@@ -1,10 +1,13 @@
 """HTTP responses as every API makes them."""
 
+from typing import Any
+
 import msgspec
 from aiohttp import web
 
 from segue_schemas.delta import ErrorInfo
 
+Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 
 _STATUS = {

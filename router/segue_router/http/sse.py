@@ -171,11 +171,8 @@ def _short_cut(
     writer: SocketWriter, template: bytes, like: Part | None, otherwise: Callable[[Delta], None]
 ) -> Callable[[Delta], None]:
     """An ordinary token's way, which touches as little memory as it can."""
-    kind, index, places = (
-        like and like.type,
-        like and like.index,
-        template.replace(b"%%", b"").count(b"%b") if like else 1,
-    )
+    kind, index = (like.type, like.index) if like else (None, None)
+    places = template.replace(b"%%", b"").count(b"%b") if like else 1
 
     def deliver_text(delta: Delta) -> None:
         if delta.finish_reason or delta.logprobs or delta.parts is not None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.operations import PATIENCE_S
 from segue_fleet.stores.files import Files
-from segue_fleet.stores.objects import PATIENCE_S
 from segue_fleet.tasks import persist
 from segue_schemas.delta import Delta
 from segue_schemas.errors import Conflict

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 
 from segue_fleet.broker import Broker
+from segue_fleet.operations import PATIENCE_S
 from segue_fleet.stores.objects import READS_AT_ONCE, Objects
 from segue_fleet.tasks import persist
 from segue_schemas.errors import RequestError, Unavailable
@@ -28,8 +29,8 @@ class Files:
 
     async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> Content:
         """Stores an upload's bytes, or none of them. Uploads leave half of the store for the batches' results."""
-        await persist(self.objects.ensure, within_s=10.0)
-        info = await persist(self.objects.stream.info, within_s=10.0)
+        await persist(self.objects.ensure, within_s=PATIENCE_S)
+        info = await persist(self.objects.stream.info, within_s=PATIENCE_S)
         limit = info.config["max_bytes"]
         room = limit // 2 - info.state.bytes if limit > 0 else MAX_FILE_BYTES
         content = Content()

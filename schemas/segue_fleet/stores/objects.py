@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.jetstream import NS, Missing, Stored, Stream
+from segue_fleet.operations import PATIENCE_S
 from segue_fleet.tasks import persist
 from segue_schemas.errors import RequestError, StoreFull, Unavailable
 
-PATIENCE_S = 10.0
 READS_AT_ONCE = 8
 _CHUNK_BYTES = 256 << 10
 _DAY_S = 86400

@@ -12,9 +12,9 @@ from aiohttp.http_exceptions import HttpProcessingError
 from msgspec import Meta
 
 from segue_fleet.stores.files import Files
-from segue_router.apis.batches.paging import Json, page
+from segue_router.apis.batches.paging import page
 from segue_router.apis.openai.errors import error_response
-from segue_router.apis.replies import encode, json_response
+from segue_router.apis.replies import Json, encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.server import BODY_S, HttpServer
 from segue_schemas.decoding import convert

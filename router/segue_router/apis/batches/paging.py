@@ -1,15 +1,13 @@
 """OpenAI's lists."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from segue_router.apis.replies import encode, json_response
+from segue_router.apis.replies import Json, encode, json_response
 from segue_schemas.decoding import convert
-
-Json = dict[str, Any]
 
 
 class _Query(Struct):

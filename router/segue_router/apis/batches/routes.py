@@ -11,10 +11,10 @@ from segue_fleet.stores.batches import Batches
 from segue_fleet.tasks import off_loop
 from segue_router.apis.batches.files import FilesApi, Seconds
 from segue_router.apis.batches.lines import ENDPOINTS
-from segue_router.apis.batches.paging import Json, page
+from segue_router.apis.batches.paging import page
 from segue_router.apis.bodies import Ignored, read
 from segue_router.apis.openai.errors import error_response
-from segue_router.apis.replies import encode, json_response
+from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Metadata
 from segue_router.http.callers import Caller
 from segue_router.http.server import HttpServer, read_body

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from segue_router.apis.blocks import Block, BlockEncoder, Json
-from segue_router.apis.replies import encode, refusal, status_of
+from segue_router.apis.blocks import Block, BlockEncoder
+from segue_router.apis.replies import Json, encode, refusal, status_of
 from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Usage
 from segue_schemas.errors import ContextOverflow, RequestError

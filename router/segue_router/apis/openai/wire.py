@@ -1,17 +1,15 @@
 """OpenAI's response bodies and stream events, for chat and for completions."""
 
 import time
-from typing import Any
 
 from msgspec import Raw
 
 from segue_router.apis.openai.cursor import Cursor
 from segue_router.apis.openai.errors import error_body, error_response
-from segue_router.apis.replies import encode
+from segue_router.apis.replies import Json, encode
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Part
 from segue_schemas.parts import calls_in, joined, spelt_out, text_in
 
-Json = dict[str, Any]
 _TEXT = "\0"
 _DONE = b"data: [DONE]\n\n"
 

@@ -1,19 +1,19 @@
 """From a body of the Responses API to a request."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, to_builtins
 
 from segue_router.apis.bodies import Ignored, read, take, unsupported
 from segue_router.apis.openai.body import chat_request
+from segue_router.apis.replies import Json
 from segue_router.apis.turns import Turns, not_supported, text_of
 from segue_schemas.chat import Message
 from segue_schemas.decoding import convert, decode
 from segue_schemas.errors import RequestError
 from segue_schemas.request import Request
 
-Json = dict[str, Any]
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import off_loop, persist
-from segue_router.apis.blocks import Json, event_number
+from segue_router.apis.blocks import event_number
 from segue_router.apis.openai.errors import error_response
-from segue_router.apis.replies import encode, json_response
+from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Parsed, parse_body, translate
 from segue_router.apis.responses.keeper import Found, Keeper
 from segue_router.apis.responses.wire import ResponseEncoder, response_of

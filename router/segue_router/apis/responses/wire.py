@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from segue_router.apis.blocks import Block, BlockEncoder, Json
+from segue_router.apis.blocks import Block, BlockEncoder
 from segue_router.apis.openai.errors import error_fields, error_response
 from segue_router.apis.openai.wire import chat_logprob
-from segue_router.apis.replies import encode
+from segue_router.apis.replies import Json, encode
 from segue_schemas.delta import Delta, ErrorInfo, Logprob
 from segue_schemas.stored import ResponseInput
 
