@@ -18,7 +18,7 @@ from benchmarks.report import Section, Table, number
 from benchmarks.scenarios import SCENARIOS, WITH_PEER
 from benchmarks.systems import Dynamo, Segue
 from benchmarks.workload import Workload
-from segue.cli.options import run
+from segue.cli.options import FILE, run
 from segue.cli.serve import allow_many_sockets
 from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
@@ -35,27 +35,35 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--quick", is_flag=True, help="Small loads and one round: shows that it works, and measures little.")
 @click.option("--json", "results", type=_FILE, default=_ROOT / "build/benchmark.json", help="[build/benchmark.json]")
 @click.option("--chart", type=_FILE, help="Where to draw the chart.  [docs/performance.svg on a full run]")
-def main(names: tuple[str, ...], no_peer: bool, quick: bool, results: Path, chart: Path | None) -> None:
+@click.option("--trace", type=FILE, help="A trace in Mooncake's format, for the scenario `trace`.")
+def main(
+    names: tuple[str, ...], no_peer: bool, quick: bool, results: Path, chart: Path | None, trace: Path | None
+) -> None:
     """Measure Segue beside NVIDIA Dynamo. With no SCENARIO, run them all.
 
     Exits 1 if Segue gave a wrong answer or a scenario could not run. A missed target is only reported.
     """
     if not (names or no_peer or quick):
         chart = chart or _ROOT / "docs/performance.svg"
-    names = tuple(dict.fromkeys(names or SCENARIOS))
+    if "trace" in names and not trace:
+        raise click.UsageError("the scenario `trace` needs --trace FILE")
+    names = tuple(dict.fromkeys(names or (name for name in SCENARIOS if trace or name != "trace")))
     if chart and not set(_CHARTED) <= set(names):
         raise click.UsageError(f"--chart needs the scenarios {' and '.join(_CHARTED)}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     allow_many_sockets()
     peer = not no_peer and not WITH_PEER.isdisjoint(names)
-    raise SystemExit(0 if run(_benchmark(names, results, chart, peer=peer, quick=quick)) else 1)
+    raise SystemExit(0 if run(_benchmark(names, results, chart, trace, peer=peer, quick=quick)) else 1)
 
 
-async def _benchmark(names: Sequence[str], results: Path, chart: Path | None, *, peer: bool, quick: bool) -> bool:
+async def _benchmark(
+    names: Sequence[str], results: Path, chart: Path | None, trace: Path | None, *, peer: bool, quick: bool
+) -> bool:
     python = install_peer() if peer else None
     with tempfile.TemporaryDirectory(prefix="segue-model-") as folder:
         workload = Workload(download(DEFAULT_MODEL, weights=False), Path(folder))
-        bench = Bench(workload, Segue(workload.folder), Dynamo(workload.folder, python) if python else None, quick)
+        dynamo = Dynamo(workload.folder, python) if python else None
+        bench = Bench(workload, Segue(workload.folder), dynamo, quick, trace)
         machine = describe_machine(peer=peer)
         click.echo(_introduction(machine, quick))
         sections = {name: section for name in names if (section := await _attempt(name, bench))}

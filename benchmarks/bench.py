@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from benchmarks.answers import Answer, read_answer
 from benchmarks.client import HttpClient
@@ -27,6 +28,7 @@ class Bench:
     segue: Segue
     peer: Dynamo | None
     quick: bool
+    trace: Path | None = None
     checked: Counter[str] = field(default_factory=Counter)
     faults: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often each system gave each kind of wrong answer."""

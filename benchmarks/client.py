@@ -76,6 +76,7 @@ class HttpClient:
         self.exchanges = [Exchange(question, _request(question)) for question in questions]
         self._port = port
         self._connections: list[_Connection] = []
+        self._asking: set[_Connection] = set()
 
     async def connect(self, streams: int) -> None:
         self._connections = [await self._open() for _ in range(streams)]
@@ -88,6 +89,26 @@ class HttpClient:
                 for index, connection in enumerate(self._connections):
                     delay_s = stagger_s * index / len(self._connections)
                     tasks.create_task(self._stream(connection, waiting, delay_s), name=f"stream-{index}")
+
+    async def replay(self, times_s: Sequence[float]) -> None:
+        """Asks each question at its time, whether or not the earlier ones have been answered."""
+
+        async def ask(exchange: Exchange) -> None:
+            connection = self._connections.pop() if self._connections else await self._open()
+            connection = await self._open() if connection.transport.is_closing() else connection
+            self._asking.add(connection)
+            await connection.send(exchange)
+            self._asking.remove(connection)
+            self._connections.append(connection)
+
+        began = time.perf_counter()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TIME_LIMIT_S), asyncio.TaskGroup() as tasks:
+                for exchange, at in zip(self.exchanges, times_s, strict=True):
+                    await asyncio.sleep(max(0, began + at - time.perf_counter()))
+                    tasks.create_task(ask(exchange))
+        for connection in (*self._connections, *self._asking):
+            connection.transport.close()
 
     async def _stream(self, connection: _Connection, waiting: Iterator[Exchange], delay_s: float) -> None:
         try:

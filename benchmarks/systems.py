@@ -26,11 +26,14 @@ _PEER_HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PL
 @dataclass(frozen=True)
 class Setup:
     slots: int
-    """Segue's --max-concurrency. The peer's workers have no limit."""
+    """Segue's --max-concurrency. The peer's workers have no limit, unless it is `like_a_gpu`."""
     step_ms: float = 0.0
     prefill_ms_per_1k: float = 0.0
     workers: int = 2
     nats_nodes: int = 1
+    like_a_gpu: bool = False
+    """A prefill takes its time from the batch, and the cache has `cache_tokens`."""
+    cache_tokens: int = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Segue:
     async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
         flags = ["--model", self.model, "--served-model-name", MODEL_NAME, "--max-concurrency", setup.slots]
         flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
+        flags += ["--sim-prefill-blocks", "--sim-cache-tokens", setup.cache_tokens] if setup.like_a_gpu else []
         with LocalFleet() as fleet:
             await fleet.start_nats(setup.nats_nodes)
             router = fleet.launch("router", program=self.program)
@@ -76,13 +80,17 @@ class Dynamo:
     stream_timeout_s: int | None = None
     """How long a worker may be silent before its streams move. Off by default, as in Dynamo."""
     name: str = "Dynamo"
+    kv_router: bool = False
 
     @asynccontextmanager
     async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
         worker = ["-P", Path(__file__).parent / "peer" / "worker.py", "--model", self.model, "--name", MODEL_NAME]
         worker += ["--step-ms", str(setup.step_ms), "--prefill-ms-per-1k", str(setup.prefill_ms_per_1k)]
+        worker += ["--slots", str(setup.slots), "--cache-tokens", str(setup.cache_tokens)] if setup.like_a_gpu else []
         worker += ["--tokens-per-message", str(self.tokens_per_message), "--port"]
-        frontend = ["-m", "dynamo.frontend", "--migration-limit", "3", "--http-host", "127.0.0.1", "--http-port"]
+        frontend = ["-m", "dynamo.frontend", "--migration-limit", "3"]
+        frontend += ["--router-mode", "kv", "--no-router-kv-events"] if self.kv_router else []
+        frontend += ["--http-host", "127.0.0.1", "--http-port"]
         with LocalFleet() as fleet:
             await fleet.start_nats()
             router = self._launch(fleet, "dynamo-frontend", *frontend)
@@ -125,9 +133,14 @@ class Dynamo:
 System = Segue | Dynamo
 
 
-async def running_requests(worker: Process) -> int:
+async def metric(worker: Process, name: str) -> float:
+    """The name may lack its prefix."""
     _, metrics = await worker.get("/metrics")
-    return round(sum(map(float, re.findall(r"^\w*num_requests_running\S* (\S+)$", metrics, re.M))))
+    return sum(map(float, re.findall(rf"^(?:segue_)?{name}\S* (\S+)$", metrics, re.M)))
+
+
+async def running_requests(worker: Process) -> int:
+    return round(await metric(worker, "num_requests_running"))
 
 
 async def _discovered(frontend: Process, workers: int) -> None:

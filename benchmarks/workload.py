@@ -56,6 +56,7 @@ class Workload:
         self.folder = folder
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._words = self._one_token_words()
+        self._common = list(self._words)[:2000]
 
     def questions(self, load: Load, seed: str) -> list[Question]:
         draw, words = random.Random(seed), list(self._words)
@@ -65,6 +66,13 @@ class Workload:
         weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
         prompts = (draw.choices(words, cum_weights=weights, k=load.prompt_tokens) for _ in range(load.requests))
         return [Question(each, "".join(self._words[word] for word in each), load.max_tokens, stop) for each in prompts]
+
+    def words(self, seed: object, count: int) -> list[int]:
+        """The same seed gives the same ones."""
+        return random.Random(str(seed)).choices(self._common, k=count)
+
+    def question(self, prompt: list[int], max_tokens: int) -> Question:
+        return Question(prompt, "".join(map(self._words.__getitem__, prompt)), max_tokens, [])
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)

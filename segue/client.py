@@ -13,14 +13,17 @@ import msgspec
 from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Message
+from segue_fleet.stores.bodies import Bodies
 from segue_fleet.tasks import persist
+from segue_schemas.bodies import Submit
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Usage, error_delta
-from segue_schemas.envelope import check_size
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.envelope import ENVELOPE_BYTES
+from segue_schemas.errors import RequestError, SetupError, Unavailable
 from segue_schemas.frames import Frame, decode_frames, frame_of
 from segue_schemas.parts import ToolCall, calls_in
 from segue_schemas.request import Attach, Cancel, Cancelled
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
+from segue_schemas.traces import trace_of
 
 _TRIES_FOR_A_ROUTER = 4
 _TRIES_FOR_A_LOST_ID = 3
@@ -68,6 +71,9 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
     clamp_max_tokens: bool | None
+    tenant: str | None
+    traceparent: str | None
+    """It is sent as a header."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class Answer:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    cached_tokens: int = 0
+    revision_changed: bool = False
 
 
 class Client:
@@ -95,6 +103,8 @@ class Client:
     def __init__(self, nats: str | NatsOptions = DEFAULT_URL, *, namespace: str = DEFAULT_NAMESPACE) -> None:
         self._bus = Bus(NatsOptions(nats) if isinstance(nats, str) else nats, "segue client")
         self._subjects = Subjects(namespace)
+        self._bodies = Bodies(self._bus, self._subjects)
+        self._bus.on_denial = self._denied
         self._inbox = self._bus.new_inbox()
         self._serial = itertools.count()
         self._calls: dict[str, _Call] = {}
@@ -110,6 +120,10 @@ class Client:
     async def connect(self) -> None:
         await self._bus.subscribe(f"{self._inbox}.*", self._receive)
         await self._bus.connect(patient=False)
+        await self._bus.flush()
+        if denial := self._bus.denial:
+            await self._bus.close()
+            raise SetupError(f"NATS denies this user its replies: {denial}. Allow that, or set the inbox prefix")
         self._healer = Healer(self._bus)
 
     async def close(self) -> None:
@@ -135,6 +149,8 @@ class Client:
             "".join(frame.reasoning for frame in frames),
             calls_in([part for frame in frames for part in frame.parts or ()]),
             [logprob for frame in frames for logprob in frame.logprobs or ()],
+            last.cached_tokens,
+            last.revision_changed,
         )
 
     def stream(
@@ -164,20 +180,24 @@ class Client:
         chosen = options.get("id")
         request_id = secrets.token_hex(16) if chosen is None else chosen
         fields = {**options, "id": request_id, "prompt": prompt, "stream": stream}
+        trace = trace_of(str(fields.pop("traceparent", None)))
         try:
             data = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
         except (TypeError, UnicodeError) as error:
             raise RequestError("invalid_request", f"the request cannot be written as JSON: {error}") from None
-        return self._follow(request_id, 0, data, stream=stream, owned=chosen is None)
+        return self._follow(request_id, 0, data, stream=stream, owned=chosen is None, trace=trace)
 
     async def _follow(
-        self, request_id: str, offset: int, request: bytes | None, *, stream: bool, owned: bool
+        self, request_id: str, offset: int, request: bytes | None, *, stream: bool, owned: bool, trace: str = ""
     ) -> AsyncGenerator[Frame, None]:
         if self._healer is None or not self._bus.connected:
             raise RequestError("unavailable", "the client is not connected to NATS")
-        check_size(len(request or b""), self._bus.max_payload)
+        door = self._subjects.generate
+        if request and len(request) > self._bus.max_payload - ENVELOPE_BYTES:
+            door, request = self._subjects.submit, await self._store(request_id, request)
         subject = f"{self._inbox}.{next(self._serial)}"
         call = self._calls[subject] = _Call(self._bus, self._subjects, subject, request, stream=stream, owned=owned)
+        call.door, call.headers = door, {"traceparent": trace} if trace else None
         follower = call.follower = Follower(self._healer, request_id, offset, call.deltas.put_nowait, call.ask)
         self._healer.followers.add(follower)
         try:
@@ -193,6 +213,19 @@ class Client:
             self._healer.followers.discard(follower)
             del self._calls[subject]
 
+    async def _store(self, request_id: str, request: bytes) -> bytes:
+        try:
+            return msgspec.json.encode(Submit(request_id, await self._bodies.put(request)))
+        except Unavailable as error:
+            needs = "a request above NATS's max_payload needs a router of this release to have started"
+            raise RequestError("unavailable", f"cannot store the request: {error}; {needs}") from None
+
+    def _denied(self, denial: str) -> None:
+        """NATS does not say which message it was."""
+        for call in self._calls.values():
+            if not call.under_way and f'"{call.door}"'.lower() in denial:
+                call.follower.receive(error_delta(call.follower.id, RequestError("unavailable", f"NATS: {denial}")))
+
     def _receive(self, message: Message) -> None:
         if call := self._calls.get(message.subject):
             call.receive(message)
@@ -202,6 +235,8 @@ class _Call:
     """One request's exchange with the fleet. `deltas` is bounded by the request's own `max_tokens`."""
 
     follower: Follower
+    door: str
+    headers: dict[str, str] | None
 
     def __init__(
         self, bus: Bus, subjects: Subjects, subject: str, request: bytes | None, *, stream: bool, owned: bool
@@ -215,16 +250,16 @@ class _Call:
         self._owned = owned
         self._to_submit = request is not None
         self._submitted_last = self._unanswered = False
-        self._under_way = False
+        self.under_way = False
         """The fleet may have the request, so a passing failure must not end the call."""
         self._misses = 0
 
     async def ask(self, follower: Follower) -> None:
         self._submitted_last, self._to_submit, self._unanswered = self._to_submit, False, True
         if self._submitted_last and self._request:
-            self._bus.publish(self._subjects.generate, self._request, self._subject)
+            self._bus.publish(self.door, self._request, self._subject, self.headers)
         else:
-            self._under_way |= self._request is not None
+            self.under_way |= self._request is not None
             attach = Attach(follower.id, follower.count, self._stream)
             self._bus.publish(self._subjects.attach, msgspec.json.encode(attach), self._subject)
 
@@ -234,7 +269,7 @@ class _Call:
             return
         for delta in decode_frames(message.data):
             if delta.error is None or delta.usage is not None:
-                self._under_way, self._request, self._misses = True, None, 0
+                self.under_way, self._request, self._misses = True, None, 0
             elif self._passes(delta.error.code):
                 self.follower.patience = 1
                 continue
@@ -251,7 +286,7 @@ class _Call:
 
     def _nobody_there(self) -> None:
         self._to_submit, self.follower.patience = self._submitted_last, 1
-        if self._submitted_last or not self._under_way:
+        if self._submitted_last or not self.under_way:
             self._misses += 1
             if self._misses >= _TRIES_FOR_A_ROUTER:
                 self.abandon(
@@ -260,7 +295,7 @@ class _Call:
 
     def _passes(self, code: str) -> bool:
         """Whether a refusal may concern only an attach. Those that waited out an election come late and together."""
-        if not self._under_way:
+        if not self.under_way:
             return False
         if code != "not_found":
             return code == "unavailable" or (code == "overloaded" and not self._submitted_last)

@@ -1,12 +1,14 @@
 """What `segue status` shows."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from segue_fleet.broker import Broker
 from segue_schemas.subjects import LANES, subject_token
+from segue_schemas.tenants import DEFAULT_NAME
 
 
 class ModelRow(Struct):
@@ -16,6 +18,10 @@ class ModelRow(Struct):
     running: int
     queued: dict[str, int]
     demand: int
+    cache_hit_rate: float | None = None
+    """Of the context tokens that its live workers were given."""
+    tenants: dict[str, int] = {}
+    """Each one's demand."""
 
 
 class WorkerRow(Struct):
@@ -30,6 +36,8 @@ class WorkerRow(Struct):
     pid: int
     port: int
     requests: list[str]
+    context_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class Status(Struct):
@@ -43,22 +51,29 @@ async def read_status(broker: Broker) -> Status:
         info = each.info
         identity = info.id, info.model, info.engine, info.role
         load = each.state, each.running, info.max_concurrency
-        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests))
+        cache = each.context_tokens, each.cached_tokens
+        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *cache))
     models = []
     for model in await broker.registry.models():
-        depths = {lane: await broker.queue.depth(subject_token(model.name), lane) for lane in LANES}
+        depths = await broker.queue.depths(subject_token(model.name))
         live = [worker for worker in workers if worker.model == model.name and worker.state != "silent"]
         slots, running = sum(each.max_concurrency for each in live), sum(each.running for each in live)
-        queued: dict[str, int] = {lane: depth.waiting for lane, depth in depths.items()}
-        demand = sum(depth.waiting + depth.taken for depth in depths.values())
-        models.append(ModelRow(model.name, len(live), slots, running, queued, demand))
+        queued, demand = dict.fromkeys(map(str, LANES), 0), Counter[str]()
+        for (tenant, lane), depth in depths.items():
+            queued[lane] += depth.waiting
+            demand[tenant or DEFAULT_NAME] += depth.waiting + depth.taken
+        tenants = dict(+demand) if demand.keys() - {DEFAULT_NAME} else {}
+        models.append(ModelRow(model.name, len(live), slots, running, queued, demand.total(), _hits(live), tenants))
     return Status(models, workers)
 
 
 def render(status: Status) -> str:
     models = table(
-        ["MODEL", "WORKERS", "RUNNING", *(f"QUEUED {lane}" for lane in LANES), "DEMAND"],
-        [[m.name, m.workers, f"{m.running}/{m.slots}", *m.queued.values(), m.demand] for m in status.models],
+        ["MODEL", "WORKERS", "RUNNING", *(f"QUEUED {lane}" for lane in LANES), "DEMAND", "CACHE HITS"],
+        [
+            [m.name, m.workers, f"{m.running}/{m.slots}", *m.queued.values(), m.demand, _percent(m.cache_hit_rate)]
+            for m in status.models
+        ],
     )
     workers = table(
         ["WORKER", "MODEL", "ENGINE", "ROLE", "STATE", "RUNNING", "PID", "PORT"],
@@ -67,7 +82,18 @@ def render(status: Status) -> str:
             for w in status.workers
         ],
     )
+    if rows := [[m.name, *each] for m in status.models for each in m.tenants.items()]:
+        models += "\n\n" + table(["MODEL", "TENANT", "DEMAND"], rows)
     return f"{models if status.models else 'No models.'}\n\n{workers if status.workers else 'No workers.'}"
+
+
+def _hits(workers: list[WorkerRow]) -> float | None:
+    tokens = sum(each.context_tokens for each in workers)
+    return sum(each.cached_tokens for each in workers) / tokens if tokens else None
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import sys
 from collections import defaultdict
 
 import nats
@@ -31,6 +32,23 @@ async def metric(process, name, **labels):
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     values = [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
     return sum(values) if values else None
+
+
+async def total(processes, name, **labels):
+    return sum([await metric(each, name, **labels) or 0 for each in processes])
+
+
+async def command(fleet, *arguments, status=0):
+    """What a `segue` command prints."""
+    process = fleet.start_segue(
+        "command",
+        [sys.executable, "-m", "segue", *map(str, arguments), "--nats", fleet.url],
+        0,
+        log := fleet.folder / f"command-{len(fleet.processes)}.log",
+    )
+    fleet.processes.append(process)
+    assert await process.exited() == status, log.read_text()
+    return log.read_text()
 
 
 async def until_metric(process, name, value, **labels):

@@ -11,6 +11,7 @@ import asyncio
 import gc
 import json
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ from segue_worker.model import Model
 
 
 class Handler:
-    def __init__(self, engine: SimEngine, tokens_per_message: int) -> None:
+    def __init__(self, engine: SimEngine, tokens_per_message: int, slots: int | None) -> None:
+        self._slots = asyncio.Semaphore(slots) if slots else None
+        self._made = 0
         self._engine = engine
         self._tokens_per_message = tokens_per_message
         self._wakers: dict[Job, asyncio.Future[None]] = {}
@@ -39,6 +42,8 @@ class Handler:
         job = Job(request["token_ids"], Sampling(request["stop_conditions"]["max_tokens"], temperature=0))
         cancelled = context.async_killed_or_stopped()
         create_future = asyncio.get_running_loop().create_future
+        if self._slots:
+            await self._slots.acquire()
         self._engine.submit(job)
         try:
             while True:
@@ -57,6 +62,9 @@ class Handler:
             cancelled.cancel()
             self._wakers.pop(job, None)
             self._engine.abort(job)
+            self._made += job.sampling.max_tokens * job.done
+            if self._slots:
+                self._slots.release()
 
     def report(self, jobs: Iterable[Job]) -> None:
         wanted, wakers = self._tokens_per_message, self._wakers
@@ -72,6 +80,8 @@ class Handler:
         """Tells the benchmark what a Segue worker's /metrics would."""
         await reader.readuntil(b"\r\n\r\n")
         writer.write(b"HTTP/1.0 200 OK\r\n\r\nnum_requests_running %d\n" % len(self._wakers))
+        prefilled = self._engine.stats().prefilled_tokens
+        writer.write(b"prefill_tokens_total %d\ngeneration_tokens_total %d\n" % (prefilled, self._made))
         writer.close()
 
 
@@ -89,13 +99,15 @@ def _model(folder: Path) -> Model:
 
 async def serve(flags: argparse.Namespace) -> None:
     options = EngineOptions(sim_step_ms=flags.step_ms, sim_prefill_ms_per_1k=flags.prefill_ms_per_1k)
+    options = replace(options, sim_prefill_blocks=bool(flags.slots), sim_cache_tokens=flags.cache_tokens)
     engine = SimEngine(_model(Path(flags.model)), options)
-    handler, shutdown = Handler(engine, flags.tokens_per_message), asyncio.Event()
+    handler, shutdown = Handler(engine, flags.tokens_per_message, flags.slots), asyncio.Event()
     runtime, loop = create_runtime("file", "tcp", "nats")
     endpoint = runtime.endpoint("dynamo.backend.generate")
     install_signal_handlers(loop, runtime, [endpoint], shutdown)
     kinds = ModelType.Chat | ModelType.Completions
-    await register_model(ModelInput.Tokens, kinds, endpoint, flags.model, flags.name, worker_type=WorkerType.Aggregated)
+    described = {"worker_type": WorkerType.Aggregated, "kv_cache_block_size": 16}
+    await register_model(ModelInput.Tokens, kinds, endpoint, flags.model, flags.name, **described)
     gc.freeze()  # As Segue's worker does.
     gc.set_threshold(50_000)
     async with await asyncio.start_server(handler.answer_probe, "127.0.0.1", flags.port), asyncio.TaskGroup() as tasks:
@@ -113,4 +125,6 @@ if __name__ == "__main__":
     parser.add_argument("--step-ms", type=float, required=True)
     parser.add_argument("--prefill-ms-per-1k", type=float, required=True)
     parser.add_argument("--tokens-per-message", type=int, required=True)
+    parser.add_argument("--slots", type=int)
+    parser.add_argument("--cache-tokens", type=int)
     uvloop.run(serve(parser.parse_args()))

@@ -10,6 +10,7 @@ from benchmarks.scenarios import (
     growth,
     headline,
     pauses,
+    placement,
     profile,
     real_model,
     replicas,
@@ -29,6 +30,10 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "real-model": real_model.real_model,
     "replicas": replicas.replicas,
     "pauses": pauses.pauses,
+    "trace": placement.trace,
+    "chats": placement.chats,
+    "placing": builds.placing,
+    "directory": placement.directory,
     "backlog": waiting.backlog,
     "long-answer": waiting.long_answer,
     "tools": tools.tools,
@@ -37,4 +42,4 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "short-cuts": builds.short_cuts,
     "profile": profile.profile,
 }
-WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses"})
+WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses", "trace", "chats"})

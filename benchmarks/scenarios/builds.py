@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import STEP_MS, Bench, Rounds
-from benchmarks.report import CPU_FIGURES, Section, comparison
+from benchmarks.report import CPU_FIGURES, Section, Target, comparison, median_ratio
 from benchmarks.systems import Segue, Setup
 from benchmarks.workload import Load
 from segue_schemas.errors import SetupError
@@ -34,6 +34,16 @@ async def short_cuts(bench: Bench) -> Section:
     return await _compare(bench, "Short cuts", "Each other build lacks one piece of hand-written I/O.", builds)
 
 
+async def placing(bench: Bench) -> Section:
+    anywhere = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--placement", "any"), name="`any`")
+    load = replace(bench.paced_load, waves=1)
+    rounds = await _bursts(bench, [bench.segue, anywhere], load, STEP_MS)
+    cost = median_ratio(rounds[bench.segue.name], rounds[anywhere.name], lambda run: run.us_per_token)
+    method = "The paced load, which has nothing to reuse, beside `--placement any`."
+    target = Target.at_most("Paced: CPU a token, with placement / without", cost, 1.03)
+    return Section("What placement costs", method, [comparison(rounds, CPU_FIGURES)], [target], rounds)
+
+
 async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue]) -> Section:
     builds, slow, fast = [bench.segue, *others], bench.paced_load, bench.saturated_load
     paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
@@ -46,11 +56,13 @@ async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue
     return section
 
 
-async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
+async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load, step_ms: float = 0.0) -> Rounds:
     """The builds differ by less than the machine drifts in a minute, so their fleets stay up and take short turns."""
     rounds: Rounds = {build.name: [] for build in builds}
     async with AsyncExitStack() as stack:
-        fleets = [(build, await stack.enter_async_context(build.deploy(Setup(load.streams)))) for build in builds]
+        fleets = [
+            (build, await stack.enter_async_context(build.deploy(Setup(load.streams, step_ms)))) for build in builds
+        ]
         for turn in range(1 + _BURSTS_A_ROUND * bench.rounds):
             for build, deployment in reversed(fleets) if turn % 2 else fleets:
                 rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))

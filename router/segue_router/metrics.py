@@ -10,7 +10,8 @@ from segue_fleet.nats.bus import Bus
 
 class RouterMetrics(ProcessMetrics):
     def __init__(self, bus: Bus) -> None:
-        super().__init__(bus)
+        super().__init__(bus, "segue-router")
+        self.logs_calls = False
         statuses = ("200", "400", "429", "500", "503")
         self.responses = cache(self.counter("http_responses", "HTTP responses, by status.", status=statuses).labels)
         self.open_requests = Gauge("segue_http_requests_open", "HTTP requests in progress.", registry=self.registry)

@@ -7,16 +7,19 @@ import signal
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
 from segue_fleet.broker import Broker
+from segue_fleet.collector import Collector
 from segue_fleet.control import Control
-from segue_fleet.health import Sampled, add_probes, listen
+from segue_fleet.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_router.apis.all import Apis
+from segue_router.http.callers import name_for
 from segue_router.http.cors import allow_origins
 from segue_router.http.server import HttpServer
 from segue_router.metrics import RouterMetrics
@@ -24,7 +27,10 @@ from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.sweeper import Sweeper
+from segue_router.queueing.tenancy import Tenancy
+from segue_router.queueing.tenants_file import TenantsFile, read_tenants
 from segue_router.streaming.relay import Relay
+from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import FORMAT, ModelInfo
 
@@ -40,10 +46,12 @@ class RouterConfig:
     api_keys: tuple[str, ...] = ()
     declared_models: tuple[str, ...] = ()
     max_queue: int = 10_000
-    max_body_bytes: int = 8 << 20
+    max_body_bytes: int = MAX_REQUEST_BYTES
     keep_alive_s: float = 10.0
     drain_timeout_s: float = 300.0
     cors_origins: tuple[str, ...] = ()
+    tenants: Path | None = None
+    access_log: bool = False
 
 
 class RouterService:
@@ -52,17 +60,30 @@ class RouterService:
         self._config = config
         self._broker = broker
         self._metrics = RouterMetrics(broker.bus)
+        self._metrics.logs_calls = config.access_log
+        plain = TenantsFile({}, dict.fromkeys(config.api_keys, ""))
+        tenants, keys = read_tenants(config.tenants, config.api_keys) if config.tenants else plain
+        tenancy = self._tenancy = Tenancy(broker, tenants, {name_for(key): name for key, name in keys.items()})
         self._chores = Tasks(self._fail)
         self._errands = Tasks(lambda name, error: log.warning("%s failed: %r", name, error))
         operations, backlog = Operations(broker, self._metrics), Backlog(broker, config.max_queue)
         self._catalog = Catalog(broker)
         self._sweeper = Sweeper(broker, operations, self._catalog, backlog, self._errands)
-        self._admission = Admission(broker, operations, self._catalog, backlog, self._sweeper)
+        self._admission = Admission(broker, operations, self._catalog, backlog, self._sweeper, tenancy, self._metrics)
+        self._collector = Collector(broker, operations)
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, stand_in=False)
-        self._http = HttpServer(self._relay, self._metrics, self._obstacle, config.api_keys, config.keep_alive_s)
+        self._http = HttpServer(
+            self._relay,
+            self._metrics,
+            self._obstacle,
+            tuple(keys),
+            config.keep_alive_s,
+            lambda caller: tenancy.tenant_of(caller).name,
+        )
         self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog)
         self._metrics.registry.register(Sampled(backlog.sample))
+        self._metrics.registry.register(Sampled(tenancy.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
         self._stopping = asyncio.Event()
         self._ready = self._hurried = False
@@ -80,6 +101,7 @@ class RouterService:
             asyncio.get_running_loop().add_signal_handler(number, self._signalled)
         try:
             self._chores.spawn(self._start(port), "starting")
+            self._chores.spawn(report_obstacles(self._obstacle), "reporting")
             await self._stopping.wait()
             await self._drain(runner)
         finally:
@@ -88,7 +110,7 @@ class RouterService:
             await self._errands.wait(_LAST_WRITES_S)
             await self._errands.close()
             await self._relay.healer.close()
-            await self._broker.bus.close()
+            await asyncio.gather(self._broker.bus.close(), self._metrics.close())
         if self._failure:
             raise self._failure
         return 0
@@ -96,16 +118,18 @@ class RouterService:
     async def _start(self, port: int) -> None:
         broker = self._broker
         await broker.open()
-        await self._declare_models()
+        await self._declare()
         broker.bus.on_reconnect.append(self._reconnected)
         await persist(self._catalog.refresh)
         await self._relay.open()
         await self._control.open()
         await self._control.serve(broker.subjects.generate, self._admission.generate)
+        await self._control.serve(broker.subjects.submit, self._admission.submit)
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
         await broker.bus.flush()
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
+        self._chores.spawn(self._collector.run(), "deleting stored bodies")
         self._chores.spawn(self._http.keep_time(), "timing streams")
         self._chores.spawn(self._apis.run(), "running batches and background responses")
         gc.freeze()
@@ -113,14 +137,18 @@ class RouterService:
         self._ready = True
         log.info("router is ready on http://%s:%d", self._config.host, port)
 
-    async def _declare_models(self) -> None:
+    async def _declare(self) -> None:
+        broker = self._broker
+        await broker.set_up(broker.ensure_bodies)
+        await broker.set_up(self._tenancy.publish)
+        await broker.set_up(broker.read_tenants)
         for name in self._config.declared_models:
-            await persist(partial(self._broker.ensure_model, ModelInfo(FORMAT, name, int(time.time()))))
+            await broker.set_up(partial(broker.ensure_model, ModelInfo(FORMAT, name, int(time.time()))))
 
     def _reconnected(self) -> None:
         async def repair() -> None:
             await persist(self._broker.ensure_stores, within_s=60.0)
-            await self._declare_models()
+            await self._declare()
 
         self._errands.spawn(repair(), "creating missing streams")
 
@@ -161,5 +189,5 @@ class RouterService:
         if self._stopping.is_set():
             return "draining"
         if not self._broker.bus.connected:
-            return "not connected to NATS"
-        return None if self._ready else "starting"
+            return self._broker.bus.failure
+        return None if self._ready else self._broker.obstacle or "starting"

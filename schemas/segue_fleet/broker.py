@@ -3,24 +3,34 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
-from segue_fleet.nats.jetstream import version_of
+from segue_fleet.nats.jetstream import StreamInfo, version_of
+from segue_fleet.stores.bodies import Bodies
 from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
 from segue_fleet.stores.queue import Queue
 from segue_fleet.stores.registry import Registry
-from segue_fleet.tasks import persist
+from segue_fleet.tasks import complain, persist
 from segue_fleet.workers import Workers
-from segue_schemas.errors import SetupError, Unavailable
+from segue_schemas.errors import NoResponders, OverLimit, SetupError, Unavailable
 from segue_schemas.records import ModelInfo
 from segue_schemas.subjects import Subjects, subject_token
+from segue_schemas.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
 _SETUP_S = 60.0
+_SAFE_PAYLOAD = 63_000
+_NO_JETSTREAM = (
+    "NATS needs JetStream on (`nats-server -js`). Through a leaf node, name the hub's domain with --nats-js-domain"
+)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -55,13 +65,16 @@ class Broker:
         self.claims = Claims(bus, subjects, now)
         self.journals = Journals(bus, subjects)
         self.registry = Registry(bus, subjects)
-        self.workers = Workers(bus, subjects)
+        self.bodies = Bodies(bus, subjects)
+        self.workers = Workers(bus, subjects, self.bodies)
+        self.tenants: dict[str, Tenant] = {}
+        """As `read_tenants` last found them."""
+        self.journal_shard = 0
+        """The journal's stream that this process writes to, which `ensure_stores` sees to as well."""
+        self.obstacle = ""
+        """What `open` is waiting for."""
         self._reconnected_at = -math.inf
         bus.on_reconnect.append(self._reconnected)
-
-    @property
-    def replicas(self) -> int:
-        return self.options.replicas or (3 if self.bus.clustered else 1)
 
     def steady_for(self, seconds: float) -> bool:
         """Whether the connection has held for so long, so that another process's silence says something of it."""
@@ -71,12 +84,13 @@ class Broker:
         """Waits for NATS, and creates what is missing."""
         await self.bus.connect(patient=True)
         try:
-            await persist(self.ensure_stores, within_s=_SETUP_S)
+            await self.set_up(self._ensure_within_limits, _SETUP_S)
         except Unavailable as error:
             raise SetupError(
-                f"cannot set up the streams: {error}. NATS needs JetStream on (`nats-server -js`), "
-                "and a cluster of fewer than three servers needs --replicas 1"
+                f"cannot set up the streams: {error}. A cluster of fewer than three servers needs --replicas 1"
             ) from None
+        if self.bus.max_payload < _SAFE_PAYLOAD:
+            log.warning("NATS's `max_payload` may not hold the claim of a long answer: raise it to 64KB or more")
         if self.bus.clustered and version_of(self.bus.server_version) < (2, 11):
             log.warning(
                 "a cluster of nats-server %s can lose acknowledged writes, and so streams, when its servers are "
@@ -84,18 +98,61 @@ class Broker:
                 self.bus.server_version,
             )
 
-    async def ensure_stores(self) -> None:
-        replicas = self.replicas
+    async def set_up(self, attempt: Callable[[], Awaitable[_T]], within_s: float | None = None) -> _T:
+        """Repeats a step of the start. A limit or a permission that is in its way is a `SetupError`."""
+
+        async def step() -> _T:
+            try:
+                return await attempt()
+            except OverLimit as error:
+                raise SetupError(str(error)) from None
+            except Unavailable as error:
+                if self.bus.denial:
+                    raise SetupError(f"NATS denies this user something that it needs: {self.bus.denial}") from None
+                self.obstacle = f"{error}. {_NO_JETSTREAM}" if isinstance(error, NoResponders) else str(error)
+                raise Unavailable(self.obstacle) from None
+
+        result, self.obstacle = await persist(step, within_s=within_s), ""
+        return result
+
+    async def ensure_stores(self) -> StreamInfo:
+        """Gives the queue's settings."""
+        replicas = self.options.replicas
         await self.claims.ensure(replicas, self.options.retention_s)
-        await self.journals.ensure(replicas, min(self.claims.retention_s, 1e9))
+        for shard in {0, self.journal_shard}:
+            await self.journals.ensure(replicas, min(self.claims.retention_s, 1e9), shard)
         await self.registry.ensure(replicas)
-        await self.queue.ensure(replicas)
+        return await self.queue.ensure(replicas)
+
+    async def ensure_bodies(self) -> None:
+        """A fleet can do without."""
+        try:
+            await self.bodies.ensure(self.options.replicas)
+            self.bodies.lacking = ""
+        except OverLimit as error:
+            self.bodies.lacking = str(error)
+            complain(f"a request must fit one NATS message, as there is no stream for larger ones: {error}")
+
+    async def read_tenants(self) -> None:
+        roster, _ = await self.registry.roster()
+        known = {each.name: each for each in roster.tenants}
+        self.tenants.update(known)  # Threads read it, so it is never empty in between.
+        for name in self.tenants.keys() - known.keys():
+            del self.tenants[name]
 
     async def ensure_model(self, model: ModelInfo) -> float:
         """Gives the model a queue and lists it. Returns the `ack_wait` of its lanes."""
         ack_wait_s = await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s)
+        for tenant in filter(None, list(self.tenants)):
+            await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s, tenant)
+        if model.context_length:  # Routers of format 1 go by this record alone.
+            others = (each.context_length for each in await self.registry.workers() if each.model == model.name)
+            model = replace(model, context_length=max([model.context_length, *others]))
         await self.registry.add_model(model)
         return ack_wait_s
+
+    async def _ensure_within_limits(self) -> None:
+        await self.queue.check_limits((await self.ensure_stores()).config["num_replicas"])
 
     def _reconnected(self) -> None:
         self._reconnected_at = self.clock()

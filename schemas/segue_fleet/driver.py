@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from segue_fleet.tasks import backoff_s
+from segue_fleet.tasks import backoff_s, complain_of_retry
 from segue_schemas.errors import Conflict, Unavailable, UnknownFormat
 from segue_schemas.ownership.effects import Effect
 from segue_schemas.ownership.events import Event, Failed, Unreadable
@@ -46,7 +46,7 @@ class Driver:
 
         Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it.
         """
-        loop, failures = asyncio.get_running_loop(), 0
+        loop, failures, failing_since = asyncio.get_running_loop(), 0, 0.0
         give_up_at = loop.time() + within_s
         while self._slow or self.state.phase is not Phase.DONE:
             if not self._slow:
@@ -64,6 +64,8 @@ class Driver:
             except (Conflict, Unavailable) as error:
                 if self.state.phase is not Phase.DONE and loop.time() >= give_up_at:
                     raise Unavailable(str(error)) from error
+                failing_since = failing_since if failures else loop.time()
+                complain_of_retry(error, loop.time() - failing_since)
                 await asyncio.sleep(backoff_s(failures))
                 failures += 1
                 self.feed(Failed(isinstance(error, Conflict)))

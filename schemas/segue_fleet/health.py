@@ -1,18 +1,31 @@
 """The routes that workers and routers both serve, and the metrics that they have in common."""
 
+import asyncio
+import logging
+import os
+import threading
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from segue_fleet.access_log import log_ending
 from segue_fleet.effects import Observer
 from segue_fleet.nats.bus import Bus
 from segue_schemas.errors import ErrorCode, SetupError
-from segue_schemas.records import Ending
+from segue_schemas.records import Claim, Ending
+
+if TYPE_CHECKING:
+    from segue_fleet.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+_LAST_SPANS_S = 1.0
+_FIRST_REPORT_S, _LATER_REPORTS_S = 5.0, 30.0
 
 
 class Sampled(Collector):
@@ -26,8 +39,10 @@ class Sampled(Collector):
 
 
 class ProcessMetrics(Observer, Collector):
-    def __init__(self, bus: Bus, **labels: str) -> None:
+    def __init__(self, bus: Bus, service: str, **labels: str) -> None:
         """`labels` go on every sample."""
+        self.tracer = _tracer_for(service)
+        self.logs_endings = False
         self._labels = labels
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
@@ -61,16 +76,50 @@ class ProcessMetrics(Observer, Collector):
             yield metric
 
     def ended(self, ending: Ending) -> None:
-        self._endings(ending.error.code if ending.error and ending.reason == "error" else ending.reason).inc()
+        self._endings(ending.name).inc()
         if ending.error and ending.error.code == "too_many_crashes":
             self._poisoned.inc()
 
     def cancelled(self, state: str) -> None:
         self._cancels.labels(state).inc()
 
+    def attempted(self, claim: Claim, ran: bool) -> None:
+        if self.tracer and claim.trace:
+            self.tracer.attempted(claim, ran)
+        if self.logs_endings and claim.ending:
+            log_ending(claim, claim.ending)
+
+    async def close(self) -> None:
+        """Sends the last spans, but does not wait long for a collector that is away."""
+        if self.tracer:
+            closing = threading.Thread(target=self.tracer.close, daemon=True)
+            closing.start()
+            await asyncio.to_thread(closing.join, _LAST_SPANS_S)
+
     def _connection(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("segue_nats_connected", "1 while connected to NATS.", self._bus.connected)
         yield CounterMetricFamily("segue_nats_reconnects", "Connections to NATS made anew.", self._bus.reconnects)
+
+
+def _tracer_for(service: str) -> "Tracer | None":
+    endpoint = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not endpoint or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        return None
+    try:
+        from segue_fleet.tracing import Tracer
+    except ImportError:  # The variables may be meant for another program in the pod.
+        log.warning("an OTLP endpoint is set, but nothing is traced: install Segue with its `tracing` extra")
+        return None
+    return Tracer(service)
+
+
+async def report_obstacles(obstacle: Callable[[], str | None]) -> None:
+    """Logs why the process is not ready, once that has lasted."""
+    while True:
+        await asyncio.sleep(_FIRST_REPORT_S)
+        if reason := obstacle():
+            log.info("not ready: %s", reason)
+            await asyncio.sleep(_LATER_REPORTS_S - _FIRST_REPORT_S)
 
 
 def add_probes(app: web.Application, collector: Collector, obstacle: Callable[[], str | None]) -> None:

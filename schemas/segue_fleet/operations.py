@@ -14,11 +14,11 @@ from segue_fleet.replay import Replayer
 from segue_fleet.stores.journals import Records
 from segue_fleet.stores.queue_index import QueueIndex
 from segue_fleet.tasks import in_turns
-from segue_schemas.envelope import Delivery, address_of
+from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.effects import Evict
-from segue_schemas.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refuse, Rescue, Tend
+from segue_schemas.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Tend
 from segue_schemas.ownership.state import Outcome, State
 from segue_schemas.records import Cause, Claim, Hold, JournalRecord, Versioned
 
@@ -31,7 +31,7 @@ class Operations:
     def __init__(self, broker: Broker, observer: Observer) -> None:
         self._broker = broker
         self.replayer = Replayer(broker.bus, broker.subjects)
-        self.index = QueueIndex(broker.queue, broker.subjects, broker.bus)
+        self.index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants)
         self.performers = FleetEffects(broker, self.index, self.replayer, observer, self._evict).performers
 
     async def attach(self, request_id: str, goal: Attach, within_s: float = PATIENCE_S) -> Outcome:
@@ -47,6 +47,9 @@ class Operations:
 
     async def promote(self, claim: Claim) -> None:
         await self._pursue(claim.id, Promote(claim.epoch), 0)
+
+    async def refile(self, work: Work) -> None:
+        await self._pursue(work.id, Refile(work), PATIENCE_S)
 
     async def refuse(self, delivery: Delivery, error: RequestError) -> None:
         """For a message that waits."""

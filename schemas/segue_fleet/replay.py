@@ -48,6 +48,7 @@ def last_delta(claim: Claim, ending: Ending, start: int) -> Delta:
         error=ending.error,
         stop=ending.stop,
         cached_tokens=claim.cached_tokens,
+        revision_changed=claim.revision_changed,
     )
 
 

@@ -1,17 +1,27 @@
 """Ownership of background tasks, the one retry policy, and ways to keep long work from holding the event loop."""
 
 import asyncio
+import logging
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from segue_schemas.errors import Conflict, Unavailable
 
+log = logging.getLogger(__name__)
+
+QUIET_S = 2.0
+"""How long something may fail before that is logged."""
+
 _T = TypeVar("_T")
 _Arguments = TypeVarTuple("_Arguments")
 _INLINE_BYTES = 256 << 10
+_COMPLAIN_EVERY_S = 15.0
+_complaints: dict[str, float] = {}
 
 
 class Tasks:
@@ -45,6 +55,44 @@ class Tasks:
             self._on_error(task.get_name(), error)
 
 
+class Allowance:
+    """A semaphore for amounts, first come first served. One that exceeds the whole waits until it is alone."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self.taken = 0
+
+    @asynccontextmanager
+    async def take(self, amount: int) -> AsyncIterator[None]:
+        async with self._turn:
+            while self.taken and self.taken + amount > self._limit:
+                self._freed.clear()
+                await self._freed.wait()
+            self.taken += amount
+        try:
+            yield
+        finally:
+            self.taken -= amount
+            self._freed.set()
+
+
+def complain(message: str, kind: str = "") -> None:
+    """Logs a warning, unless one of its `kind`, or the same one, was logged lately."""
+    now = time.monotonic()
+    for stale in [each for each, at in _complaints.items() if now - at >= _COMPLAIN_EVERY_S]:
+        del _complaints[stale]
+    if (kind or message) not in _complaints:
+        _complaints[kind or message] = now
+        log.warning("%s", message)
+
+
+def complain_of_retry(error: BaseException | None, failing_s: float) -> None:
+    if failing_s >= QUIET_S and not isinstance(error, Conflict):
+        complain(f"{error}; still trying")
+
+
 def backoff_s(failures: int) -> float:
     """How long to wait after a failure that follows so many others."""
     return random.uniform(0, min(0.5, 0.0025 * 2 ** min(failures, 10))) if failures else 0.0
@@ -58,19 +106,21 @@ async def persist(
 ) -> _T:
     """Repeats an attempt that is safe to repeat. After `within_s` it raises `Unavailable`.
 
-    Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it.
+    Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it. The log says why it waits.
     """
     started = asyncio.get_running_loop().time()
     try:
         return await attempt()  # Nearly every call ends here, without the cost of a retry controller.
     except on as error:
-        last = error
+        last: BaseException = error
     retrying = AsyncRetrying(retry=retry_if_exception_type(on), wait=lambda trial: backoff_s(trial.attempt_number))
     try:
         async with asyncio.timeout_at(None if within_s is None else started + within_s):
             async for trial in retrying:
                 with trial:
                     return await attempt()
+                last = (trial.retry_state.outcome and trial.retry_state.outcome.exception()) or last
+                complain_of_retry(last, asyncio.get_running_loop().time() - started)
     except TimeoutError:
         pass
     raise Unavailable(str(last)) from last

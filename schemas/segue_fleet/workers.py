@@ -1,12 +1,14 @@
 """Calls to one worker, over core NATS."""
 
+import asyncio
 from typing import TypeVar
 
 import msgspec
 
-from segue_fleet.nats.bus import Bus
-from segue_schemas.calls import Answer, Call, Describe, Detokenize, Tokenize, Tokenized, WorkerStatus
-from segue_schemas.envelope import check_size
+from segue_fleet.nats.bus import BULK_BYTES, Bus
+from segue_fleet.stores.bodies import Bodies
+from segue_fleet.tasks import off_loop
+from segue_schemas.calls import Answer, Call, Describe, Detokenize, Stored, Tokenize, Tokenized, WorkerStatus
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import WorkerInfo, pack
 from segue_schemas.subjects import Subjects
@@ -18,15 +20,17 @@ _T = TypeVar("_T")
 class Workers:
     """Calls to workers by id. Each raises `Unavailable` if there is no answer."""
 
-    def __init__(self, bus: Bus, subjects: Subjects) -> None:
+    def __init__(self, bus: Bus, subjects: Subjects, bodies: Bodies) -> None:
+        self._bodies = bodies
         self._bus = bus
         self._subjects = subjects
 
     async def ping(self, worker: str, timeout_s: float) -> None:
         await self._bus.request(self._subjects.worker(worker), b"", timeout_s)
 
-    async def ask(self, worker: str, call: Call, timeout_s: float = 1.0) -> Answer:
-        return await self._call(self._subjects.worker(worker), pack(call), timeout_s, Answer)
+    async def ask(self, worker: str, call: Call, timeout_s: float = 1.0, size: int = 0) -> Answer:
+        """`size` is that of the answer, if it may be bulk."""
+        return await self._call(self._subjects.worker(worker), pack(call), timeout_s, Answer, size)
 
     async def describe(self, info: WorkerInfo) -> WorkerStatus:
         try:
@@ -36,16 +40,30 @@ class Workers:
 
     async def ask_tokenizer(self, model: str, call: Tokenize | Detokenize) -> Tokenized:
         """Any worker of the model answers."""
-        data = pack(call)
-        check_size(len(data), self._bus.max_payload)
-        return await self._call(self._subjects.tokenizer(model), data, _TOKENIZE_S, Tokenized)
+        data = await asyncio.to_thread(pack, call)
+        stored = [await self._bodies.put(data)] if len(data) > self._bus.max_payload else []
+        try:
+            data = pack(Stored(*stored)) if stored else data
+            answer = await self._call(self._subjects.tokenizer(model), data, _TOKENIZE_S, Tokenized, BULK_BYTES)
+            if answer.stored is None:
+                return answer
+            stored.append(answer.stored)
+            return await off_loop(answer.stored.size, _read, await self._bodies.get(answer.stored), Tokenized)
+        finally:
+            for body in stored:
+                await self._bodies.discard(body)
 
     def tell(self, worker: str, call: Call) -> None:
         self._bus.publish(self._subjects.worker(worker), pack(call))
 
-    async def _call(self, subject: str, data: bytes, timeout_s: float, kind: type[_T]) -> _T:
-        reply = await self._bus.request(subject, data, timeout_s)
-        try:
-            return msgspec.msgpack.decode(reply.data, type=kind)
-        except msgspec.DecodeError as error:
-            raise Unavailable(f"this release cannot read the answer: {error}") from None
+    async def _call(self, subject: str, data: bytes, timeout_s: float, kind: type[_T], size: int = 0) -> _T:
+        bus = self._bus
+        reply = bus.request_bulk(subject, data, timeout_s, size) if size else bus.request(subject, data, timeout_s)
+        return _read((await reply).data, kind)
+
+
+def _read(data: bytes, kind: type[_T]) -> _T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise Unavailable(f"this release cannot read the answer: {error}") from None

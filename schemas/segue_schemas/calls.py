@@ -5,9 +5,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from segue_schemas.bodies import Body
 from segue_schemas.delta import ErrorInfo
+from segue_schemas.envelope import Delivery
 from segue_schemas.records import WorkerInfo
 from segue_schemas.request import Request
+from segue_schemas.subjects import Role
 
 KNOCK = b"."
 """Gets no answer, except from NATS if the worker is gone."""
@@ -37,6 +40,20 @@ class Release(Struct, frozen=True, tag=True):
     """How many tokens of the output I have warmed up with. None: release in any case."""
 
 
+class Pass(Struct, frozen=True, tag=True):
+    """I was delivered this message, and you suit it better. If you hold it, it is yours to keep alive."""
+
+    delivery: Delivery
+    """Without its data if that is large. Read it from the queue then."""
+    size: int
+    sender: str
+    prefill_tokens: int
+    saved_tokens: int
+    """What you should have to prefill, and what your cache saves. It may wait for a slot for as long as it saves."""
+    worth_tokens: int | None = None
+    """Decline if more than so many tokens await their prefill with you."""
+
+
 class ReadKv(Struct, frozen=True, tag=True):
     id: str
     epoch: int
@@ -56,7 +73,7 @@ class Describe(Struct, frozen=True, tag=True):
     pass
 
 
-Call = Sync | Offer | Release | ReadKv | FreeKv | Drain | Describe
+Call = Sync | Offer | Release | Pass | ReadKv | FreeKv | Drain | Describe
 decode_call = msgspec.msgpack.Decoder(Call).decode
 
 
@@ -79,7 +96,13 @@ class Detokenize(Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
-decode_tokenizer_call = msgspec.msgpack.Decoder(Tokenize | Detokenize).decode
+class Stored(Struct, frozen=True, tag=True):
+    """A call or an answer that is too large for a message."""
+
+    body: Body
+
+
+decode_tokenizer_call = msgspec.msgpack.Decoder(Tokenize | Detokenize | Stored).decode
 
 
 class Tokenized(Struct, frozen=True, omit_defaults=True):
@@ -87,6 +110,7 @@ class Tokenized(Struct, frozen=True, omit_defaults=True):
     names: list[str] | None = None
     text: str = ""
     error: ErrorInfo | None = None
+    stored: Body | None = None
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -95,3 +119,31 @@ class WorkerStatus(Struct, frozen=True):
     running: int = 0
     requests: list[str] = []
     """The ids of the first of them."""
+    context_tokens: int = 0
+    cached_tokens: int = 0
+    """Of those that its engine was given since it started, how many were in the prefix cache."""
+
+
+class Load(Struct, frozen=True, omit_defaults=True):
+    """What a worker tells the others of its model. It is only a hint, and any may be lost."""
+
+    worker: str
+    role: Role
+    revision: str
+    slots: int
+    held: int
+    """Requests that it runs, or has waiting."""
+    backlog_tokens: int = 0
+    """Those that await their prefill."""
+    lanes: list[tuple[str, str, int]] = []
+    """In a fleet with tenants: a tenant, a lane, and how many of the requests come from there."""
+    displaceable: dict[str, int] = {}
+    """By tenant."""
+    prefixes: bytes = b""
+    """Hashes of those that have entered its cache since its last report, eight bytes each."""
+    open: bool = True
+    """It takes passed requests."""
+    leaving: bool = False
+
+
+decode_load = msgspec.msgpack.Decoder(Load).decode

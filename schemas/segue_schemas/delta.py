@@ -90,6 +90,8 @@ class Delta(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stop string that ended the answer."""
     cached_tokens: int = 0
     """Those of the prompt that were in a prefix cache. Unlike the usage, this depends on where the request ran."""
+    revision_changed: bool = False
+    """The answer went on under other weights."""
 
 
 def error_delta(request_id: str, error: RequestError) -> Delta:

@@ -8,21 +8,25 @@ format, present and future, `request.id` and `listeners` stay where they are.
 
 import re
 from operator import attrgetter
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from segue_schemas.bodies import Body
 from segue_schemas.checks import check
 from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError, UnknownFormat
 from segue_schemas.records import FORMAT, Claim, Listener
-from segue_schemas.request import FirstRequest, Request, digest
-from segue_schemas.subjects import Lane, Subjects, subject_token
+from segue_schemas.request import FirstRequest, Request, TenantName, digest
+from segue_schemas.subjects import Lane, Subjects, lane_for, subject_token
+from segue_schemas.tenants import Tenants, tenant_named
 
 FORMAT_HEADER = "Segue-Format"
 LATEST_FORMAT = 2
-_SECOND_FIELDS = Request.__struct_fields__[len(FirstRequest.__struct_fields__) :]
+MAX_TRACE_CHARS = 600
+_SECOND_FIELDS = sorted({*Request.__struct_fields__} - {*FirstRequest.__struct_fields__, "tenant"})
 _second_fields = attrgetter(*_SECOND_FIELDS)
 _READABLE = frozenset(str(each) for each in range(FORMAT, LATEST_FORMAT + 1))
 _ENVELOPE_LISTENERS = 16
@@ -42,6 +46,15 @@ class HandOff(Struct, frozen=True, omit_defaults=True):
     """Output so far. It only warms the successor's cache, and is left out if it does not fit."""
 
 
+class Reference(Struct, frozen=True):
+    """Where the rest of a request is, and what can only be told from all of it."""
+
+    body: Body
+    digest: Annotated[str, Meta(min_length=1, max_length=64)]
+    format: Annotated[int, Meta(ge=FORMAT, le=LATEST_FORMAT)]
+    chat: bool = False
+
+
 class Envelope(Struct, frozen=True, omit_defaults=True):
     request: Request
     listeners: tuple[Listener, ...] = ()
@@ -52,6 +65,16 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     reply_to: str | None = None
     """From format 2 on. A worker of format 1 looks for these two here when it turns away what it cannot read."""
     caller: str = ""
+    tenant: TenantName | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
+    """Set if the tenant's ceiling has lowered the request's."""
+    trace: Annotated[str, Meta(max_length=MAX_TRACE_CHARS)] = ""
+    rest: Reference | None = None
+    """With it, `request` is only an outline."""
+
+    @property
+    def format(self) -> int:
+        return LATEST_FORMAT if self.rest else format_of(self.request)
 
 
 class Address(Struct, frozen=True):
@@ -76,6 +99,10 @@ class Delivery(Struct, frozen=True):
     """How many times it has been delivered."""
     pending: int = 0
     """How many messages wait behind it."""
+    tenant: str = ""
+    """Whose lane it is in."""
+    trace: str = ""
+    """From a publisher's headers."""
 
     @property
     def stored_at(self) -> float:
@@ -102,27 +129,56 @@ class Work(Struct, frozen=True):
     def priority(self) -> int:
         if self.envelope.hand_off:
             return max(-(2**31), min(2**31, self.envelope.hand_off.priority))
+        if self.envelope.priority is not None:
+            return self.envelope.priority
         return self.request.urgency or _LANE_PRIORITY[self.delivery.lane]
+
+    @property
+    def tenant(self) -> str:
+        return self.delivery.tenant or self.envelope.tenant or ""
+
+    @property
+    def format(self) -> int:
+        return self.envelope.rest.format if self.envelope.rest else format_of(self.request)
+
+    @property
+    def misfiled(self) -> bool:
+        """Its publisher has put it in another tenant's lane, or in one above its tenant's ceiling."""
+        delivery, lowered = self.delivery, self.envelope.priority
+        too_high = lowered is not None and _LANE_PRIORITY[lane_for(lowered)] < _LANE_PRIORITY[delivery.lane]
+        return delivery.format is None and (too_high or self.tenant != delivery.tenant)
 
     def first_claim(self) -> Claim:
         timeout_s = self.request.timeout_s
-        return Claim(
-            v=format_of(self.request),
+        claim = Claim(
+            v=self.format,
             id=self.id,
             state="queued",
             digest=self.digest,
             message=self.delivery.sequence,
             listeners=self.envelope.listeners,
             caller=self.envelope.caller,
+            tenant=self.tenant,
+            lane=self.delivery.lane,
             echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
             deadline=timeout_s and self.delivery.stored_at + timeout_s,
         )
+        return self.traced(claim, self.envelope.trace)
+
+    def traced(self, claim: Claim, trace: str) -> Claim:
+        rest = self.envelope.rest
+        if claim.trace or not trace:
+            return claim
+        chat = rest.chat if rest else bool(self.request.messages)
+        return replace(claim, trace=trace, model=self.request.model or self.delivery.model, chat=chat)
 
     def handed_off(self, epoch: int, prefix: list[int], listeners: tuple[Listener, ...]) -> Envelope:
         """The listeners go along so that they can be told if the claim expires."""
         request = replace(self.request, id=self.id, reply_to=None)
-        return Envelope(request, listeners[:_ENVELOPE_LISTENERS], hand_off=HandOff(epoch, self.priority, prefix))
+        hand_off, old = HandOff(epoch, self.priority, prefix), self.envelope
+        listeners = listeners[:_ENVELOPE_LISTENERS]
+        return Envelope(request, listeners, hand_off=hand_off, tenant=old.tenant, trace=old.trace, rest=old.rest)
 
 
 def format_of(request: Request) -> int:
@@ -130,8 +186,8 @@ def format_of(request: Request) -> int:
     return FORMAT if unset and all(message.plain for message in request.messages or ()) else LATEST_FORMAT
 
 
-def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
-    if format_of(envelope.request) > FORMAT:
+def encode_envelope(envelope: Envelope, version: int, max_payload: int) -> bytes:
+    if version > FORMAT:
         reply_to = envelope.listeners[0].subject if envelope.listeners else None
         envelope = replace(envelope, id=envelope.request.id, reply_to=reply_to)
     data = msgspec.json.encode(envelope)
@@ -144,18 +200,22 @@ def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
 
 def check_size(size: int, max_payload: int) -> None:
     if size > (limit := max_payload - ENVELOPE_BYTES):
-        raise RequestError("too_large", f"the request takes {size} bytes, and this broker allows {limit}")
+        remedy = "send it over HTTP or with segue.Client, or raise NATS's max_payload"
+        raise RequestError("too_large", f"the request takes {size} bytes, and this broker allows {limit}: {remedy}")
 
 
-def read_work(delivery: Delivery, subjects: Subjects, max_payload: int) -> Work:
+def read_work(delivery: Delivery, subjects: Subjects, max_payload: int, tenants: Tenants | None = None) -> Work:
     envelope = _bare(delivery, subjects, max_payload) if delivery.format is None else _wrapped(delivery, subjects)
     request = envelope.request
-    check(request)
+    if not envelope.rest:
+        check(request)
     if request.model is not None and subject_token(request.model) != delivery.model:
         raise RequestError("unknown_model", f"the model {request.model!r} is not served from this queue")
     if delivery.lane == "resume" and envelope.hand_off is None:
         raise RequestError("invalid_request", "the `resume` lane is the workers' own: use high, normal or low")
-    return Work(delivery, request.id or delivery.default_id, digest(request, delivery.model), envelope)
+    essence = envelope.rest.digest if envelope.rest else digest(request, delivery.model)
+    work = Work(delivery, request.id or delivery.default_id, essence, envelope)
+    return _as_its_tenant_may(work, tenants or {}) if delivery.format is None and (tenants or request.tenant) else work
 
 
 def address_of(delivery: Delivery, subjects: Subjects | None = None) -> Address:
@@ -202,9 +262,20 @@ def _bare(delivery: Delivery, subjects: Subjects, max_payload: int) -> Envelope:
     check_size(len(delivery.data), max_payload)
     request = decode(delivery.data, Request)
     if request.reply_to is None:
-        return Envelope(request)
+        return Envelope(request, trace=delivery.trace)
     subjects.check_reply(request.reply_to)
-    return Envelope(request, (Listener(request.reply_to, bool(request.stream)),))
+    return Envelope(request, (Listener(request.reply_to, bool(request.stream)),), trace=delivery.trace)
+
+
+def _as_its_tenant_may(work: Work, tenants: Tenants) -> Work:
+    """Does for a bare request what a router does for the others."""
+    request, lanes = work.request, work.delivery.tenant
+    if lanes and request.tenant not in (None, lanes):
+        raise RequestError("invalid_request", f"`tenant` is {request.tenant!r}, but the subject is that of {lanes!r}")
+    tenant = tenant_named(tenants, lanes or request.tenant)
+    priority = tenant.ceiling_for(work.priority)
+    envelope = replace(work.envelope, request=replace(request, tenant=None), tenant=tenant.name or None)
+    return replace(work, envelope=replace(envelope, priority=priority))
 
 
 def _wrapped(delivery: Delivery, subjects: Subjects) -> Envelope:

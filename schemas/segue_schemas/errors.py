@@ -62,6 +62,10 @@ class StoreFull(Unavailable):
     """JetStream refused a write for lack of room."""
 
 
+class OverLimit(Unavailable):
+    """A setting of the server or the account is in the way, so trying again will not help."""
+
+
 class Conflict(Exception):
     """A conditional write lost to another write. Read, then decide."""
 

@@ -27,7 +27,8 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     logprobs: list[Logprob] | None = None
     stop: str | None = None
     cached_tokens: int = 0
-    """These two are on the last frame only."""
+    revision_changed: bool = False
+    """These three are on the last frame only."""
 
     @property
     def content(self) -> str:
@@ -60,7 +61,8 @@ _FRAMES_BEGIN = b"{"
 
 def frame_of(d: Delta) -> Frame:
     ending = d.finish_reason, d.usage, d.migrations, d.error
-    return Frame(d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, d.stop, d.cached_tokens)
+    last = d.stop, d.cached_tokens, d.revision_changed
+    return Frame(d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, *last)
 
 
 def encode_frames(deltas: list[Delta]) -> bytes:
@@ -91,5 +93,5 @@ def decode_for_router(data: bytes) -> Iterable[Delta]:
 
 def _delta_of(f: Frame) -> Delta:
     end = f.offset + len(f.token_ids)
-    last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens
+    last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens, f.revision_changed
     return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, None, *last)

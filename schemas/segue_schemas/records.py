@@ -14,6 +14,7 @@ from segue_schemas.delta import ErrorInfo, FinishReason, Part
 from segue_schemas.errors import RequestError, UnknownFormat
 from segue_schemas.output import Details, Entry, Output
 from segue_schemas.subjects import Role
+from segue_schemas.tenants import Tenant
 
 FORMAT = 1
 """The `v` of a record that every release may read and rewrite."""
@@ -63,6 +64,10 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     stop: str | None = None
     """The stop string that ended the answer."""
 
+    @property
+    def name(self) -> str:
+        return self.error.code if self.error and self.reason == "error" else self.reason
+
     @classmethod
     def of(cls, error: RequestError) -> "Ending":
         return cls("error", error=ErrorInfo.of(error))
@@ -74,6 +79,20 @@ class Transfer(Struct, frozen=True):
     worker: str
     epoch: int
     ticket: bytes
+
+
+class Attempt(Struct, frozen=True, omit_defaults=True):
+    """One owner's part in a request. Times are 0 where a process of format 1 has not kept them."""
+
+    worker: str
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    ended_at: float = 0.0
+    tokens: int = 0
+    """How many the answer had at its end."""
+    cause: str = ""
+    """A `Cause`, or the request's finish reason or error code. Empty while it lasts."""
 
 
 class Claim(Rewritable, frozen=True, kw_only=True):
@@ -96,6 +115,12 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     cancelled: bool = False
     caller: str = ""
     """A hash of the API key that sent it."""
+    tenant: str = ""
+    lane: str = ""
+    trace: str = ""
+    model: str = ""
+    chat: bool = False
+    """These three are for its attempts' spans, and are kept only if it is traced."""
 
     owner: str = ""
     epoch: int = 0
@@ -105,6 +130,21 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     position: int = 0
     """A record in the owner's journal. Output that the claim lacks comes after it."""
     model_revision: str = ""
+    output_revision: str = ""
+    tokenizer_revision: str = ""
+    """These three are the owner's."""
+    revision_changed: bool = False
+    """The output so far comes from several revisions."""
+    context_length: int = 0
+    """The longest of its owners'."""
+    passed_by: str = ""
+    """The worker that was delivered its message, and passed it to its first owner."""
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    ended_at: float = 0.0
+    """These three are of the latest attempt. For a request that ended with no owner, only the last is set."""
+    attempts: tuple[Attempt, ...] = ()
+    """The earlier ones: the first, and the latest few."""
     crashes: int = 0
     migrations: int = 0
     cause: Cause | None = None
@@ -132,6 +172,19 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     @property
     def generated(self) -> list[int]:
         return self.output.tokens[self.prompt_tokens :] if self.echo else self.output.tokens
+
+    @property
+    def history(self) -> tuple[Attempt, ...]:
+        filed = self.state == "finished" and not self.started_at and self.attempts
+        return (*self.attempts, self.attempt) if self.owner and not filed else self.attempts
+
+    @property
+    def attempt(self) -> Attempt:
+        """That of the owner, or of the last one."""
+        spoke_at = self.spoke_at if self.spoke_at >= self.started_at else 0.0
+        cause = "" if self.state == "running" else self.ending.name if self.ending else self.cause or ""
+        times = self.started_at, self.first_token_at, spoke_at, self.ended_at if cause else 0.0
+        return Attempt(self.owner, *times, len(self.output.tokens), cause)
 
 
 class Versioned(NamedTuple):
@@ -181,10 +234,23 @@ class ModelInfo(Rewritable, frozen=True):
     context_length: int = 0
 
 
+class Roster(Rewritable, frozen=True):
+    """The tenants, as the router that started last read them."""
+
+    tenants: tuple[Tenant, ...] = ()
+
+
+class Readers(Record, frozen=True):
+    """The requests that a stored body is kept for."""
+
+    ids: tuple[str, ...]
+
+
 class WorkerInfo(Record, frozen=True):
     id: str
     model: str
     model_revision: str
+    """A hash of its model's files, as every release makes it."""
     engine: str
     role: Role
     max_concurrency: int
@@ -193,6 +259,11 @@ class WorkerInfo(Record, frozen=True):
     port: int = 0
     reads: int = 1
     """The latest format of queue messages that it reads."""
+    output_revision: str = ""
+    """A hash of only what changes the output."""
+    tokenizer_revision: str = ""
+    resumes_across_revisions: bool = False
+    context_length: int = 0
 
 
 _R = TypeVar("_R", bound=Record)

@@ -17,6 +17,7 @@ MAX_BIASED_TOKENS = 1024
 _INT32 = 2**31 - 1
 
 RequestId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,128}\Z")]
+TenantName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 TokenId = Annotated[int, Meta(ge=0, le=_INT32)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
@@ -106,6 +107,8 @@ class Request(FirstRequest, frozen=True):
     include_stop_str_in_output: bool | None = None
     clamp_max_tokens: bool | None = None
     """A `max_tokens` that does not fit the context is lowered, not refused."""
+    tenant: TenantName | None = None
+    """As its publisher names it. It moves to the envelope, so it does not change the request's format."""
 
     @property
     def stops(self) -> list[str]:
@@ -173,6 +176,7 @@ def digest(request: Request, model: str) -> str:
         model=model,
         stream=None,
         reply_to=None,
+        tenant=None,
         routing=None,
         priority=request.urgency or None,
     )

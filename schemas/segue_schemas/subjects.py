@@ -14,11 +14,13 @@ Role = Literal["both", "prefill", "decode"]
 ROLE_LANES: dict[Role, tuple[Lane, ...]] = {"both": LANES, "prefill": LANES[1:], "decode": LANES[:1]}
 
 DEFAULT_NAMESPACE = "segue"
+SHARD_MARK = "~"
 _MAX_REPLY_CHARS = 512
 _NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _PRINTABLE = re.compile(r"[!-~]+")
 _ANY_FLEET = re.compile(
-    r"[^.]+\.(v1\.(generate$|attach$|cancel$|queue\.)|internal\.(claim|journal|fleet|worker|responses|files)\.)"
+    r"[^.]+\.(v1\.(generate$|submit$|attach$|cancel$|queue\.|body\.)"
+    r"|internal\.(claim|journal[0-9]*|fleet|worker|responses|files|body|inbox|loads)\.)"
 )
 
 
@@ -31,6 +33,11 @@ def lane_for(priority: int) -> Lane:
     return "high" if priority > 0 else "low" if priority < 0 else "normal"
 
 
+def shard_of(worker: str) -> int:
+    """Which of the journal's streams a worker writes to. Its id says so, as that is all that a claim has of it."""
+    return int(worker.partition(SHARD_MARK)[2] or 0)
+
+
 class Subjects:
     def __init__(self, namespace: str = DEFAULT_NAMESPACE) -> None:
         if not _NAMESPACE.fullmatch(namespace):
@@ -39,29 +46,38 @@ class Subjects:
         self._public = f"{namespace}.v1."
         self._internal = f"{namespace}.internal."
         self.generate = f"{self._public}generate"
+        self.submit = f"{self._public}submit"
         self.attach = f"{self._public}attach"
         self.cancel = f"{self._public}cancel"
         self.routers = f"{self._internal}routers"
         self.membership = f"{self._internal}membership"
         self.batches = f"{self._internal}batches"
+        self.inbox = f"{self._internal}inbox"
         self._any_router = self.router("")
         self._router_inbox = re.compile(re.escape(self._any_router) + "[0-9a-f]{1,32}")
 
     def stream(self, store: str) -> str:
         return f"{self.namespace}_{store}"
 
-    def queue(self, model: str, lane: Lane) -> str:
-        return f"{self._public}queue.{model}.{lane}"
+    def queue(self, model: str, lane: str, tenant: str = "") -> str:
+        return f"{self._public}queue.{model}.{lane}{tenant and '.'}{tenant}"
 
     @property
     def any_queue(self) -> str:
-        return f"{self._public}queue.*.*"
+        return f"{self._public}queue.>"
+
+    def body(self, key: str) -> str:
+        """Public, so that a client can store a large request itself."""
+        return f"{self._public}body.{key}"
+
+    def loads(self, model: str, worker: str = "") -> str:
+        return f"{self._internal}loads.{model}{worker and '.'}{worker}"
 
     def claim(self, key: str) -> str:
         return f"{self._internal}claim.{key}"
 
-    def journal(self, worker: str) -> str:
-        return f"{self._internal}journal.{worker}"
+    def journal(self, worker: str, shard: int = 0) -> str:
+        return f"{self._internal}journal{shard or ''}.{worker}"
 
     def fleet(self, key: str) -> str:
         return f"{self._internal}fleet.{key}"

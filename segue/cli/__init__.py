@@ -23,6 +23,7 @@ for _command in (
     steer.generate,
     batch.batch,
     steer.status,
+    steer.explain,
     steer.drain,
     steer.cancel,
     steer.retire,

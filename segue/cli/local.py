@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from segue.cli import options
 from segue.cli.logs import configure_logs
 from segue.cli.options import COUNT, PORT, build, flag, run
-from segue.cli.serve import api_key_flag, cors_flag
+from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
 from segue.local.fleet import DEFAULT_MODEL
 from segue.local.up import UpConfig, check_ports, run_fleet
 from segue_worker.engines import choose_engine
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 @flag("--nats-port", type=PORT, default=4222)
 @api_key_flag
 @cors_flag
+@tenants_flag
+@access_log_flag
 @options.worker_flags
 @options.namespace_flag
 @options.store_flags

@@ -95,6 +95,10 @@ nats_flags = group(
     flag("--nats-password", "password", help="NATS password. Prefer SEGUE_NATS_PASSWORD."),
     flag("--nats-token", "token", help="NATS token. Prefer SEGUE_NATS_TOKEN."),
     flag("--nats-creds", "creds", type=FILE, help="NATS credentials file."),
+    flag("--nats-nkey", "nkey", type=FILE, help="A file with a NATS user's NKey seed."),
+    flag("--nats-js-domain", "js_domain", help="The JetStream domain, as through a leaf node."),
+    flag("--nats-inbox-prefix", "inbox_prefix", help="For replies.  [default: the fleet's own, or _INBOX]"),
+    flag("--nats-tls-first", "tls_first", is_flag=True, help="Start TLS before the server's greeting."),
     flag("--nats-tls-ca", "tls_ca", type=FILE, help="Certificates to trust for NATS."),
     flag("--nats-tls-cert", "tls_cert", type=FILE, help="Client certificate for NATS."),
     flag("--nats-tls-key", "tls_key", type=FILE, help="Its private key."),
@@ -164,6 +168,16 @@ worker_flags = group(
         type=click.Choice(ENGINES),
         help="[default: the first that is installed of tensorrt-llm, vllm and transformers]",
     ),
+    flag(
+        "--placement",
+        type=click.Choice(["cache", "any"]),
+        default=Settings.placement,
+        help="cache: pass a request to the worker that has its prefix cached. any: run what is pulled.",
+    ),
+    flag("--resume-across-revisions", is_flag=True, help="Continue answers that other weights began."),
+    flag(
+        "--journal-shards", type=click.IntRange(1, 256), default=1, help="Streams that workers' journals spread over."
+    ),
     _engine("--max-concurrency", "Requests that one worker runs at once.", type=COUNT),
     _seconds("--drain-timeout", "How long a drain may take. A second signal ends it at once.", NOT_NEGATIVE),
     _seconds("--stall-timeout", "An engine or event loop that makes no progress for so long is fatal."),
@@ -180,6 +194,10 @@ worker_flags = group(
     _engine("--engine-telemetry", "tensorrt-llm, vllm: let the engine report usage to its makers.", is_flag=True),
     _engine("--sim-step-ms", "sim: time for one token of every request.", type=NOT_NEGATIVE),
     _engine("--sim-prefill-ms-per-1k", "sim: time for 1,000 uncached context tokens.", type=NOT_NEGATIVE),
+    _engine("--sim-prefill-blocks", "sim: a prefill takes its time from the batch, as on a GPU.", is_flag=True),
+    _engine(
+        "--sim-cache-tokens", "sim: size of the prefix cache.  [default: a context a slot]", type=click.IntRange(min=0)
+    ),
     _engine("--sim-say", "sim: answer every request with this text.", metavar="TEXT"),
     _engine("--sim-faults", "sim: prompts that start with token 11, 12 or 13 fail, crash or stall.", is_flag=True),
 )
@@ -197,7 +215,8 @@ def check_worker_flags(flags: Flags) -> None:
 
 
 def broker_from(flags: Flags, name: str) -> Broker:
-    return Broker(Bus(build(NatsOptions, flags), name), Subjects(flags["namespace"]), build(StoreOptions, flags))
+    subjects = Subjects(flags["namespace"])
+    return Broker(Bus(build(NatsOptions, flags), name, subjects.inbox), subjects, build(StoreOptions, flags))
 
 
 def split_commas(_: click.Context, __: click.Parameter, values: Sequence[str]) -> tuple[str, ...]:

@@ -10,7 +10,19 @@ import click
 
 from segue.cli import options
 from segue.cli.logs import configure_logs
-from segue.cli.options import COUNT, NOT_NEGATIVE, PORT, POSITIVE, Flags, broker_from, build, flag, run, split_commas
+from segue.cli.options import (
+    COUNT,
+    FILE,
+    NOT_NEGATIVE,
+    PORT,
+    POSITIVE,
+    Flags,
+    broker_from,
+    build,
+    flag,
+    run,
+    split_commas,
+)
 from segue_router.service import RouterConfig, RouterService
 from segue_schemas.errors import SetupError
 from segue_schemas.subjects import Role
@@ -27,6 +39,8 @@ api_key_flag = flag(
     callback=split_commas,
     help="Require this key over HTTP. May be repeated.",
 )
+tenants_flag = flag("--tenants", type=FILE, help="A YAML file of tenants, with their keys, shares and limits.")
+access_log_flag = flag("--access-log", is_flag=True, help="Log a line for each request.")
 cors_flag = flag(
     "--cors-origin",
     "cors_origins",
@@ -40,6 +54,7 @@ cors_flag = flag(
 @flag("--model", required=True, help="A Hugging Face name or a folder.")
 @flag("--role", type=click.Choice(get_args(Role)), default="both", help="Which part of each request to run.")
 @options.worker_flags
+@access_log_flag
 @options.host_flag
 @flag("--port", type=PORT, default=0, help="For /healthz, /readyz and /metrics. 0 is any free port.")
 @options.nats_flags
@@ -78,6 +93,8 @@ def worker(**flags: Any) -> None:
 @flag("--port", type=PORT, default=RouterConfig.port, help="For the OpenAI API, /healthz, /readyz and /metrics.")
 @api_key_flag
 @cors_flag
+@tenants_flag
+@access_log_flag
 @flag(
     "--declare-model",
     "declared_models",
@@ -85,7 +102,7 @@ def worker(**flags: Any) -> None:
     callback=split_commas,
     help="List this model and queue for it before any worker has served it. May be repeated.",
 )
-@flag("--max-queue", type=COUNT, default=RouterConfig.max_queue, help="Requests that may wait for one model.")
+@flag("--max-queue", type=COUNT, default=RouterConfig.max_queue, help="Requests that may wait, a model and tenant.")
 @flag("--max-body-bytes", type=COUNT, default=RouterConfig.max_body_bytes, help="Largest HTTP body.")
 @flag(
     "--keep-alive",

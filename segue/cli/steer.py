@@ -12,6 +12,7 @@ import msgspec
 from segue import Client
 from segue.cli import options
 from segue.cli.options import COUNT, NOT_NEGATIVE, Flags, broker_from, build, flag, run
+from segue.explain import read_story, tell
 from segue.status import read_status, render
 from segue_fleet.broker import Broker
 from segue_fleet.nats.bus import NatsOptions
@@ -29,6 +30,7 @@ from segue_schemas.errors import SetupError, Unavailable
 @flag("--temperature", type=NOT_NEGATIVE, default=0.0, help="0 is greedy.")
 @flag("--seed", type=int)
 @flag("--priority", type=int, help="Higher is more urgent.")
+@flag("--tenant", help="Whose request it is, in a fleet with tenants.")
 @flag("--id", help="With an id the request outlives this command, and the same command joins it again.")
 @options.nats_flags
 def generate(text: str, **flags: Any) -> None:
@@ -36,7 +38,7 @@ def generate(text: str, **flags: Any) -> None:
     text = sys.stdin.read() if text == "-" else text
     system = [{"role": "system", "content": flags["system"]}] if flags["system"] else []
     messages = None if flags["raw"] else [*system, {"role": "user", "content": text}]
-    fields = {name: flags[name] for name in ("id", "model", "max_tokens", "temperature", "seed", "priority")}
+    fields = {name: flags[name] for name in ("id", "model", "max_tokens", "temperature", "seed", "priority", "tenant")}
     if not text:
         raise click.UsageError("TEXT is empty")
 
@@ -75,6 +77,21 @@ def status(as_json: bool, watch: bool, **flags: Any) -> None:
                 if not watch:
                     return
                 await asyncio.sleep(1)
+
+    run(show())
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@flag("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.nats_flags
+def explain(request_id: str, as_json: bool, **flags: Any) -> None:
+    """Show what became of the request ID: its wait, its workers, its pauses and its ending."""
+
+    async def show() -> None:
+        async with connected(flags) as broker:
+            story = await read_story(broker, request_id)
+        click.echo(msgspec.json.encode(story).decode() if as_json else tell(story))
 
     run(show())
 
@@ -146,6 +163,9 @@ async def connected(flags: Flags) -> AsyncIterator[Broker]:
     broker = broker_from(flags, "segue command")
     await broker.bus.connect(patient=False)
     try:
+        await broker.bus.flush()
+        if broker.bus.denial:
+            raise SetupError(f"this command needs the permissions of the fleet, and NATS says: {broker.bus.denial}")
         yield broker
     except Missing:
         raise SetupError(f"no worker or router has started in the namespace {flags['namespace']!r}") from None

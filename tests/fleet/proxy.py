@@ -20,6 +20,13 @@ class Proxy:
         """When the server sends these bytes, `passing` is cleared and `withheld` is set."""
         self.withheld = asyncio.Event()
         self.lag_s = 0
+        self.latency_s = 0
+        """Unlike `lag_s`, it delays what passes without holding up what follows."""
+        self.bytes_a_s = 0
+        """In each direction, for all connections together."""
+        self.sent = [0, 0]
+        """Up and down."""
+        self._wires = [asyncio.Lock(), asyncio.Lock()]
         self.refusing, self.refused = False, 0
         self.url = f"nats://127.0.0.1:{self._port}"
 
@@ -49,16 +56,27 @@ class Proxy:
         self._writers.append(writer)
         up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self._target)
         self._writers.append(up_writer)
-        await asyncio.gather(self._pump(reader, up_writer, bytes), self._pump(up_reader, writer, self._rewrite))
+        await asyncio.gather(self._pump(reader, up_writer, bytes, 0), self._pump(up_reader, writer, self._rewrite, 1))
 
-    async def _pump(self, reader, writer, rewrite):
+    async def _pump(self, reader, writer, rewrite, way):
         with suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
+            while data := await reader.read(1 << (14 if self.bytes_a_s else 16)):
                 if self.withhold and self.withhold in data and not self.withheld.is_set():
                     self.passing.clear()
                     self.withheld.set()
                 await asyncio.sleep(self.lag_s)
                 await self.passing.wait()
-                if not writer.is_closing():
-                    writer.write(rewrite(data))
+                self.sent[way] += len(data)
+                if self.bytes_a_s:
+                    async with self._wires[way]:
+                        await asyncio.sleep(len(data) / self.bytes_a_s)
+                if self.latency_s:
+                    asyncio.get_running_loop().call_later(self.latency_s, _write, writer, rewrite(data))
+                else:
+                    _write(writer, rewrite(data))
         writer.close()
+
+
+def _write(writer, data):
+    if not writer.is_closing():
+        writer.write(data)

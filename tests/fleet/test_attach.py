@@ -128,7 +128,7 @@ async def test_the_client_names_its_errors(fleet, client):
         ("invalid_request", client.generate("Hi", id="no spaces")),
         ("invalid_request", client.cancel("no spaces")),
         ("unknown_model", client.generate("Hi", model="other")),
-        ("too_large", client.generate("x" * 2**20)),
+        ("too_large", client.generate("x" * (34 << 20))),
         ("not_found", anext(client.attach("nothing"))),
     ]:
         with pytest.raises(RequestError) as caught:

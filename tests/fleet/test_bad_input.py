@@ -53,7 +53,6 @@ CASES = [
     ({"id": "a\n"}, INVALID, "id"),
     ({"id": "a" * 129}, INVALID, "id"),
     ({"model": "other"}, "unknown_model", "other"),
-    ({"prompt": "x" * (2**20 - 400)}, "too_large", "bytes"),
 ]
 BROKEN = [b'"prompt": "cut sho', b'"prompt": "\xff"}', b'"prompt": "\\ud800"}', b'"prompt": ' + b"[" * 50_000]
 
@@ -66,6 +65,8 @@ async def test_each_bad_request_is_refused_by_name(fleet, publisher, tokenizer, 
     for fields, code, cause in CASES:
         heard = await (await getattr(publisher, door)(**GOOD | fields)).end()
         assert (heard.error, cause in heard.last["error"]["message"]) == (code, True), (str(fields)[:80], heard.last)
+    heard = await (await getattr(publisher, door)(prompt="x" * (2**20 - 400))).end()
+    assert ("segue.Client" if door == "enqueue" else "context") in heard.last["error"]["message"]
     for rest in BROKEN:
         reply, heard = publisher.listen()
         data = b'{"id": "b", "reply_to": "%b", %b' % (reply.encode(), rest)

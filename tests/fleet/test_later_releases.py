@@ -22,7 +22,7 @@ async def test_new_fields_of_a_claim_and_a_model_survive_every_rewrite(fleet, pu
     await fleet.router("--declare-model", "smol")
     heard = await publisher.generate(id="r", prompt=[300], max_tokens=8000)
     await until(lambda: publisher.stored("claims"))
-    later = {"tenant": {"name": "search", "shares": [1, 2]}}
+    later = {"novelty": {"name": "search", "shares": [1, 2]}}
     for stream, subject in (("claims", "claim.r"), ("fleet", "fleet.model.smol")):
         await store(publisher, subject, await stored(publisher, stream, subject) | later)
     await publisher.attach("r")
@@ -32,8 +32,8 @@ async def test_new_fields_of_a_claim_and_a_model_survive_every_rewrite(fleet, pu
     first.kill()
     (await heard.end()).check([300], 8000)
     claim, model = await stored(publisher, "claims", "claim.r"), await stored(publisher, "fleet", "fleet.model.smol")
-    assert (claim["state"], claim["tenant"], "unknown" in claim) == ("finished", later["tenant"], False)
-    assert (model["context_length"], model["tenant"]) == (8192, later["tenant"])
+    assert (claim["state"], claim["novelty"], "unknown" in claim) == ("finished", later["novelty"], False)
+    assert (model["context_length"], model["novelty"]) == (8192, later["novelty"])
 
 
 async def test_records_that_cannot_be_read_stop_no_process(fleet, publisher):

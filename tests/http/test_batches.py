@@ -47,7 +47,7 @@ async def test_a_file_as_people_save_it_gives_the_same_results(sdk, tokenizer, d
         (jsonl([line(0), line(1, url="/v1/embeddings")]), 2, "/v1/embeddings"),
         (jsonl([{"body": {}}]), 1, "custom_id"),
         (CLEAN.decode().encode("utf-16"), 1, "UTF-16"),
-        (b"\n" + b"[" * (9 << 20), 2, "at most 8388608 bytes"),
+        (b"\n" + b"[" * (33 << 20), 2, "at most 33619968 bytes"),
         (b"".join(b'{"custom_id":"%d","body":{}}\n' % n for n in range(50_001)), 50_001, "at most 50000 lines"),
         (b"\r\n", None, "no lines"),
     ],

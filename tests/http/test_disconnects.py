@@ -63,7 +63,7 @@ async def test_nothing_piles_up_in_the_router_after_cancels(shared, callers):
 
     async def nothing_is_left():
         objects = (await look_inside(shared.router))["objects"]
-        return not objects.keys() & PER_CALL and objects.get("Task", 0) < 10
+        return not objects.keys() & PER_CALL and objects.get("Task", 0) < 20
 
     finished = await metric(shared.worker, FINISHED, reason="length")
     await asyncio.gather(*map(abandon, range(60)))

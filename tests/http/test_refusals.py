@@ -87,17 +87,13 @@ async def test_deep_nesting_is_a_400_at_any_depth(shared, callers, kind):
 
 
 async def test_a_large_body_is_refused_before_it_is_sent(shared, callers):
-    connection = await callers.post(shared.router, b"", {"Content-Length": (8 << 20) + 1})
+    connection = await callers.post(shared.router, b"", {"Content-Length": (32 << 20) + 1})
     assert await connection.error() == (413, "too_large")
 
 
 async def test_a_body_that_inflates_past_the_limit_is_refused(shared, callers):
-    body = gzip.compress(json.dumps(greedy(1, user="x" * (9 << 20))).encode())
+    body = gzip.compress(json.dumps(greedy(1, user="x" * (33 << 20))).encode())
     assert await (await callers.post(shared.router, body, {"Content-Encoding": "gzip"})).error() == (413, "too_large")
-
-
-async def test_a_request_too_large_for_the_broker_is_a_413(shared, callers):
-    assert await (await callers.post(shared.router, greedy(1, "a" * (2 << 20)))).error() == (413, "too_large")
 
 
 async def test_an_unknown_model_is_a_404(sdk):

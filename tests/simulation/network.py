@@ -66,6 +66,7 @@ class Link:
     clustered = False
     server_version = "2.10.27"
     reconnects = 0
+    js_api, denial = "$JS.API", ""
     publish_all = Bus.publish_all
 
     def __init__(self, network, process):
@@ -85,6 +86,18 @@ class Link:
 
     async def unsubscribe(self, subject):
         del self.subscriptions[subject]
+
+    async def for_bulk(self):
+        return self
+
+    async def flush(self):
+        pass
+
+    def publish_bulk(self, subject, data):
+        self.publish(subject, data)
+
+    async def request_bulk(self, subject, data, timeout_s, size, headers=None):
+        return await self.request(subject, data, timeout_s, headers)
 
     def cut(self):
         """What is still on its way is lost."""

@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -34,7 +35,7 @@ class Stream:
     created: float = 0.0
 
     def on(self, subject):
-        if subject.endswith("*.*"):
+        if subject.endswith(">"):
             return list(self.messages.values())
         return [message for message in self.messages.values() if message.subject == subject]
 
@@ -65,6 +66,8 @@ class JetStream:
             return self._append(self._aged(self.stream_for(subject)), subject, data, headers or {})
         *verb, name = subject.split(".")[2:]
         body = json.loads(data) if data else {}
+        if not verb:  # The account has no limits.
+            return {}
         if verb[0] == "CONSUMER":
             return self._consumer_call(verb[1], name, body, reply)
         if verb[1] == "CREATE":
@@ -104,8 +107,8 @@ class JetStream:
 
     def _stream_call(self, stream, verb, body):
         if verb in ("INFO", "CREATE", "UPDATE"):
-            prefix = body.get("subjects_filter", "").rstrip("*") or "?"
-            subjects = {each.subject: 1 for each in stream.messages.values() if each.subject.startswith(prefix)}
+            prefix = body.get("subjects_filter", "").rstrip("*>.") or "?"
+            subjects = Counter(each.subject for each in stream.messages.values() if each.subject.startswith(prefix))
             state = {"subjects": subjects, "messages": len(stream.messages), "last_seq": stream.last_seq}
             state["first_seq"] = min(stream.messages, default=stream.last_seq + 1)
             return {"config": stream.config, "created": str(stream.created), "state": state}

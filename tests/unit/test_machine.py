@@ -64,7 +64,7 @@ def test_the_ending_and_the_acknowledgement_wait_for_the_finished_claim():
     assert machine.tell(e.Sealed(ending), PROGRESS) == [fx.WriteClaim]
     stored = machine.written(91).stored
     assert machine.tell(e.Failed(conflict=False)) == [fx.ReadClaim]
-    assert machine.tell(e.Found(stored))[-3:] == [fx.Announce, fx.CountEnding, fx.Ack]
+    assert machine.tell(e.Found(stored))[-4:] == [fx.Announce, fx.CountEnding, fx.NoteAttempt, fx.Ack]
 
 
 def test_a_message_is_acknowledged_once_its_hand_off_is_stored_and_not_before():
@@ -74,7 +74,7 @@ def test_a_message_is_acknowledged_once_its_hand_off_is_stored_and_not_before():
     assert machine.tell(e.Drain(), PROGRESS, e.Queued(6)) == [fx.Ack]
     machine.tell(e.Stop("drain"), e.Sealed(None), PROGRESS)
     assert (machine.effects[0].claim.state, machine.effects[0].claim.message) == ("released", 6)
-    assert machine.tell(machine.written(91)) == [fx.Closed]
+    assert machine.tell(machine.written(91)) == [fx.Closed, fx.NoteAttempt]
 
 
 def test_an_adoption_whose_answer_is_lost_still_changes_messages():

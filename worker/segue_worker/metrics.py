@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import get_args
 
-from prometheus_client import Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from segue_fleet.health import ProcessMetrics, Sampled
 from segue_fleet.nats.bus import Bus
-from segue_schemas.records import Cause
+from segue_schemas.records import Cause, Claim
+from segue_schemas.tenants import DEFAULT_NAME, Tenants
 from segue_worker.engines.base import Engine
 
 # fmt: off
@@ -21,6 +22,7 @@ _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75
 _INTER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _APPEND = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_WAIT = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800)
 # fmt: on
 
 
@@ -42,9 +44,38 @@ class BatchHistogram(Collector):
         yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
+class TenantMetrics:
+    """Only a name on the roster becomes a label, and a fleet with no tenants has none of these series."""
+
+    def __init__(self, registry: CollectorRegistry, tenants: Tenants) -> None:
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"segue_tenant_{name}", meaning, ["tenant"], registry=registry)
+
+        self._tenants = tenants
+        self._requests = counter("requests", "Requests that started here.")
+        self._prompt_tokens = counter("prompt_tokens", "Their prompt tokens.")
+        self._generation_tokens = counter("generation_tokens", "Tokens of the answers that ended here.")
+        meaning = "From the queue to the first owner."
+        self._wait = Histogram("segue_tenant_queue_time_seconds", meaning, ["tenant"], registry=registry, buckets=_WAIT)
+
+    def started(self, claim: Claim, wait_s: float) -> None:
+        if self._tenants:
+            self._requests.labels(label := self._label(claim)).inc()
+            self._prompt_tokens.labels(label).inc(claim.prompt_tokens)
+            self._wait.labels(label).observe(max(0.0, wait_s))
+
+    def ended(self, claim: Claim) -> None:
+        if self._tenants:
+            self._generation_tokens.labels(self._label(claim)).inc(len(claim.generated))
+
+    def _label(self, claim: Claim) -> str:
+        return claim.tenant if claim.tenant and claim.tenant in self._tenants else DEFAULT_NAME
+
+
 class WorkerMetrics(ProcessMetrics):
-    def __init__(self, bus: Bus, model: str, role: str) -> None:
-        super().__init__(bus, model=model, role=role)
+    def __init__(self, bus: Bus, model: str, role: str, tenants: Tenants | None = None) -> None:
+        super().__init__(bus, "segue-worker", model=model, role=role)
+        self.tenants = TenantMetrics(self.registry, {} if tenants is None else tenants)
         counter, histogram = self.counter, self._histogram
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that started here.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated here and kept.")
@@ -55,6 +86,11 @@ class WorkerMetrics(ProcessMetrics):
         self.rescues = counter("rescues", "Dead or hung workers whose requests this one took away.")
         self.kv_transfers = counter(
             "kv_transfers", "KV caches fetched, not fetched, or never collected.", result=("ok", "failed", "expired")
+        )
+        self.passes = counter(
+            "passes",
+            "Requests offered to a worker that suits them better, and passed ones that found no slot here in time.",
+            result=("taken", "declined", "unanswered", "expired"),
         )
         self.canaries = counter("canaries", "Health checks of the engine.", result=("ok", "failed"))
         self.first_token = histogram("time_to_first_token", "From the queue to the first token.", _FIRST_TOKEN)
@@ -78,6 +114,16 @@ class WorkerMetrics(ProcessMetrics):
             yield total("segue_prefix_cache_queries", "Context tokens given to the engine.", stats.context_tokens)
             yield total("segue_prefix_cache_hits", "Context tokens found in its prefix cache.", stats.cached_tokens)
             yield total("segue_prefill_tokens", "Context tokens that it computed.", stats.prefilled_tokens)
+
+        self.registry.register(Sampled(sample))
+
+    def watch_directory(self, count: Callable[[], tuple[int, int]]) -> None:
+        """`count` gives the reports that were heard, and the prefixes that are known."""
+
+        def sample() -> Iterator[Metric]:
+            reports, prefixes = count()
+            yield CounterMetricFamily("segue_directory_reports", "Reports heard from other workers.", reports)
+            yield GaugeMetricFamily("segue_directory_prefixes", "Prefixes known to be in their caches.", prefixes)
 
         self.registry.register(Sampled(sample))
 

@@ -5,12 +5,14 @@ import concurrent.futures
 import gc
 import logging
 import os
+import random
 import secrets
 import signal
 import socket
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -18,10 +20,10 @@ from typing import TypeVar
 from aiohttp import web
 
 from segue_fleet.broker import Broker
-from segue_fleet.health import add_probes, listen
+from segue_fleet.health import add_probes, listen, report_obstacles
 from segue_schemas.envelope import LATEST_FORMAT
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
-from segue_schemas.subjects import Role, subject_token
+from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
 from segue_worker.health.engine import guard_event_loop
@@ -49,6 +51,9 @@ class WorkerConfig:
     engine_options: EngineOptions
     model_options: ModelOptions
     fastokens: bool = False
+    resume_across_revisions: bool = False
+    journal_shards: int = 1
+    access_log: bool = False
 
 
 class WorkerService:
@@ -56,7 +61,8 @@ class WorkerService:
         self._config = config
         self._broker = broker
         self._engine_name = choose_engine(config.engine)
-        self._metrics = WorkerMetrics(broker.bus, config.served_model_name, config.role)
+        self._metrics = WorkerMetrics(broker.bus, config.served_model_name, config.role, broker.tenants)
+        self._metrics.logs_endings = config.access_log
         self._engine: Engine | None = None
         self._worker: Worker | None = None
 
@@ -68,13 +74,17 @@ class WorkerService:
         port = await listen(runner, self._config.host, self._config.port)
         log.info("health and metrics on http://%s:%d", self._config.host, port)
         loading = asyncio.create_task(self._load(port), name="loading")
+        reporting = asyncio.create_task(report_obstacles(self._obstacle), name="reporting")
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled, loading)
         try:
             await asyncio.wait([loading])
             return 0 if loading.cancelled() else await self._serve(loading.result())
         finally:
-            await asyncio.gather(self._broker.bus.close(), self._close_engine(), runner.cleanup())
+            reporting.cancel()
+            await asyncio.gather(
+                self._broker.bus.close(), self._close_engine(), runner.cleanup(), self._metrics.close()
+            )
 
     async def _serve(self, worker: Worker) -> int:
         # Tokenizer, model and libraries live for ever, so the collector need not keep visiting them.
@@ -92,10 +102,10 @@ class WorkerService:
         await broker.open()
         log.info("loading %s on the %s engine", config.model, self._engine_name)
         model, prompts, engine = await _on_daemon_thread(self._load_model)
-        host = socket.gethostname()
+        host, shard = socket.gethostname(), await broker.set_up(self._choose_shard)
         info = WorkerInfo(
             FORMAT,
-            id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}",
+            id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}" + (f"{SHARD_MARK}{shard}" if shard else ""),
             model=config.served_model_name,
             model_revision=model.revision,
             engine=self._engine_name,
@@ -105,11 +115,28 @@ class WorkerService:
             pid=os.getpid(),
             port=port,
             reads=LATEST_FORMAT,
+            output_revision=model.output_revision,
+            tokenizer_revision=model.tokenizer_revision,
+            resumes_across_revisions=config.resume_across_revisions,
+            context_length=model.context_length,
         )
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
         listing = ModelInfo(FORMAT, info.model, int(time.time()), model.vocab_size, model.context_length)
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
+
+    async def _choose_shard(self) -> int:
+        """The journal's stream with the fewest workers."""
+        broker, shards = self._broker, self._config.journal_shards
+        workers = await broker.registry.workers() if shards > 1 else []
+        if any(each.reads == FORMAT for each in workers):
+            log.warning("--journal-shards has no effect here, as workers of format 1 still run")
+            shards = 1
+        writers = Counter(shard_of(each.id) for each in workers)
+        broker.journal_shard = min(random.sample(range(shards), shards), key=writers.__getitem__)
+        if broker.journal_shard:
+            await broker.ensure_stores()
+        return broker.journal_shard
 
     def _load_model(self) -> tuple[Model, Prompts, Engine]:
         config, simulated = self._config, self._engine_name == "sim"
@@ -139,8 +166,8 @@ class WorkerService:
         if worker and worker.draining:
             return "draining"
         if not self._broker.bus.connected:
-            return "not connected to NATS"
-        return None if worker and worker.ready else "loading"
+            return self._broker.bus.failure
+        return None if worker and worker.ready else self._broker.obstacle or "loading"
 
     async def _close_engine(self) -> None:
         if self._engine is None:

@@ -1,6 +1,7 @@
-"""A worker's timings. The first few have flags; docs/guarantees.md explains what the rest mean for users."""
+"""A worker's timings and policies. The first few have flags; docs/guarantees.md explains what the rest mean."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Settings:
     orphan_timeout_s: float = 10.0
     """How long a router may be silent before calls that depend on it are cancelled."""
 
+    placement: Literal["cache", "any"] = "cache"
     probe_interval_s: float = 0.05
     calm_after_reconnect_s: float = 5.0
     """Others may need this long to reconnect too, so nobody is suspected meanwhile."""

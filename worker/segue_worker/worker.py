@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from segue_fleet.broker import Broker
+from segue_fleet.collector import Collector
 from segue_fleet.control import Control
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
-from segue_schemas.errors import Unavailable
+from segue_schemas.errors import SetupError, Unavailable
 from segue_schemas.records import Cause, ModelInfo, WorkerInfo
 from segue_worker.engines.base import Engine
 from segue_worker.health.engine import EngineChecks, EngineFailure
@@ -17,11 +18,16 @@ from segue_worker.health.peers import Peers
 from segue_worker.health.routers import Routers
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
+from segue_worker.placement.directory import Directory
+from segue_worker.placement.reports import Reports
 from segue_worker.requests.acquire import Acquirer
 from segue_worker.requests.dispatch import Dispatcher
+from segue_worker.requests.fairness import Fairness
 from segue_worker.requests.intake import Intake
 from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.owner import Owner
+from segue_worker.requests.placer import Placer
+from segue_worker.requests.preparer import Preparer
 from segue_worker.requests.rpc import Rpc
 from segue_worker.requests.slots import Slots
 from segue_worker.requests.tokenizer import TokenizerService
@@ -65,16 +71,28 @@ class Worker:
         self._checks = EngineChecks(batch, settings, metrics)
         self._routers = Routers(broker, slots, settings)
         self._peers = Peers(info, broker, operations, settings, metrics, self._chores)
-        self._tokenizer = TokenizerService(broker.bus, prompts, broker.now)
+        self._tokenizer = TokenizerService(broker, prompts)
         self._control = Control(broker, operations, stand_in=True)
 
-        acquirer = Acquirer(broker, slots, prompts, batch, checkpoints, self._peers.investigate)
+        directory, by_cache = Directory(), settings.placement == "cache"
+        reports = self._reports = Reports(info, broker, directory)
+        placer = self._placer = Placer(info, broker, slots, directory, reports, metrics, enabled=by_cache)
+        preparer = Preparer(broker, prompts, self._chores, info.context_length)
+        acquirer = Acquirer(
+            broker, slots, prompts, preparer, placer, batch, checkpoints, metrics, self._peers.investigate
+        )
         replayer, vocabulary, progress = operations.replayer, prompts.vocabulary, settings.progress_tokens
-        owner = Owner(broker, replayer, slots, batch, checkpoints, transfers, vocabulary, metrics, progress)
+        owner = Owner(broker, replayer, slots, batch, checkpoints, transfers, placer, vocabulary, metrics, progress)
         performers = {**operations.performers, **acquirer.performers, **owner.performers}
-        self._dispatcher = Dispatcher(info, broker, slots, checkpoints, owner, performers, self._requests)
-        self._intake = Intake(info, broker, slots, self._dispatcher, settings, self._repair_due.set)
-        self._rpc = Rpc(info, broker.bus, slots, transfers, self._chores, self.drain, lambda: self.draining)
+        collector, fairness = Collector(broker, operations), Fairness(info, broker, slots, directory, reports)
+        dispatcher = self._dispatcher = Dispatcher(
+            info, broker, slots, checkpoints, owner, placer, collector, performers, self._requests
+        )
+        self._intake = Intake(info, broker, slots, dispatcher, fairness, settings, self._repair_due.set)
+        calls = self.drain, lambda: self.draining, dispatcher.take_pass
+        self._rpc = Rpc(info, broker.bus, slots, transfers, self._chores, *calls, engine)
+        self._peers.on_change = self._intake.note_tenants
+        metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
         journal.on_revoked, journal.before_append = self._dispatcher.revoke, self._peers.ride_along
         metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
@@ -84,6 +102,7 @@ class Worker:
         self.draining = True
         self._metrics.draining.set(1)
         self._intake.close()
+        self._placer.leave()
         self._stopping.set()
         log.info("draining %d requests", len(self.slots.owned))
         self._dispatcher.drain()
@@ -97,7 +116,9 @@ class Worker:
 
     def fail(self, what: str, error: BaseException) -> None:
         """Anything that a task did not expect is fatal. Releasing needs no help from the engine."""
-        log.critical("%s failed: %s", what, error, exc_info=None if isinstance(error, EngineFailure) else error)
+        log.critical(
+            "%s failed: %s", what, error, exc_info=None if isinstance(error, EngineFailure | SetupError) else error
+        )
         self.failed = True
         self.hurry("fatal")
 
@@ -123,7 +144,9 @@ class Worker:
     async def _start(self) -> None:
         info, broker, spawn = self.info, self._broker, self._chores.spawn
         await self._checks.pass_canary()
-        ack_wait_s = await persist(lambda: broker.ensure_model(self._model))
+        await broker.set_up(broker.read_tenants)
+        ack_wait_s = await broker.set_up(lambda: broker.ensure_model(self._model))
+        await broker.bus.for_bulk()
         await broker.bus.subscribe(broker.subjects.worker(info.id), self._rpc.receive)
         broker.bus.on_reconnect.append(self._repair_due.set)
         spawn(self._journal.run(), "the journal")
@@ -138,6 +161,8 @@ class Worker:
         spawn(self._routers.watch(), "watching routers")
         spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")
+        spawn(self._reports.run(), "reporting to other workers")
+        spawn(self._intake.follow_tenants(), "opening lanes")
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True
         log.info("worker %s is ready: %s on %s", info.id, info.model, info.engine)

@@ -21,6 +21,7 @@ class Caller(NamedTuple):
     """What makes the call's id unique. A retry with the same `Idempotency-Key` and API key gets the same."""
     keyed: bool = False
     last_event_id: str | None = None
+    trace: str = ""
 
     def resumes_after(self, *, stream: bool) -> str | None:
         if stream and self.last_event_id and not self.keyed:
@@ -45,11 +46,19 @@ class Keys:
             if not self._knows(offered):
                 raise RequestError("invalid_api_key", "send a valid API key as `Authorization: Bearer KEY`")
         token = _hash(f"{offered.hex()}{key}").hex()[:32] if key else secrets.token_hex(12)
-        name = hashlib.sha256(offered).hexdigest()[:24] if self._hashes else ANYONE
+        name = _name(offered) if self._hashes else ANYONE
         return Caller(name, token, bool(key), headers.get("Last-Event-ID") or None)
 
     def _knows(self, offered: bytes) -> bool:
         return sum(hmac.compare_digest(offered, known) for known in self._hashes) > 0
+
+
+def name_for(key: str) -> str:
+    return _name(_hash(key))
+
+
+def _name(hashed: bytes) -> str:
+    return hashlib.sha256(hashed).hexdigest()[:24]
 
 
 def _hash(text: str) -> bytes:

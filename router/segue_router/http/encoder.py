@@ -53,4 +53,6 @@ class Call:
     requests: list[Request]
     encoder: Encoder
     stream: bool
+    size: int
+    """Roughly how many bytes a request has."""
     headers: dict[str, str] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from segue_router.http.callers import Caller, Keys
 from segue_router.http.encoder import Call, Encoder, ErrorResponse
 from segue_router.http.socket_writer import SocketWriter
 from segue_router.http.sse import EventStream
+from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Terms
@@ -34,12 +35,16 @@ class HttpServer:
         obstacle: Callable[[], str | None],
         api_keys: tuple[str, ...],
         keep_alive_s: float,
+        tenant_of: Callable[[str], str],
     ) -> None:
         self._relay = relay
         self._metrics = metrics
         self._obstacle = obstacle
         self._keys = Keys(api_keys)
         self._keep_alive_s = keep_alive_s
+        self._tenant_of = tenant_of
+        self._visits: dict[int, Visit] = {}
+        """By the identity of the HTTP request."""
         self._due: list[SocketWriter] = []
         self.calls: set[EventStream | WholeAnswer] = set()
         self.busy: set[web.RequestHandler] = set()
@@ -49,6 +54,8 @@ class HttpServer:
         async def guarded(request: web.Request) -> web.StreamResponse:
             self.busy.add(request.protocol)
             status = 500
+            if self._metrics.tracer or self._metrics.logs_calls:
+                self._visits[id(request)] = Visit(request, self._metrics, self._tenant_of)
             try:
                 response = await self._answer(request, route, error_response)
                 status = response.status
@@ -58,6 +65,8 @@ class HttpServer:
             finally:
                 self.busy.discard(request.protocol)
                 self._metrics.responses(status).inc()
+                if self._visits:
+                    self._visits.pop(id(request)).end(status, _own_id(request).get("X-Request-Id"))
             if self._obstacle():  # The client's next call should find another router.
                 response.force_close()
             if not response.prepared:
@@ -71,15 +80,14 @@ class HttpServer:
     ) -> web.StreamResponse:
         """Queues a call's requests, or joins them, and responds with their answers. A `lasting` one outlives it."""
         lasting = lasting or caller.keyed
-        terms = Terms(
-            caller.name, fresh=not lasting, lasting=lasting, resumes=call.stream and bool(caller.last_event_id)
-        )
+        resumes = call.stream and bool(caller.last_event_id)
+        terms = Terms(caller.name, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
         with self._answering(http, call.encoder, stream=call.stream) as answer:
+            self.note(http, call, answer)
             for index, (request, offset) in enumerate(zip(call.requests, call.encoder.offsets, strict=True)):
                 receiver = answer.receiver(index)
                 answer.subscriptions.append(self._relay.follow(request, offset, receiver, terms, stream=call.stream))
-            for subscription in answer.subscriptions:
-                await self._relay.submit(subscription)
+            await self._relay.submit(answer.subscriptions)
             return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
 
     async def stream_again(
@@ -89,6 +97,11 @@ class HttpServer:
         with self._answering(http, encoder, stream=True) as answer:
             answer.subscriptions.append(self._relay.watch(request_id, answer.receiver(0), kept))
             return await answer.respond({"X-Request-Id": request_id, **_own_id(http)})
+
+    def note(self, http: web.Request, call: Call, answer: EventStream | WholeAnswer | None = None) -> None:
+        if self._visits:
+            visit = self._visits[id(http)]
+            visit.call, visit.answer = call, answer
 
     async def keep_time(self) -> None:
         """One timer serves every stream."""
@@ -114,17 +127,25 @@ class HttpServer:
                 call.tick(period_s, self._keep_alive_s)
 
     async def _answer(self, request: web.Request, route: Route, refuse: ErrorResponse) -> web.StreamResponse:
+        visit = self._visits.get(id(request))
         try:
             caller = self._keys.identify(request)
+            if trace := visit.trace if visit else trace_in(request):
+                caller = caller._replace(trace=trace)
+            if visit:
+                visit.caller = caller
             if obstacle := self._obstacle():
                 raise Unavailable(f"this router takes no work: {obstacle}")
             return await route(request, caller)
         except RequestError as error:
-            return refuse(ErrorInfo.of(error))
+            fault = ErrorInfo.of(error)
         except (Unavailable, UnknownFormat) as error:
-            return refuse(ErrorInfo("unavailable", str(error)))
+            fault = ErrorInfo("unavailable", str(error))
         except ConnectionError:
             return web.Response(status=_CLIENT_LEFT)
+        if visit:
+            visit.error = fault
+        return refuse(fault)
 
 
 async def read_body(request: web.Request) -> bytes:

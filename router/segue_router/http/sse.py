@@ -5,6 +5,7 @@ reading has its deltas dropped, and they are fetched again by offset when it rea
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -34,8 +35,9 @@ class EventStream:
         self._request = request
         self._encoder = encoder
         self._due = due
-        self._endings = 0
-        self._error: ErrorInfo | None = None
+        self.endings: list[Delta] = []
+        self.first_at = 0.0
+        self.error: ErrorInfo | None = None
         self._changed = asyncio.Event()
         self._writer: SocketWriter | None = None
         self._held = bytearray()
@@ -51,7 +53,7 @@ class EventStream:
         return partial(self._deliver, index)
 
     def fail(self, error: ErrorInfo) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._changed.set()
 
     def tick(self, period_s: float, keep_alive_s: float) -> None:
@@ -71,8 +73,8 @@ class EventStream:
         try:
             # The status waits for the first frame or keep-alive, so that a worker's refusal can still be a 400.
             await self._changed.wait()
-            if self._error and not self._held:
-                return self._encoder.error_response(self._error)
+            if self.error and not self._held:
+                return self._encoder.error_response(self.error)
             response = _Response(headers=_HEADERS | headers)
             await response.prepare(self._request)
             await response.write(self._take_held() or _KEEP_ALIVE)
@@ -89,7 +91,7 @@ class EventStream:
         self._writer = SocketWriter(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
         if self._held:
             self._write(self._take_held())
-        while self._error is None and self._endings < len(self.subscriptions):
+        while self.error is None and len(self.endings) < len(self.subscriptions):
             self._changed.clear()
             await (self._wait_for_reader() if self._blocked else self._changed.wait())
 
@@ -108,10 +110,11 @@ class EventStream:
         if delta.error:
             self.fail(delta.error)
             return
+        self.first_at = self.first_at or time.monotonic()
         if delta.finish_reason:
-            self._endings += 1
+            self.endings.append(delta)
             self._changed.set()
-            if self._endings == len(self.subscriptions):
+            if len(self.endings) == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
         self._write(self._encoder.event(index, delta))
         part = delta.parts[-1] if delta.parts else None
@@ -142,7 +145,7 @@ class EventStream:
             subscription.paused = paused
 
     async def _wait_for_reader(self) -> None:
-        while not (self._error or self._can_read_on()):  # noqa: ASYNC110
+        while not (self.error or self._can_read_on()):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         self._pause(False)
         for subscription in self.subscriptions:
@@ -161,8 +164,8 @@ class EventStream:
         return transport.get_write_buffer_size() if transport else 0
 
     async def _tail(self) -> bytes:
-        if self._error:  # A stream that merely ended would look like success.
-            return self._encoder.error_event(self._error)
+        if self.error:  # A stream that merely ended would look like success.
+            return self._encoder.error_event(self.error)
         await self._encoder.settle()
         return self._encoder.tail()
 

@@ -17,20 +17,23 @@ class WholeAnswer:
         self.subscriptions: list[Subscription] = []
         self._encoder = encoder
         self._deltas: dict[int, list[Delta]] = {}
-        self._error: ErrorInfo | None = None
+        self.error: ErrorInfo | None = None
         self._over = asyncio.Event()
+        self.endings: list[Delta] = []
+        self.first_at = 0.0
+        """A whole answer has no first token."""
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, self._deltas.setdefault(index, []))
 
     def fail(self, error: ErrorInfo) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._over.set()
 
     async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
         await self._over.wait()
-        if self._error:
-            return self._encoder.error_response(self._error)
+        if self.error:
+            return self._encoder.error_response(self.error)
         answers = list(self._deltas.values())
         body = await off_loop(sum(map(size_of, answers)), self._encoder.whole, answers)
         await self._encoder.settle()
@@ -40,5 +43,7 @@ class WholeAnswer:
         deltas.append(delta)
         if delta.error:
             self.fail(delta.error)
-        elif delta.finish_reason and all(each.done for each in self.subscriptions):
-            self._over.set()
+        elif delta.finish_reason:
+            self.endings.append(delta)
+            if len(self.endings) == len(self.subscriptions):
+                self._over.set()

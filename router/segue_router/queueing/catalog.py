@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist, wait_for_event
 from segue_schemas.calls import Detokenize, Tokenize, Tokenized
@@ -38,7 +40,9 @@ class Catalog:
         async with self._listing:
             if self._listed_at < asked_at - recent_s:
                 started = self._broker.clock()
-                self.models = {model.name: model for model in await self._broker.registry.models()}
+                await self._broker.read_tenants()
+                models, workers = await self._broker.registry.models(), await self._broker.registry.workers()
+                self.models = {model.name: _as_served(model, workers) for model in models}
                 self._listed_at = started
 
     async def resolve(self, name: str | None) -> ModelInfo:
@@ -83,3 +87,9 @@ class Catalog:
         if name is None and len(self.models) == 1:
             return next(iter(self.models.values()))
         return self.models.get(name or "")
+
+
+def _as_served(model: ModelInfo, workers: list[WorkerInfo]) -> ModelInfo:
+    """With the longest context of its live workers. One of format 1 does not give its own."""
+    lengths = (each.context_length or model.context_length for each in workers if each.model == model.name)
+    return replace(model, context_length=max(lengths, default=model.context_length))

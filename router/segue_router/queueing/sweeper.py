@@ -1,8 +1,8 @@
 """Looks after requests while they wait, since no worker does.
 
 Once a backlog forms, it has each message read and indexed. A bad one gets its error, one with a deadline gets a timer,
-one that a cancel came ahead of is ended, and the claims of those that wait long are kept from expiring. Every router
-does this, and doing it twice is harmless.
+one that a cancel came ahead of is ended, one in the wrong lane is moved, and the claims of those that wait long are
+kept from expiring. Every router does this, and doing it twice is harmless.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from segue_schemas.envelope import Delivery, Work
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.events import Tend
-from segue_schemas.subjects import subject_token
+from segue_schemas.subjects import Lane, subject_token
 
 log = logging.getLogger(__name__)
 
@@ -70,17 +70,17 @@ class Sweeper:
             await asyncio.sleep(_SWEEP_S)
 
     async def _longest_wait_s(self, name: str) -> float:
-        wait_s = 0.0
+        oldest: dict[Lane, float] = {}
         try:
-            for lane, depth in (await self._backlog.count(name)).items():
+            for (tenant, lane), depth in (await self._backlog.count(name)).items():
                 queue, model = self._broker.queue, subject_token(name)
-                oldest = await queue.peek(model, lane, depth.delivered) if depth.waiting else None
-                self._backlog.note_oldest(name, lane, oldest.stored_at if oldest else None)
-                if oldest:  # A message from the future shows that the clocks disagree, not that it is new.
-                    wait_s = max(wait_s, abs(self._broker.now() - oldest.stored_at))
+                if depth.waiting and (first := await queue.peek(model, lane, depth.delivered, tenant)):
+                    oldest[lane] = min(first.stored_at, oldest.get(lane, first.stored_at))
+            self._backlog.note_oldest(name, oldest)
         except Unavailable as error:
             log.debug("could not count the queue of %s: %s", name, error)
-        return wait_s
+        # A message from the future shows that the clocks disagree, not that it is new.
+        return max((abs(self._broker.now() - stored_at) for stored_at in oldest.values()), default=0.0)
 
     async def _renew_in_rounds(self) -> None:
         while True:
@@ -100,7 +100,9 @@ class Sweeper:
                 self._urgent.add(request_id, self._expire)  # Only its claim knows when it was first queued.
             elif timeout_s:
                 self.watch_deadline(request_id, delivery.stored_at + timeout_s)
-            if delivery.format is None and work.request.id:
+            if work.misfiled:
+                self._later(f"{delivery.sequence} {request_id}", 0, self._refile)
+            elif delivery.format is None and work.request.id:
                 self._routine.add(request_id, self._check)
 
     def _later(self, key: str, delay_s: float, chore: _Chore) -> None:
@@ -126,10 +128,17 @@ class Sweeper:
             await self._operations.tend(request_id, Tend("renew" if due else "check"))
 
     async def _refuse(self, key: str) -> None:
-        sequence, _, request_id = key.partition(" ")
-        delivery = await self._index.find(request_id, int(sequence))
-        if delivery and isinstance(error := await self._index.parse(delivery), RequestError):
+        if (delivery := await self._find(key)) and isinstance(error := await self._index.parse(delivery), RequestError):
             await self._operations.refuse(delivery, error)
+
+    async def _refile(self, key: str) -> None:
+        if (delivery := await self._find(key)) and (work := await self._index.work_in(delivery)):
+            await self._operations.refile(work)
+            await self._check(work.id)
+
+    async def _find(self, key: str) -> Delivery | None:
+        sequence, _, request_id = key.partition(" ")
+        return await self._index.find(request_id, int(sequence))
 
 
 class _Chores:

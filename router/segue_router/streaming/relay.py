@@ -2,7 +2,7 @@
 
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from operator import attrgetter
@@ -63,15 +63,24 @@ class Relay:
         self.healer.heal(new)
         return new
 
-    async def submit(self, subscription: Subscription) -> None:
-        if subscription.request:
-            subscription.sent = True
-            try:
-                await self._admission.admit(subscription.request, self._listener(subscription), subscription.terms)
-            except RequestError:
-                subscription.sent = False
-                raise
-        subscription.admitted = True
+    async def submit(self, subscriptions: Sequence[Subscription]) -> None:
+        """Those of one call."""
+
+        def on_sending() -> None:
+            for subscription in subscriptions:
+                subscription.sent = True
+
+        requests, listeners = (
+            [each.request for each in subscriptions if each.request],
+            map(self._listener, subscriptions),
+        )
+        try:
+            await self._admission.admit(requests, list(listeners), subscriptions[0].terms, on_sending)
+        except RequestError:
+            subscriptions[0].sent &= len(subscriptions) > 1  # Of several, some may have been stored.
+            raise
+        for subscription in subscriptions:
+            subscription.admitted = True
 
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""

@@ -1,75 +1,58 @@
 """One process's connection to NATS: ordered sends, cheap requests, and reconnects without end.
 
 Nothing is buffered across a disconnect. Frames can be had again by attaching, and every write has a caller that
-retries it.
+retries it. Bulk data has a second connection, so that on a slow link it holds up no append, frame or probe.
 """
 
 import asyncio
 import itertools
 import logging
 import math
-import random
 import secrets
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
-
-import nats.errors
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_random_exponential
+from functools import partial
+from typing import TypeVar
 
 from segue_fleet.nats.connection import Connection, Message, encode_publish
-from segue_fleet.tasks import Tasks, wait_for_event
+from segue_fleet.nats.dialer import LINK_ERRORS, Dialer, hang_up
+from segue_fleet.nats.options import DEFAULT_URL, NatsOptions
+from segue_fleet.tasks import Allowance, Tasks, complain, persist, wait_for_event
 from segue_schemas.errors import NoResponders, SetupError, Unavailable
+
+__all__ = ["BULK_BYTES", "DEFAULT_URL", "Bus", "NatsOptions"]
 
 log = logging.getLogger(__name__)
 
-DEFAULT_URL = "nats://127.0.0.1:4222"
+BULK_BYTES = 32 << 10
+"""From this size on, data is bulk."""
+
 _HEADER_BYTES = 512
 _ALARM_GAP_S = 0.005
-_LINK_ERRORS = (OSError, nats.errors.Error, TimeoutError)
-_REFUSALS = (ssl.SSLError, nats.errors.SecureConnWantedError, nats.errors.InvalidUserCredentialsError)
+_BULK_AT_ONCE_BYTES = 2 << 20
+_SLOWEST_BYTES_A_S = 256 << 10
+_BULK_CONNECT_S = 1.0
+_DOWN = "not connected to NATS"
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class NatsOptions:
-    urls: str = DEFAULT_URL
-    """Separated by commas."""
-    user: str | None = None
-    password: str | None = field(default=None, repr=False)
-    token: str | None = field(default=None, repr=False)
-    creds: Path | None = None
-    tls_ca: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-
-    def tls_context(self) -> ssl.SSLContext | None:
-        if not self.tls_ca and not self.tls_cert:
-            return None
-        try:
-            context = ssl.create_default_context(cafile=self.tls_ca)
-            if self.tls_cert:
-                context.load_cert_chain(self.tls_cert, self.tls_key)
-        except OSError as error:
-            raise SetupError(f"cannot load the TLS files for NATS: {error}") from error
-        return context
-
-
 class Bus:
-    def __init__(self, options: NatsOptions, name: str) -> None:
+    def __init__(self, options: NatsOptions, name: str, inbox_prefix: str = "_INBOX", *, silence_s: int = 5) -> None:
+        """A connection is given up after `silence_s` without an answer to its pings."""
         self._options = options
         self._name = name
-        self._urls = [url.strip() for url in options.urls.split(",") if url.strip()]
-        if not self._urls or any(url.startswith(("ws://", "wss://")) for url in self._urls):
-            raise SetupError("give one or more NATS URLs that start with nats:// or tls://")
-        self._discovered: list[str] = []
+        self._inbox_prefix = options.inbox_prefix or inbox_prefix
+        self._dialer = Dialer(
+            options,
+            name=name,
+            ping_interval=1,
+            max_outstanding_pings=silence_s,
+            error_cb=self._on_error,
+            closed_cb=self._on_closed,
+        )
         self._client = Connection()
         self._tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
-        self._trouble = asyncio.Event()
+        self._trouble, self._up = asyncio.Event(), asyncio.Event()
         self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
@@ -80,11 +63,20 @@ class Bus:
         self._subscriptions: dict[str, tuple[Callable[[Message], None], str]] = {
             self._replies + "*": (self._answer, "")
         }
+        self._bulk: Bus | None = None
+        self._bulk_tried: asyncio.Task[bool] | None = None
+        self._bulk_room = Allowance(_BULK_AT_ONCE_BYTES)
         self.connected = False
         self.reconnects = 0
         self.on_reconnect: list[Callable[[], None]] = []
         self.max_payload = 0
         """The most that one message may carry, leaving room for our headers."""
+        self.js_api = f"$JS.{options.js_domain}.API" if options.js_domain else "$JS.API"
+        self.failure = _DOWN
+        """What to say while it is not connected."""
+        self.denial = ""
+        """The server's words for the last thing that this user may not do."""
+        self.on_denial: Callable[[str], None] = lambda denial: None
 
     @property
     def server_version(self) -> str:
@@ -92,40 +84,56 @@ class Bus:
 
     @property
     def clustered(self) -> bool:
-        return bool(self._client.server_info.get("cluster"))
+        """Whether other servers are involved. A leaf node with a name counts as a cluster of its own."""
+        return bool(self._client.server_info.get("cluster") or self._options.js_domain)
 
-    @staticmethod
-    def new_inbox() -> str:
-        return f"_INBOX.{secrets.token_hex(11)}"
+    def new_inbox(self) -> str:
+        return f"{self._inbox_prefix}.{secrets.token_hex(11)}"
 
     async def connect(self, *, patient: bool) -> None:
-        """A server is `patient` and waits for NATS to come up; a command is not."""
+        """A server is `patient` and waits for NATS to come up; a command tries twice."""
         try:
-            await self._connect(stop_never if patient else stop_after_attempt(2), first=True)
-        except Unavailable as error:
-            raise SetupError(str(error)) from None
+            await self._dial(first=True)
+        except Unavailable:
+            try:
+                await (persist(partial(self._dial, first=True)) if patient else self._dial(first=True))
+            except Unavailable as error:
+                raise SetupError(str(error)) from None
         self._tasks.spawn(self._stay_connected(), "nats-connection")
+
+    async def for_bulk(self) -> "Bus":
+        """The second connection, which is made at the first call. While it is down, this one has to do."""
+        if self._bulk is None or self._bulk_tried is None:
+            self._bulk = bulk = Bus(self._options, f"{self._name} (bulk)", self._inbox_prefix, silence_s=20)
+            bulk.on_denial = self._denied
+            bulk._tasks.spawn(bulk._keep_second(), "nats-connection")
+            self._bulk_tried = self._tasks.spawn(wait_for_event(bulk._up, _BULK_CONNECT_S), "connecting for bulk")
+        if not self._bulk_tried.done():
+            await asyncio.wait([self._bulk_tried])
+        return self._bulk
 
     async def close(self) -> None:
         await self.flush()
-        await self._tasks.close()
-        await self._drop()
+        for bus in filter(None, (self._bulk, self)):
+            await bus._tasks.close()
+            await bus._drop()
 
     async def flush(self) -> None:
         """Waits, briefly, until the server has what was published so far."""
-        with suppress(Unavailable):
-            await self.request(self.new_inbox(), b"", 1.0)
+        if self.connected:
+            self._send()
+            await self._client.sync(1.0)
 
     async def subscribe(self, subject: str, callback: Callable[[Message], None], queue: str = "") -> None:
         self._subscriptions[subject] = callback, queue
         if self.connected:
-            with suppress(*_LINK_ERRORS):  # The next connection subscribes to everything.
+            with suppress(*LINK_ERRORS):  # The next connection subscribes to everything.
                 await self._subscribe(subject)
 
     async def unsubscribe(self, subject: str) -> None:
         del self._subscriptions[subject]
         if self.connected:
-            with suppress(*_LINK_ERRORS):
+            with suppress(*LINK_ERRORS):
                 await self._client.stop_listening(subject)
             await self.flush()
 
@@ -136,6 +144,11 @@ class Bus:
             if not self._outbox:
                 asyncio.get_running_loop().call_soon(self._send)
             self._outbox.append(encode_publish(subject, data, reply, headers))
+
+    def publish_bulk(self, subject: str, data: bytes) -> None:
+        """For an answer that may be large, and need not keep its order."""
+        bulk = self._bulk if len(data) >= BULK_BYTES and self._bulk and self._bulk.connected else self
+        bulk.publish(subject, data)
 
     def publish_all(self, subject: str, items: list[_T], encode: Callable[[list[_T]], bytes]) -> None:
         """Sends the items in as few messages as they fit."""
@@ -150,7 +163,7 @@ class Bus:
         self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
     ) -> Message:
         if not self.connected:
-            raise Unavailable("not connected to NATS")
+            raise Unavailable(_DOWN)
         loop, token = asyncio.get_running_loop(), f"{self._replies}{next(self._serial)}"
         answer: asyncio.Future[Message] = loop.create_future()
         deadline = loop.time() + timeout_s
@@ -162,6 +175,15 @@ class Bus:
             return await answer
         finally:
             del self._waiting[token]
+
+    async def request_bulk(
+        self, subject: str, data: bytes, timeout_s: float, size: int, headers: dict[str, str] | None = None
+    ) -> Message:
+        """For `size` bytes in either direction. The time allowed grows with all that is under way."""
+        bulk = await self.for_bulk()
+        async with self._bulk_room.take(size):
+            timeout_s += self._bulk_room.taken / _SLOWEST_BYTES_A_S
+            return await (bulk if bulk.connected else self).request(subject, data, timeout_s, headers)
 
     def _send(self) -> None:
         outbox, self._outbox = self._outbox, []
@@ -186,7 +208,7 @@ class Bus:
 
     def _ring(self) -> None:
         now = asyncio.get_running_loop().time()
-        self._give_up(now, "no answer in time")
+        self._give_up(now, "no answer in time" + (f"; NATS has said: {self.denial}" if self.denial else ""))
         deadlines = (deadline for answer, deadline in self._waiting.values() if not answer.done())
         self._set_alarm(max(min(deadlines, default=math.inf), now + _ALARM_GAP_S))
 
@@ -195,15 +217,19 @@ class Bus:
             if deadline <= due_by and not answer.done():
                 answer.set_exception(Unavailable(why))
 
+    async def _keep_second(self) -> None:
+        await persist(self._dial)
+        await self._stay_connected()
+
     async def _stay_connected(self) -> None:
         while True:
             while self._client.is_connected:
                 await wait_for_event(self._trouble, 1.0)
                 self._trouble.clear()
-            log.warning("lost the connection to NATS")
+            log.warning("%s lost the connection to NATS: %s", self._name, self._client.last_error or "it was closed")
             await self._drop()
-            await self._connect(stop_never, first=False)
-            log.info("reconnected to NATS")
+            await persist(self._dial)
+            log.info("%s reconnected to NATS", self._name)
             self.reconnects += 1
             for callback in self.on_reconnect:
                 callback()
@@ -213,81 +239,41 @@ class Bus:
         self._outbox = []
         self._give_up(math.inf, "lost the connection to NATS")
         self._set_alarm(math.inf)
-        await self._hang_up()
+        await hang_up(self._client)
 
-    async def _hang_up(self) -> None:
-        if self._client.is_connected or self._client.is_connecting:
-            with suppress(*_LINK_ERRORS):
-                async with asyncio.timeout(1.0):
-                    await self._client.close()
+    async def _dial(self, *, first: bool = False) -> None:
+        try:
+            await self._dialer.dial(self._take, first=first)
+        except Unavailable as error:
+            self.failure = f"{_DOWN}: {error}"
+            raise
 
-    async def _connect(self, stop: Any, *, first: bool) -> None:
-        wait = wait_random_exponential(0.02, max=0.5)
-        retrying = AsyncRetrying(retry=retry_if_exception_type(Unavailable), wait=wait, stop=stop, reraise=True)
-        async for trial in retrying:
-            with trial:
-                try:
-                    await self._connect_to_any(first=first)
-                except Unavailable as error:
-                    if trial.retry_state.attempt_number % 100 == 5:
-                        log.warning("%s; still trying", error)
-                    raise
-
-    async def _connect_to_any(self, *, first: bool) -> None:
-        failures = []
-        for url in random.sample(self._urls, len(self._urls)) + self._discovered:
-            try:
-                return await self._connect_to(url)
-            except _LINK_ERRORS as error:
-                await self._hang_up()
-                cause = self._client.last_error or error
-                failures.append(f"{url.rpartition('@')[2]} ({str(cause) or type(cause).__name__})")
-                # Waiting mends none of these at the start. Later they may be a server that is being reconfigured.
-                if first and _is_refusal(cause):
-                    raise SetupError(f"cannot connect to NATS at {failures[-1]}") from None
-        raise Unavailable(f"cannot reach NATS at {', '.join(failures)}")
-
-    async def _connect_to(self, url: str) -> None:
-        options = self._options
-        client = self._client = Connection()
-        await client.connect(
-            url,
-            name=self._name,
-            user=options.user,
-            password=options.password,
-            token=options.token,
-            user_credentials=options.creds,
-            tls=options.tls_context(),
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            ping_interval=1,
-            max_outstanding_pings=5,
-            error_cb=self._on_error,
-            closed_cb=self._on_closed,
-        )
+    async def _take(self, client: Connection) -> None:
+        self._client, self.denial, self.failure = client, "", _DOWN
         while missing := self._subscriptions.keys() - client.subjects.keys():
             await self._subscribe(missing.pop())
-        # Servers gossip bare addresses, which need this URL's scheme and credentials, and fit no certificate.
-        known = urlsplit(url if "://" in url else f"nats://{url}")
-        login = "".join(known.netloc.rpartition("@")[:2])
-        addresses = [] if client.server_info.get("tls_required") else client.server_info.get("connect_urls", [])
-        self._discovered = [f"{known.scheme}://{login}{address}" for address in addresses]
-        self.max_payload = client.max_payload - _HEADER_BYTES
+        client.on_limits = self._read_limits
+        self._read_limits()
         self.connected = True
+        self._up.set()
+
+    def _read_limits(self) -> None:
+        self.max_payload = self._client.max_payload - _HEADER_BYTES
 
     async def _subscribe(self, subject: str) -> None:
         callback, queue = self._subscriptions[subject]
         await self._client.listen(subject, queue, callback)
 
     async def _on_error(self, error: Exception) -> None:
-        expected = not self.connected or isinstance(error, nats.errors.StaleConnectionError)
-        log.log(logging.DEBUG if expected else logging.WARNING, "NATS: %r", error)
+        if "permissions violation" in str(error):  # The protocol has no code for it.
+            self._denied(str(error).removeprefix("nats: "))
+        else:
+            log.debug("NATS: %r", error)
+
+    def _denied(self, denial: str) -> None:
+        self.denial = denial
+        complain(f"NATS denies this user something that it needs: {denial}", "denial")
+        self.on_denial(denial)
 
     async def _on_closed(self) -> None:
         self._trouble.set()
-
-
-def _is_refusal(error: BaseException) -> bool:
-    """The protocol has no code for a failed login, and nats-py no type while it connects: only the server's words."""
-    return isinstance(error, _REFUSALS) or any(word in str(error).lower() for word in ("authoriz", "authentic"))

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from msgspec import Struct
 from nats.aio.client import Client
+from nats.aio.transport import WebSocketTransport
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +102,30 @@ class MessageReader(asyncio.Protocol):
         return end + 2
 
 
+class _FrameParser(asyncio.Protocol):
+    """Puts a `MessageReader` before the library's parser, as a WebSocket has no protocol to stand before."""
+
+    def __init__(self, library: Any, receivers: dict[str, Receiver]) -> None:
+        self._library = library
+        self._reader = MessageReader(self, receivers)
+        self._lines = bytearray()
+        self.reset = library.reset
+
+    def data_received(self, data: bytes) -> None:
+        self._lines += data
+
+    async def parse(self, data: bytes) -> None:
+        self._reader.data_received(data)
+        lines, self._lines = self._lines, bytearray()
+        await self._library.parse(lines)
+
+
 class Connection(Client):
     def __init__(self) -> None:
         super().__init__()
         self._receivers: dict[str, Receiver] = {}
         self.subjects: dict[str, Any] = {}
+        self.on_limits: Callable[[], None] = lambda: None
 
     @property
     def server_info(self) -> dict[str, Any]:
@@ -116,7 +136,9 @@ class Connection(Client):
         return self._transport._io_writer.transport  # type: ignore[union-attr,no-any-return]
 
     async def listen(self, subject: str, queue: str, receiver: Receiver) -> None:
-        if not self._receivers and not self._socket.is_closing():
+        if not self._receivers and isinstance(self._transport, WebSocketTransport):
+            self._ps = _FrameParser(self._ps, self._receivers)  # type: ignore[assignment]
+        elif not self._receivers and not self._socket.is_closing():
             library = cast(asyncio.Protocol, self._socket.get_protocol())
             self._socket.set_protocol(MessageReader(library, self._receivers))
         self._receivers[str(self._sid + 1)] = receiver
@@ -128,7 +150,37 @@ class Connection(Client):
 
     def send(self, commands: list[bytes]) -> None:
         """Writes at once, after what the library has yet to write. Drops all if the server has stopped reading."""
+        if isinstance(self._transport, WebSocketTransport):
+            self._send_in_frames(b"".join(commands))
+            return
         socket = self._socket
         if self.is_connected and not socket.is_closing() and socket.get_write_buffer_size() < _MAX_UNSENT_BYTES:
             socket.write(b"".join(self._pending + commands))
             self._pending, self._pending_data_size = [], 0
+
+    async def sync(self, timeout_s: float) -> None:
+        """Waits until the server has read all that was sent. The library's `flush` can overtake its own commands."""
+        self._pongs.append(pong := asyncio.Future[None]())
+        self.send([b"PING\r\n"])
+        await asyncio.wait([pong], timeout=timeout_s)
+
+    async def hang_up(self) -> None:
+        """In any state. After a failed handshake the library would leave its transport open."""
+        if self.is_connected or self.is_connecting:
+            await self.close()
+        elif self._transport:
+            self._transport.close()  # type: ignore[no-untyped-call]
+            await self._transport.wait_closed()  # type: ignore[no-untyped-call]
+
+    def _send_in_frames(self, data: bytes) -> None:
+        if self.is_connected and self._flush_queue and self._pending_data_size < _MAX_UNSENT_BYTES:
+            self._pending.append(data)
+            self._pending_data_size += len(data)
+            if self._flush_queue.empty():
+                self._flush_queue.put_nowait(asyncio.Future())
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """The library takes `max_payload` from the first INFO alone, and a larger message ends the connection."""
+        await super()._process_info(info, initial_connection)
+        self._max_payload = info.get("max_payload", self._max_payload)
+        self.on_limits()

@@ -1,8 +1,6 @@
 """The few JetStream calls that the stores need. Reads go to the stream's leader, as direct gets can be stale."""
 
 import asyncio
-import logging
-import time
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, TypeVar
@@ -10,13 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from segue_fleet.nats.bus import Bus
-from segue_schemas.errors import Conflict, SetupError, StoreFull, Unavailable
-
-log = logging.getLogger(__name__)
+from segue_fleet.nats.bus import BULK_BYTES, Bus
+from segue_fleet.tasks import complain
+from segue_schemas.errors import Conflict, OverLimit, SetupError, StoreFull, Unavailable
 
 _TIMEOUT_S = 2.0
-_WARN_EVERY_S = 10.0
 _SMALLEST_STORE_BYTES = 1 << 18
 _SHORTEST_STRETCH = 16
 OLDEST_FOR_REPLICAS = (2, 10, 26)
@@ -27,7 +23,26 @@ class Missing(Unavailable):
     """There is no such message, consumer or stream."""
 
 
+class _NeedsSize(Unavailable):
+    """The account has `max_bytes_required`."""
+
+
+class _NoReplicas(OverLimit):
+    """JetStream runs on one server."""
+
+
+_REMEDIES = {
+    10026: "Segue needs 4 consumers for each model, and 4 more for each model and tenant: raise `max_consumers`",
+    10027: "Segue needs 4 streams, and 3 more for large requests, responses and batches: raise `max_streams`",
+    10039: "turn JetStream on for this account",
+    10074: "set --replicas 1",
+    10120: "the account has no JetStream limits for this number of replicas: set --replicas to one that it has",
+    10121: "Segue needs `max_ack_pending` to be at least the number of the fleet's slots",
+}
 _FAILURES: dict[int, type[Exception]] = {
+    **dict.fromkeys(_REMEDIES, OverLimit),
+    10074: _NoReplicas,
+    10113: _NeedsSize,
     **dict.fromkeys((10071, 10164), Conflict),
     **dict.fromkeys((10014, 10037, 10043, 10057, 10059), Missing),
     **dict.fromkeys((10002, 10023, 10047, 10077), StoreFull),
@@ -78,6 +93,23 @@ class StreamInfo(Reply):
     state: _State = msgspec.field(default_factory=_State)
 
 
+class Limits(Struct):
+    """An account's. 0 and -1 mean that there is none."""
+
+    storage_max_stream_bytes: int = 0
+    max_consumers: int = 0
+    max_ack_pending: int = 0
+
+
+class _Tier(Struct):
+    limits: Limits = msgspec.field(default_factory=Limits)
+
+
+class _Account(Reply):
+    limits: Limits = msgspec.field(default_factory=Limits)
+    tiers: dict[str, _Tier] = {}
+
+
 _R = TypeVar("_R", bound=Reply)
 
 
@@ -86,21 +118,33 @@ def version_of(text: str) -> tuple[int, ...]:
 
 
 class Stream:
-    def __init__(self, bus: Bus, name: str) -> None:
+    def __init__(self, bus: Bus, name: str, *, urgent: bool = False) -> None:
+        """An `urgent` stream's writes never count as bulk."""
         self._bus = bus
-        self._warned_at = float("-inf")
+        self._urgent = urgent
         self.name = name
 
-    async def ensure(self, replicas: int, **config: object) -> StreamInfo:
-        """Creates the stream if it is missing. One that exists keeps its settings."""
+    async def ensure(self, replicas: int | None, size: int, **config: object) -> StreamInfo:
+        """Creates the stream if it is missing. One that exists keeps its settings.
+
+        With no `replicas` it has three where it can. It gets `size` as its `max_bytes` if the account demands one.
+        """
         try:
             info = await self.info()
         except Missing:
-            self._check_replicas(replicas)
-            config = {"name": self.name, "storage": "file", "num_replicas": replicas, **config}
-            info = await (self._create_bounded if "max_bytes" in config else self._create)(config)
+            config = {"name": self.name, "storage": "file", **config}
+            try:
+                info = await self._create_as_allowed(config, replicas or (3 if self._bus.clustered else 1), size)
+            except _NoReplicas:
+                if replicas:
+                    raise
+                info = await self._create_as_allowed(config, 1, size)
         self._check_replicas(info.config["num_replicas"])
         return info
+
+    async def limits(self, replicas: int) -> Limits:
+        account = await self.api("INFO", None, _Account)
+        return account.tiers[f"R{replicas}"].limits if f"R{replicas}" in account.tiers else account.limits
 
     async def info(self, subjects: str = "") -> StreamInfo:
         return await self.api(f"STREAM.INFO.{self.name}", {"subjects_filter": subjects}, StreamInfo)
@@ -111,20 +155,21 @@ class Stream:
         """Stores a message. With `after`, only if that is the subject's last sequence (0: it has none)."""
         if after is not None:
             headers = {"Nats-Expected-Last-Subject-Sequence": str(after)}
-        return (await self._call(subject, data, _Ack, headers)).seq
+        return (await self._call(subject, data, _Ack, headers, 0 if self._urgent else len(data))).seq
 
-    async def at(self, sequence: int) -> Stored | None:
-        return await self._get({"seq": sequence})
+    async def at(self, sequence: int, size: int = 0) -> Stored | None:
+        """`size`, here and below, is how large the message may be, if it may be bulk."""
+        return await self._get({"seq": sequence}, size)
 
-    async def last(self, subject: str) -> Stored | None:
-        return await self._get({"last_by_subj": subject})
+    async def last(self, subject: str, size: int = 0) -> Stored | None:
+        return await self._get({"last_by_subj": subject}, size)
 
-    async def next(self, subject: str, sequence: int) -> Stored | None:
+    async def next(self, subject: str, sequence: int, size: int = 0) -> Stored | None:
         """The subject's first message at or after `sequence`."""
-        return await self._get({"seq": max(sequence, 1), "next_by_subj": subject})
+        return await self._get({"seq": max(sequence, 1), "next_by_subj": subject}, size)
 
     async def scan(
-        self, subject: str, sequences: range, readers: int, visit: Callable[[Stored], Awaitable[None]]
+        self, subject: str, sequences: range, readers: int, visit: Callable[[Stored], Awaitable[None]], size: int = 0
     ) -> bool:
         """Visits the subject's messages among `sequences`. False if a reader ran out of messages before its end.
 
@@ -134,7 +179,7 @@ class Stream:
 
         async def walk(sequence: int, stop: int) -> bool:
             while sequence < stop:
-                if (stored := await self.next(subject, sequence)) is None:
+                if (stored := await self.next(subject, sequence, size)) is None:
                     return False
                 if stored.seq < stop:
                     await visit(stored)
@@ -155,46 +200,62 @@ class Stream:
         if before is None or before >= 2:  # The server reads a lower sequence as "everything".
             await self.api(f"STREAM.PURGE.{self.name}", {"filter": subject, "seq": before or 0}, Reply)
 
-    async def api(self, endpoint: str, body: object, kind: type[_R]) -> _R:
-        return await self._call(f"$JS.API.{endpoint}", msgspec.json.encode(body) if body else b"", kind, None)
+    async def api(self, endpoint: str, body: object, kind: type[_R], size: int = 0) -> _R:
+        data = msgspec.json.encode(body) if body else b""
+        return await self._call(f"{self._bus.js_api}.{endpoint}", data, kind, None, size)
+
+    async def _create_as_allowed(self, config: dict[str, Any], replicas: int, size: int) -> StreamInfo:
+        self._check_replicas(replicas)
+        config = config | {"num_replicas": replicas}
+        if "max_bytes" not in config:
+            try:
+                return await self._create(config)
+            except _NeedsSize:  # By default a full stream would drop its oldest messages in silence.
+                config |= {"max_bytes": size, "discard": "new"}
+        return await self._create_bounded(config)
 
     async def _create(self, config: dict[str, Any]) -> StreamInfo:
         return await self.api(f"STREAM.CREATE.{self.name}", config, StreamInfo)
 
     async def _create_bounded(self, config: dict[str, Any]) -> StreamInfo:
         """Lowers `max_bytes` to at most a quarter of the store. Its size shows only in what the server will reserve."""
-        reserved = 4 * config["max_bytes"]
+        most = (await self.limits(config["num_replicas"])).storage_max_stream_bytes
+        reserved = min(4 * config["max_bytes"], most) if most > 0 else 4 * config["max_bytes"]
         while True:
             try:
                 await self._create(config | {"max_bytes": reserved})
                 break
-            except StoreFull:
+            except StoreFull as error:
                 reserved //= 2
                 if reserved < _SMALLEST_STORE_BYTES:
-                    raise
+                    raise OverLimit(
+                        f"{error}: raise the server's `max_file_store` or the account's `max_file`"
+                    ) from None
         return await self.api(f"STREAM.UPDATE.{self.name}", config | {"max_bytes": reserved // 4}, StreamInfo)
 
-    async def _get(self, query: dict[str, object]) -> Stored | None:
+    async def _get(self, query: dict[str, object], size: int) -> Stored | None:
         try:
-            return (await self.api(f"STREAM.MSG.GET.{self.name}", query, _Got)).message
+            return (await self.api(f"STREAM.MSG.GET.{self.name}", query, _Got, size)).message
         except Missing:
             return None
 
-    async def _call(self, subject: str, data: bytes, kind: type[_R], headers: dict[str, str] | None) -> _R:
+    async def _call(self, subject: str, data: bytes, kind: type[_R], headers: dict[str, str] | None, size: int) -> _R:
         try:
-            message = await self._bus.request(subject, data, _TIMEOUT_S, headers)
+            if size < BULK_BYTES:
+                message = await self._bus.request(subject, data, _TIMEOUT_S, headers)
+            else:
+                message = await self._bus.request_bulk(subject, data, _TIMEOUT_S, size, headers)
         except Unavailable as error:
-            raise Unavailable(f"JetStream ({self.name}): {error}") from None
+            raise type(error)(f"JetStream ({self.name}): {error}") from None
         reply = msgspec.json.decode(message.data, type=kind)
         if reply.error is None:
             return reply
+        code, cause = reply.error.err_code, reply.error.description
         # A cluster says "insufficient storage" under the same code as for a lack of servers.
-        no_room = "insufficient storage" in reply.error.description
-        failure = StoreFull if no_room else _FAILURES.get(reply.error.err_code, Unavailable)
-        if failure is StoreFull and kind is _Ack and time.monotonic() - self._warned_at > _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
-            log.warning("the stream %s has no room: %s", self.name, reply.error.description)
-        raise failure(f"JetStream ({self.name}): {reply.error.description}")
+        failure = StoreFull if "insufficient storage" in cause else _FAILURES.get(code, Unavailable)
+        if failure is StoreFull and kind is _Ack:
+            complain(f"the stream {self.name} has no room: {cause}")
+        raise failure(f"JetStream ({self.name}): {cause}" + (f": {_REMEDIES[code]}" if code in _REMEDIES else ""))
 
     def _check_replicas(self, replicas: int) -> None:
         version = self._bus.server_version

@@ -1,1 +1,1 @@
-"""The four streams that hold all of a fleet's state."""
+"""The streams that hold all of a fleet's state."""

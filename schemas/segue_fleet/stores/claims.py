@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
-from segue_fleet.nats.bus import Bus
+from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.jetstream import NS, Stream
 from segue_schemas.errors import RequestError
 from segue_schemas.output import Output
@@ -23,6 +23,7 @@ PAGE_TOKENS = 2048
 _PAGE_BYTES = 256 << 10
 """Of logprobs. Nothing else can make a page this large."""
 _PAGES_AT_ONCE = 8
+_SIZE = 4 << 30
 
 
 class Claims:
@@ -34,9 +35,13 @@ class Claims:
         self.retention_s = 0.0
         """How long a claim lasts after its last write."""
 
-    async def ensure(self, replicas: int, retention_s: float) -> None:
+    async def ensure(self, replicas: int | None, retention_s: float) -> None:
         info = await self._stream.ensure(
-            replicas, subjects=[self._subjects.claim(">")], max_msgs_per_subject=1, max_age=int(retention_s * NS)
+            replicas,
+            _SIZE,
+            subjects=[self._subjects.claim(">")],
+            max_msgs_per_subject=1,
+            max_age=int(retention_s * NS),
         )
         self.retention_s = info.config["max_age"] / NS or float("inf")
 
@@ -95,8 +100,9 @@ class Claims:
         shared = len(known.pages) if known and claim.pages[: len(known.pages)] == known.pages else 0
         whole = known.output.part(0, _page_ends(known)[-1]) if known and shared else Output()
         for index in range(shared, len(claim.pages), _PAGES_AT_ONCE):
-            keys = claim.pages[index : index + _PAGES_AT_ONCE]
-            for stored in await asyncio.gather(*(self._stream.last(self._subjects.claim(key)) for key in keys)):
+            subjects = map(self._subjects.claim, claim.pages[index : index + _PAGES_AT_ONCE])
+            size = _PAGE_BYTES if claim.page_ends else BULK_BYTES
+            for stored in await asyncio.gather(*(self._stream.last(subject, size) for subject in subjects)):
                 if stored is None:
                     ending = Ending.of(RequestError("not_resumable", "the stored output has expired"))
                     gone = replace(claim, output=Output(), pages=(), page_ends=(), sent=0)

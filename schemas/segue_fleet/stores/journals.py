@@ -1,12 +1,13 @@
-"""The journal store: one subject for each worker process."""
+"""The journal store: one subject for each worker process, in one of several streams."""
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stored, Stream
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import FORMAT, JournalRecord, Revoke, pack, unpack
-from segue_schemas.subjects import Subjects
+from segue_schemas.subjects import Subjects, shard_of
 
 _PARALLEL_READS = 8
+_SIZE = 4 << 30
 _REVOKES_A_RECORD = 256
 
 Records = dict[int, JournalRecord]
@@ -16,14 +17,16 @@ Records = dict[int, JournalRecord]
 class Journals:
     def __init__(self, bus: Bus, subjects: Subjects) -> None:
         self._subjects = subjects
-        self._stream = Stream(bus, subjects.stream("journal"))
+        self._bus = bus
+        self._shards: dict[int, Stream] = {}
 
-    async def ensure(self, replicas: int, retention_s: float) -> None:
+    async def ensure(self, replicas: int | None, retention_s: float, shard: int = 0) -> None:
         # Live workers trim their own journals. The age limit clears up after dead ones, once no claim can name them.
-        await self._stream.ensure(replicas, subjects=[self._subjects.journal("*")], max_age=int(2 * retention_s * NS))
+        subjects, max_age = [self._subjects.journal("*", shard)], int(2 * retention_s * NS)
+        await self._shard(shard).ensure(replicas, _SIZE, subjects=subjects, max_age=max_age)
 
     async def append(self, worker: str, record: JournalRecord, after: int | None) -> int:
-        return await self._stream.append(self._subjects.journal(worker), pack(record), after=after)
+        return await self._stream(worker).append(self._subject(worker), pack(record), after=after)
 
     async def revoke(self, worker: str, revokes: list[Revoke]) -> int:
         """Breaks the worker's chain of appends. Gives the sequence of the last record that this took."""
@@ -34,17 +37,17 @@ class Journals:
 
     async def end(self, worker: str) -> int:
         """The sequence of the last record; 0 if there is none."""
-        stored = await self._stream.last(self._subjects.journal(worker))
+        stored = await self._stream(worker).last(self._subject(worker))
         return stored.seq if stored else 0
 
     async def start(self, worker: str) -> int:
         """The sequence of the first record that trimming has kept; 0 if there is none."""
-        stored = await self._stream.next(self._subjects.journal(worker), 1)
+        stored = await self._stream(worker).next(self._subject(worker), 1)
         return stored.seq if stored else 0
 
     async def read_needed(self, worker: str) -> Records:
         """From the oldest record that the worker's claims and holds need, to the end."""
-        last = await self._stream.last(self._subjects.journal(worker))
+        last = await self._stream(worker).last(self._subject(worker))
         if last is None:
             return {}
         return await self.read(
@@ -58,9 +61,20 @@ class Journals:
         async def note(stored: Stored) -> None:
             found[stored.seq] = unpack(stored.data, JournalRecord)
 
-        if not await self._stream.scan(self._subjects.journal(worker), range(first, last + 1), _PARALLEL_READS, note):
+        if not await self._stream(worker).scan(self._subject(worker), range(first, last + 1), _PARALLEL_READS, note):
             raise Unavailable(f"the journal does not show record {last} yet")  # A deposed leader has answered.
         return dict(sorted(found.items()))
 
     async def trim(self, worker: str, keep_from: int) -> None:
-        await self._stream.purge(self._subjects.journal(worker), before=keep_from)
+        await self._stream(worker).purge(self._subject(worker), before=keep_from)
+
+    def _subject(self, worker: str) -> str:
+        return self._subjects.journal(worker, shard_of(worker))
+
+    def _stream(self, worker: str) -> Stream:
+        return self._shard(shard_of(worker))
+
+    def _shard(self, shard: int) -> Stream:
+        if shard not in self._shards:
+            self._shards[shard] = Stream(self._bus, self._subjects.stream(f"journal{shard or ''}"), urgent=True)
+        return self._shards[shard]

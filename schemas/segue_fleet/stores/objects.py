@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Sequence
 
 from segue_fleet.broker import Broker
+from segue_fleet.nats.bus import BULK_BYTES
 from segue_fleet.nats.jetstream import NS, Missing, Stored, Stream
 from segue_fleet.operations import PATIENCE_S
 from segue_fleet.tasks import persist
-from segue_schemas.errors import RequestError, StoreFull, Unavailable
+from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
 
 READS_AT_ONCE = 8
 _CHUNK_BYTES = 256 << 10
@@ -39,22 +40,26 @@ class Objects:
                 return await self.stream.append(self._prefix + key, data, after=after)
             except StoreFull:
                 raise RequestError("overloaded", f"the store for {self._name} is full: delete some") from None
+            except OverLimit as error:
+                raise RequestError("unavailable", str(error)) from None
             except Unavailable:
                 self._exists = False
                 raise
 
         return await persist(attempt, within_s=PATIENCE_S, on=(Unavailable,))
 
-    async def get(self, key: str) -> Stored | None:
-        return await self.last(self._prefix + key)
+    async def get(self, key: str, size: int = BULK_BYTES) -> Stored | None:
+        return await self.last(self._prefix + key, size)
 
-    async def last(self, subject: str) -> Stored | None:
-        return await persist(lambda: self.stream.last(subject), within_s=PATIENCE_S)
+    async def last(self, subject: str, size: int = BULK_BYTES) -> Stored | None:
+        return await persist(lambda: self.stream.last(subject, size), within_s=PATIENCE_S)
 
     async def get_all(self, keys: Sequence[str]) -> list[Stored | None]:
         found: list[Stored | None] = []
         for start in range(0, len(keys), READS_AT_ONCE):
-            found += await asyncio.gather(*map(self.get, keys[start : start + READS_AT_ONCE]))
+            found += await asyncio.gather(
+                *(self.get(key, self.chunk_bytes) for key in keys[start : start + READS_AT_ONCE])
+            )
         return found
 
     async def keys(self, pattern: str) -> list[str]:
@@ -82,6 +87,7 @@ class Objects:
     async def ensure(self) -> None:
         async with self._creating:
             if not self._exists:
+                replicas = self._broker.options.replicas
                 max_age = int(self._broker.options.storage_days * _DAY_S * NS)
-                await self.stream.ensure(self._broker.replicas, max_msgs_per_subject=1, max_age=max_age, **self._config)
+                await self.stream.ensure(replicas, 0, max_msgs_per_subject=1, max_age=max_age, **self._config)
                 self._exists = True

@@ -1,8 +1,10 @@
 """The queue: it holds the fact that work exists. A message stays unacknowledged while its request runs."""
 
+import asyncio
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,14 +12,15 @@ from typing import Any, cast
 import msgspec
 from msgspec import Struct
 
-from segue_fleet.nats.bus import Bus
+from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
 from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
-from segue_fleet.tasks import off_loop, persist
-from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope, format_of
-from segue_schemas.errors import RequestError, StoreFull, Unavailable
+from segue_fleet.tasks import complain, off_loop, persist
+from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
+from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
 from segue_schemas.ownership import rules
 from segue_schemas.subjects import LANES, Lane, Subjects
+from segue_schemas.traces import trace_in
 
 _MAX_BYTES = 1 << 30
 """A queue that filled the store would leave no room for the claims that are needed to empty it."""
@@ -53,40 +56,46 @@ class Queue:
         self._bus = bus
         self._subjects = subjects
         self._stream = Stream(bus, subjects.stream("queue"))
+        self._lanes_at = subjects.any_queue.count(".")
+        """Where the model stands among a subject's tokens."""
+        self.max_batch = 1 << 16
+        """The most messages that the server lets one pull ask for."""
 
-    async def ensure(self, replicas: int) -> None:
+    async def ensure(self, replicas: int | None) -> StreamInfo:
         # No age limit, and `discard: new`: the defaults would delete accepted work in silence.
-        subjects = [self._subjects.queue("*", lane) for lane in LANES]
-        limits = {"discard": "new", "max_bytes": _MAX_BYTES, "duplicate_window": 60 * NS}
-        await self._stream.ensure(replicas, subjects=subjects, retention="workqueue", **limits)
+        config = {"subjects": self._patterns(""), "retention": "workqueue", "discard": "new", "max_bytes": _MAX_BYTES}
+        try:
+            return await self._stream.ensure(replicas, 0, **config, duplicate_window=60 * NS)
+        except Unavailable as error:
+            if "duplicates window" not in str(error):  # It has no code of its own.
+                raise
+        return await self._stream.ensure(replicas, 0, **config)  # The server then applies its limit.
 
-    async def ensure_lanes(self, model: str, ack_wait_s: float) -> float:
-        """Creates the model's consumers if they are missing, and gives the shortest `ack_wait` in force."""
-        waits = []
-        for lane in LANES:
-            try:
-                info = await self._consumer_info(model, lane)
-            except Missing:
-                config = {
-                    "durable_name": f"{model}_{lane}",
-                    "filter_subject": self._subjects.queue(model, lane),
-                    "ack_policy": "explicit",
-                    "ack_wait": int(ack_wait_s * NS),
-                    "max_ack_pending": -1,
-                    "max_waiting": 1 << 16,
-                }
-                endpoint = f"CONSUMER.DURABLE.CREATE.{self._stream.name}.{model}_{lane}"
-                info = await self._stream.api(
-                    endpoint, {"stream_name": self._stream.name, "config": config}, _ConsumerInfo
-                )
-            waits.append(info.config["ack_wait"] / NS)
-        return float(min(waits))
+    async def check_limits(self, replicas: int) -> None:
+        """Finds out now what would otherwise show only after a model has loaded."""
+        if 0 < (most := (await self._stream.limits(replicas)).max_consumers) < len(LANES):
+            raise OverLimit(f"the account's `max_consumers` is {most}, and each model needs {len(LANES)}: raise it")
 
-    async def put(self, model: str, lane: Lane, envelope: Envelope, within_s: float) -> Delivery:
-        data = encode_envelope(envelope, self._bus.max_payload)
-        subject = self._subjects.queue(model, lane)
+    async def allow_tenants(self) -> None:
+        config = (await self.info()).config
+        if missing := [each for each in self._patterns("*") if each not in config["subjects"]]:
+            config |= {"subjects": config["subjects"] + missing}
+            await self._stream.api(f"STREAM.UPDATE.{self._stream.name}", config, Reply)
+
+    async def ensure_lanes(self, model: str, ack_wait_s: float, tenant: str = "") -> float:
+        """Creates the consumers if they are missing, and gives the shortest `ack_wait` in force."""
+        configs = [await self._ensure_lane(model, lane, tenant, ack_wait_s) for lane in LANES]
+        self.max_batch = min(self.max_batch, *(each.get("max_batch") or self.max_batch for each in configs))
+        if most := max(0, *(each["max_ack_pending"] for each in configs)):
+            complain(f"NATS's `max_ack_pending` lets only {most} requests of a lane run at once in the whole fleet")
+        return float(min(each["ack_wait"] for each in configs) / NS)
+
+    async def put(self, model: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "") -> Delivery:
+        version = envelope.format
+        data = encode_envelope(envelope, version, self._bus.max_payload)
+        subject = self._subjects.queue(model, lane, tenant)
         # The message id only makes retries safe. One shared with an earlier message would be acknowledged unstored.
-        headers = {FORMAT_HEADER: str(format_of(envelope.request)), "Nats-Msg-Id": secrets.token_hex(8)}
+        headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": secrets.token_hex(8)}
 
         async def attempt() -> int:
             try:
@@ -95,30 +104,37 @@ class Queue:
                 raise RequestError("overloaded", f"the broker has no room for more work: {error}") from None
 
         sequence = await persist(attempt, within_s=within_s)
-        return Delivery(model, lane, sequence, time.time_ns(), data, headers[FORMAT_HEADER])
+        return Delivery(model, lane, sequence, time.time_ns(), data, headers[FORMAT_HEADER], tenant=tenant)
 
     async def puller(
-        self, model: str, lane: Lane, on_delivery: Callable[[Delivery], None], on_end: Callable[[bool], None]
+        self,
+        model: str,
+        lane: Lane,
+        tenant: str,
+        on_delivery: Callable[[Delivery], None],
+        on_end: Callable[[bool], None],
     ) -> Pull:
         """`on_end` is called when a pull ends short: with True if the lane is empty, False if the pull failed."""
-        inbox = self._bus.new_inbox()
-        endpoint = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{model}_{lane}"
+        bus, bulk = self._bus, await self._bus.for_bulk()
+        inbox, bulk_inbox = bus.new_inbox(), bus.new_inbox()
+        endpoint = f"{bus.js_api}.CONSUMER.MSG.NEXT.{self._stream.name}.{_consumer(model, lane, tenant)}"
 
         def receive(message: Message) -> None:
             if not message.reply:
-                on_end(message.status in (b"404", b"408"))
+                on_end(_is_empty(message))
                 return
             count, sequence, _, stored_ns, pending = _numbers_in(message.reply)
-            wrapped = _format_in(message.headers)
-            on_delivery(
-                Delivery(model, lane, sequence, stored_ns, message.data, wrapped, message.reply, count, pending)
-            )
+            stored = model, lane, sequence, stored_ns, message.data, (wrapped := _format_in(message.headers))
+            trace = trace_in(message.headers) if message.headers and wrapped is None else ""
+            on_delivery(Delivery(*stored, message.reply, count, pending, tenant, trace))
 
         def pull(batch: int, wait_s: float | None) -> None:
             wait = b'"no_wait":true' if wait_s is None else b'"expires":%d' % int(wait_s * NS)
-            self._bus.publish(endpoint, b'{"batch":%d,%b}' % (batch, wait), inbox)
+            bus.publish(endpoint, b'{"batch":%d,%b}' % (batch, wait), bulk_inbox if bulk.connected else inbox)
 
-        await self._bus.subscribe(inbox, receive)
+        await bus.subscribe(inbox, receive)
+        await bulk.subscribe(bulk_inbox, receive)
+        await bulk.flush()  # The pulls leave on the other connection, and could overtake the subscription.
         return pull
 
     def ack(self, ack: str) -> None:
@@ -133,7 +149,7 @@ class Queue:
     async def ack_if_current(self, ack: str) -> None:
         """For a delivery from before a reconnect. NATS goes by the sequence, which a wiped store gives out again."""
         _, sequence, _, stored_ns, _ = _numbers_in(ack)
-        stored = await self._stream.at(sequence)
+        stored = await self._stream.at(sequence, BULK_BYTES)
         if stored and stored.stored_ns == stored_ns:
             self.ack(ack)
 
@@ -142,9 +158,9 @@ class Queue:
         if await self.read(sequence, request_id):
             await self._stream.delete(sequence)
 
-    async def read(self, sequence: int, request_id: str) -> Delivery | None:
+    async def read(self, sequence: int, request_id: str, size: int = BULK_BYTES) -> Delivery | None:
         """The message with this sequence, if it is that request's."""
-        delivery = _peeked(await self._stream.at(sequence))
+        delivery = self._peeked(await self._stream.at(sequence, size))
         if delivery is None:
             return None
         theirs = await off_loop(len(delivery.data), rules.is_message_of, delivery, request_id)
@@ -153,29 +169,94 @@ class Queue:
     async def info(self) -> StreamInfo:
         return await self._stream.info()
 
+    async def data_of(self, delivery: Delivery, size: int) -> bytes | None:
+        """None if the message has left the queue."""
+        stored = await self._stream.at(delivery.sequence, size)
+        return stored.data if stored and stored.stored_ns == delivery.stored_ns else None
+
     async def scan(self, sequences: range, readers: int, visit: Callable[[Delivery], Awaitable[None]]) -> None:
-        await self._stream.scan(self._subjects.any_queue, sequences, readers, lambda each: visit(_delivery(each)))
+        subject = self._subjects.any_queue
+        await self._stream.scan(subject, sequences, readers, lambda each: visit(self._delivery(each)), BULK_BYTES)
 
-    async def peek(self, model: str, lane: Lane, after: int) -> Delivery | None:
-        return _peeked(await self._stream.next(self._subjects.queue(model, lane), after + 1))
+    async def peek(self, model: str, lane: Lane, after: int, tenant: str = "") -> Delivery | None:
+        return self._peeked(await self._stream.next(self._subjects.queue(model, lane, tenant), after + 1, BULK_BYTES))
 
-    async def depth(self, model: str, lane: Lane) -> LaneDepth:
-        info = await self._consumer_info(model, lane)
+    async def census(self, model: str = "*") -> Counter[tuple[str, Lane]]:
+        """By tenant and lane, how many requests wait or run."""
+        counts = Counter[tuple[str, Lane]]()
+        for subject, count in (await self._stream.info(self._subjects.queue(model, ">"))).state.subjects.items():
+            _, lane, tenant = self._lane_of(subject)
+            counts[tenant, lane] += count
+        return counts
+
+    async def depth(self, model: str, lane: Lane, tenant: str = "") -> LaneDepth:
+        info = await self._consumer_info(model, lane, tenant)
         if not info.config:
             raise Unavailable("the queue's consumer has no leader yet")
         return LaneDepth(info.num_pending, info.num_ack_pending, info.delivered.stream_seq)
 
-    async def _consumer_info(self, model: str, lane: Lane) -> _ConsumerInfo:
-        return await self._stream.api(f"CONSUMER.INFO.{self._stream.name}.{model}_{lane}", None, _ConsumerInfo)
+    async def depths(self, model: str) -> dict[tuple[str, Lane], LaneDepth]:
+        """By tenant and lane. A named tenant's empty lanes are left out."""
+
+        async def depth(tenant: str, lane: Lane) -> LaneDepth:
+            try:
+                return await self.depth(model, lane, tenant)
+            except Missing:  # No worker has served the tenant yet.
+                if not tenant:
+                    raise
+                return LaneDepth(counts[tenant, lane], 0, 0)
+
+        counts = await self.census(model)
+        lanes = [*(("", lane) for lane in LANES), *(each for each in counts if each[0])]
+        return dict(zip(lanes, await asyncio.gather(*(depth(*each) for each in lanes)), strict=True))
+
+    async def _ensure_lane(self, model: str, lane: Lane, tenant: str, ack_wait_s: float) -> dict[str, Any]:
+        stream, name = self._stream, _consumer(model, lane, tenant)
+        try:
+            info = await self._consumer_info(model, lane, tenant)
+        except Missing:
+            config = {
+                "durable_name": name,
+                "filter_subject": self._subjects.queue(model, lane, tenant),
+                "ack_policy": "explicit",
+                "ack_wait": int(ack_wait_s * NS),
+                "max_ack_pending": -1,
+                "max_waiting": 1 << 16,
+            }
+            body = {"stream_name": stream.name, "config": config}
+            info = await stream.api(f"CONSUMER.DURABLE.CREATE.{stream.name}.{name}", body, _ConsumerInfo)
+        if not info.config:
+            raise Unavailable("the queue's consumer has no leader yet")
+        return info.config
+
+    async def _consumer_info(self, model: str, lane: Lane, tenant: str) -> _ConsumerInfo:
+        endpoint = f"CONSUMER.INFO.{self._stream.name}.{_consumer(model, lane, tenant)}"
+        return await self._stream.api(endpoint, None, _ConsumerInfo)
+
+    def _patterns(self, tenant: str) -> list[str]:
+        return [self._subjects.queue("*", lane, tenant) for lane in LANES]
+
+    def _lane_of(self, subject: str) -> tuple[str, Lane, str]:
+        model, lane, *tenant = subject.split(".")[self._lanes_at :]
+        return model, cast(Lane, lane), "".join(tenant)
+
+    def _peeked(self, stored: Stored | None) -> Delivery | None:
+        return self._delivery(stored) if stored else None
+
+    def _delivery(self, stored: Stored) -> Delivery:
+        model, lane, tenant = self._lane_of(stored.subject)
+        wrapped, trace = _format_in(stored.hdrs), trace_in(stored.hdrs)
+        return Delivery(model, lane, stored.seq, stored.stored_ns, stored.data, wrapped, tenant=tenant, trace=trace)
 
 
-def _peeked(stored: Stored | None) -> Delivery | None:
-    return _delivery(stored) if stored else None
+def _consumer(model: str, lane: Lane, tenant: str) -> str:
+    return f"{model}_{lane}{tenant and '@'}{tenant}"
 
 
-def _delivery(stored: Stored) -> Delivery:
-    model, lane = stored.subject.split(".")[-2:]
-    return Delivery(model, cast(Lane, lane), stored.seq, stored.stored_ns, stored.data, _format_in(stored.hdrs))
+def _is_empty(end: Message) -> bool:
+    if end.status == b"409" and b"Exceeded" in (said := (end.headers or b"").splitlines()[0][13:]):
+        complain(f"NATS refuses to deliver requests: {said.decode(errors='replace')}. Raise that limit")
+    return end.status in (b"404", b"408")
 
 
 def _numbers_in(ack: str) -> list[int]:

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
+from segue_fleet.nats.jetstream import Missing
 from segue_fleet.stores.queue import Queue
 from segue_fleet.tasks import in_turns, off_loop
 from segue_schemas.envelope import Delivery, Work, address_of, read_work
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 from segue_schemas.subjects import Subjects
+from segue_schemas.tenants import Tenants
 
 MAX_IDS = 500_000
 _MESSAGES_A_CHUNK = 1024
@@ -27,7 +29,8 @@ _SEARCH_S = 5.0
 
 
 class QueueIndex:
-    def __init__(self, queue: Queue, subjects: Subjects, bus: Bus) -> None:
+    def __init__(self, queue: Queue, subjects: Subjects, bus: Bus, tenants: Tenants) -> None:
+        self._tenants = tenants
         self._queue = queue
         self._subjects = subjects
         self._bus = bus
@@ -80,13 +83,17 @@ class QueueIndex:
 
     async def work_in(self, delivery: Delivery) -> Work | None:
         """The request in a message that was found, with a delivery count that `rules.may_begin` can go by."""
-        depth = await self._queue.depth(delivery.model, delivery.lane)
-        work = await self.parse(replace(delivery, count=2 if delivery.sequence <= depth.delivered else 0))
+        try:
+            delivered = (await self._queue.depth(delivery.model, delivery.lane, delivery.tenant)).delivered
+        except Missing:  # No worker has served the lane yet.
+            delivered = 0
+        work = await self.parse(replace(delivery, count=2 if delivery.sequence <= delivered else 0))
         return work if isinstance(work, Work) else None
 
     async def parse(self, delivery: Delivery) -> Work | RequestError | UnknownFormat:
         try:
-            return await off_loop(len(delivery.data), read_work, delivery, self._subjects, self._bus.max_payload)
+            setting = self._subjects, self._bus.max_payload, self._tenants
+            return await off_loop(len(delivery.data), read_work, delivery, *setting)
         except (RequestError, UnknownFormat) as error:
             return error
 

@@ -1,5 +1,6 @@
 """The fleet's models and workers. A model stays listed with no workers; a dead worker until it is rescued."""
 
+import asyncio
 import logging
 from typing import TypeVar
 
@@ -8,12 +9,13 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Stored, Stream
 from segue_schemas.errors import SetupError, UnknownFormat
-from segue_schemas.records import ModelInfo, Record, WorkerInfo, pack, unpack
+from segue_schemas.records import FORMAT, ModelInfo, Record, Roster, WorkerInfo, pack, unpack
 from segue_schemas.subjects import Subjects, subject_token
 
 log = logging.getLogger(__name__)
 
 _MAX_NAME_CHARS = 200
+_SIZE = 16 << 20
 _R = TypeVar("_R", bound=Record)
 
 
@@ -23,9 +25,11 @@ class Registry:
         self._subjects = subjects
         self._stream = Stream(bus, subjects.stream("fleet"))
         self._warned = False
+        self._known: dict[str, WorkerInfo | None] = {}
+        self._listing = asyncio.Lock()
 
-    async def ensure(self, replicas: int) -> None:
-        await self._stream.ensure(replicas, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
+    async def ensure(self, replicas: int | None) -> None:
+        await self._stream.ensure(replicas, _SIZE, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
 
     async def add_model(self, model: ModelInfo) -> None:
         if not 0 < len(model.name) <= _MAX_NAME_CHARS:
@@ -50,6 +54,15 @@ class Registry:
     async def models(self) -> list[ModelInfo]:
         return await self._all("model", ModelInfo)
 
+    async def roster(self) -> tuple[Roster, int]:
+        """With its revision."""
+        stored = await self._stream.last(self._subjects.fleet("tenants"))
+        return (stored and self._open(stored, Roster)) or Roster(FORMAT), stored.seq if stored else 0
+
+    async def set_roster(self, roster: Roster, revision: int) -> None:
+        await self._stream.append(self._subjects.fleet("tenants"), pack(roster), after=revision)
+        self._announce()
+
     async def add_worker(self, worker: WorkerInfo) -> None:
         await self._stream.append(self._subjects.fleet(f"worker.{worker.id}"), pack(worker))
         self._announce()
@@ -62,7 +75,14 @@ class Registry:
         return [subject.rpartition(".")[2] for subject in await self._listed("worker")]
 
     async def workers(self) -> list[WorkerInfo]:
-        return await self._all("worker", WorkerInfo)
+        """A worker's record never changes, so each is read once."""
+        async with self._listing:
+            listed, known = await self._listed("worker"), self._known
+            for subject in listed:
+                if subject not in known and (stored := await self._stream.last(subject)):
+                    known[subject] = self._open(stored, WorkerInfo)
+            self._known = {subject: known[subject] for subject in listed if subject in known}
+            return [each for each in self._known.values() if each]
 
     def _model(self, name: str) -> str:
         return self._subjects.fleet(f"model.{subject_token(name)}")

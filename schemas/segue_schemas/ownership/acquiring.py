@@ -6,8 +6,9 @@ After any failure it starts again from a fresh read of the claim.
 from msgspec.structs import replace
 
 from segue_schemas.calls import Offer, Release
-from segue_schemas.errors import RequestError
-from segue_schemas.ownership import owning, rules
+from segue_schemas.envelope import LATEST_FORMAT
+from segue_schemas.errors import ContextOverflow, RequestError
+from segue_schemas.ownership import owning, rules, yielding
 from segue_schemas.ownership.effects import (
     Announce,
     Ask,
@@ -27,7 +28,7 @@ from segue_schemas.ownership.rules import Step
 from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak
 from segue_schemas.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.records import Ending, Versioned
-from segue_schemas.subjects import ROLE_LANES
+from segue_schemas.subjects import shard_of
 
 _WARM_UP_ROUNDS = 3
 _LOOK_AGAIN_S = 0.25
@@ -66,9 +67,9 @@ def drain(state: State, event: Drain | Stop, now: float) -> Result:
 def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
     claim, senders = state.claim, goal.work.envelope.listeners
     if step is Step.ABANDON:
-        return end(state, rules.not_resumable("the request's saved state has expired"))
+        return end(state, rules.not_resumable("the request's saved state has expired"), now)
     if step is Step.END and (ending := rules.verdict(claim, now)):
-        return end(state, ending)
+        return end(state, ending, now)
     if step in (Step.CONFLICT, Step.DISOWN):
         taken = RequestError("id_conflict", f"a different request has the id {state.id!r}")
         return done(
@@ -79,6 +80,8 @@ def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
         if (senders[0].subject, senders[0].stream) not in present:
             return join(state, senders[0], now)
     if step is Step.REPEAT_ENDING:
+        if goal.passed_by:  # Most likely the pass came late, and its sender has served the request.
+            return done(state, *nak(state))
         if not state.looked_twice:  # Whoever finished it may be about to note that the ending is out.
             return read(replace(state, looked_twice=True), Pause(_LOOK_AGAIN_S))
         return done(state, Announce(claim), *ack(state))
@@ -87,7 +90,9 @@ def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
 
 def _start(state: State, goal: Serve) -> Result:
     claim = state.claim
-    if claim.output.tokens and claim.model_revision != goal.worker.model_revision:
+    if goal.work.misfiled and claim.state == "queued" and not state.stays:
+        return yielding.refile(state)
+    if claim.output.tokens and not rules.may_continue(goal.worker, claim):
         return go(state, Phase.DEFERRING, ListWorkers())
     if claim.crashes >= rules.PROBATION_CRASHES and not state.on_probation:
         return read(replace(state, on_probation=True), AwaitProbation())
@@ -96,20 +101,26 @@ def _start(state: State, goal: Serve) -> Result:
 
 def listed(state: State, event: Listed, now: float) -> Result:
     goal = state.aim(Serve)
-    takers = (each for each in event.workers if goal.work.delivery.lane in ROLE_LANES[each.role])
-    if any((each.model, each.model_revision) == (goal.worker.model, state.claim.model_revision) for each in takers):
+    if rules.takers(event.workers, goal.worker.model, goal.work, state.claim):
         return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
-    return end(state, rules.not_resumable("no worker serves the model revision that began the answer"))
+    return end(state, rules.not_resumable("no worker serves the model revision that began the answer"), now)
 
 
 def rejected(state: State, event: Rejected, now: float) -> Result:
-    return end(state, Ending.of(event.error))
+    if isinstance(event.error, ContextOverflow):
+        return yielding.measure(state, event.error)
+    return end(state, Ending.of(event.error), now)
 
 
 def ready(state: State, event: Ready, now: float) -> Result:
-    worker, (claim, revision) = state.aim(Serve).worker, state.versioned
+    goal, (claim, revision) = state.aim(Serve), state.versioned
+    worker = goal.worker
+    if event.cramped and claim.context_length > worker.context_length and not (state.stays or state.epoch):
+        return yielding.measure(state, None, Unregister())
     running = replace(
-        claim,
+        goal.work.traced(rules.with_attempt_filed(claim), event.trace),
+        # Rule 17: format 1 knows one journal stream, so it must leave alone a claim whose owner writes to another.
+        v=LATEST_FORMAT if shard_of(worker.id) else goal.work.format,
         state="running",
         owner=worker.id,
         epoch=claim.epoch + 1,
@@ -117,6 +128,12 @@ def ready(state: State, event: Ready, now: float) -> Result:
         position=event.position,
         message=state.message,
         model_revision=worker.model_revision,
+        output_revision=worker.output_revision,
+        tokenizer_revision=worker.tokenizer_revision,
+        revision_changed=claim.revision_changed or bool(claim.output.tokens and not rules.same_revision(worker, claim)),
+        context_length=max(claim.context_length, worker.context_length),
+        passed_by=claim.passed_by if claim.epoch else goal.passed_by,
+        started_at=now,
         migrations=claim.migrations + (claim.cause not in (None, "prefilled")),
         prompt_tokens=claim.prompt_tokens if claim.output.tokens else event.prompt_tokens,
     )
@@ -140,14 +157,23 @@ def _contest(state: State, goal: Serve, step: Step) -> Result:
         return read(state, Evict(state.versioned, state.absent[2]))
     if step is Step.ASK_OWNER or claim.owner == goal.worker.id:
         return offer(state)
-    if claim.model_revision != goal.worker.model_revision:
-        return go(state, Phase.DECLINING, Ask(claim.owner, Offer(claim.id, claim.epoch, 0, "")))
+    if not rules.may_continue(goal.worker, claim):
+        return _decline(state)
     hand_off = goal.work.envelope.hand_off
     prefix = max(claim.output.tokens, hand_off.prefix if hand_off else [], key=len)
     return go(replace(state, rounds_left=_WARM_UP_ROUNDS), Phase.WARMING, WarmUp(claim, prefix))
 
 
-def offer(state: State, *_: object) -> Result:
+def _decline(state: State) -> Result:
+    claim = state.claim
+    return go(state, Phase.DECLINING, Ask(claim.owner, Offer(claim.id, claim.epoch, 0, "")))
+
+
+def not_warmed(state: State, event: Rejected, now: float) -> Result:
+    return _decline(state) if isinstance(event.error, ContextOverflow) else offer(state)
+
+
+def offer(state: State) -> Result:
     """An owner that is not leaving keeps the message, which it may have to adopt."""
     claim = state.claim
     return go(state, Phase.OFFERING, Ask(claim.owner, Offer(claim.id, claim.epoch, state.message, state.ack)))

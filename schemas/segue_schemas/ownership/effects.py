@@ -59,6 +59,7 @@ class Enqueue(Slow, frozen=True):
     model: str
     lane: Lane
     envelope: Envelope
+    tenant: str = ""
 
 
 class Ack(Effect, frozen=True):
@@ -133,6 +134,14 @@ class CountEnding(Effect, frozen=True):
     ending: Ending
 
 
+class NoteAttempt(Effect, frozen=True):
+    """This process has written the claim with which an attempt, or the request, ends."""
+
+    claim: Claim
+    ran: bool = True
+    """An owner had it until now."""
+
+
 class CountCancel(Effect, frozen=True):
     state: str
 
@@ -153,9 +162,15 @@ class AwaitProbation(Slow, frozen=True):
 
 
 class Prepare(Slow, frozen=True):
-    """Tokenizes, and registers the request as this worker's. Gives `Ready` or `Rejected`."""
+    """Tokenizes, and registers the request as this worker's. Gives `Ready`, `Rejected`, `Passed` or `Crowded`."""
 
     claim: Claim
+
+
+class PassOn(Slow, frozen=True):
+    """Offers the delivery to one of these workers. Gives `Passed` or `Crowded`."""
+
+    workers: tuple[str, ...]
 
 
 class Unregister(Effect, frozen=True):
@@ -163,7 +178,7 @@ class Unregister(Effect, frozen=True):
 
 
 class WarmUp(Slow, frozen=True):
-    """Gives `Warm` or `Rejected`, or `Found` if the request has ended meanwhile."""
+    """Gives `Warm`, `Rejected`, `Passed` or `Crowded`, or `Found` if the request has ended meanwhile."""
 
     claim: Claim
     prefix: list[int]

@@ -25,6 +25,8 @@ class Serve(Goal, frozen=True):
 
     work: Work
     worker: WorkerInfo
+    passed_by: str = ""
+    """The worker that was delivered it, if that was another."""
 
 
 class Refuse(Goal, frozen=True):
@@ -87,6 +89,12 @@ class Promote(Goal, frozen=True):
     epoch: int
 
 
+class Refile(Goal, frozen=True):
+    """Moves a request that waits in the wrong lane, as a worker would that is delivered it."""
+
+    work: Work
+
+
 class Failed(Event, frozen=True):
     conflict: bool
     """Another write came first. Otherwise nothing is known, and a write may have happened."""
@@ -135,6 +143,17 @@ class Ready(Event, frozen=True):
     slot: int
     position: int
     movable: bool
+    cramped: bool = False
+    """Only this worker's context limits the answer, so one with a longer context might give more."""
+    trace: str = ""
+
+
+class Passed(Event, frozen=True):
+    """Another worker has taken the delivery, and keeps its message alive."""
+
+
+class Crowded(Event, frozen=True):
+    """A request that was passed to this worker has waited for a slot for as long as it may."""
 
 
 class Rejected(Event, frozen=True):
@@ -155,6 +174,7 @@ class Progress(Event, frozen=True):
     """It has made enough tokens under this owner to clear its crashes."""
     cached_tokens: int = 0
     """Of the prompt, if this owner began the answer."""
+    first_token_at: float = 0.0
 
 
 class Sealed(Event, frozen=True):

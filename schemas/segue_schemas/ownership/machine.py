@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from segue_schemas.ownership import acquiring, owning, refusing, settling, steering
+from segue_schemas.ownership import acquiring, owning, refusing, settling, steering, yielding
 from segue_schemas.ownership import events as e
 from segue_schemas.ownership.state import Phase, Result, State
 
@@ -17,6 +17,8 @@ def _found(state: State, event: e.Found, now: float) -> Result:
     match state.goal:
         case e.Serve() as goal:
             return acquiring.judge(state, goal, now)
+        case e.Refile() as goal:
+            return yielding.refile_waiting(state, goal, now)
         case e.Defer() as goal:
             return refusing.turn_away(state, goal, now)
     return steering.pursue(state, now)
@@ -25,6 +27,8 @@ def _found(state: State, event: e.Found, now: float) -> Result:
 def _listed(state: State, event: e.Listed, now: float) -> Result:
     return (acquiring.listed if isinstance(state.goal, e.Serve) else refusing.listed)(state, event, now)
 
+
+_ELSEWHERE: dict[type[e.Event], Transition] = {e.Passed: yielding.passed, e.Crowded: yielding.give_back}
 
 _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
     Phase.NEW: {
@@ -35,6 +39,7 @@ _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
         e.Cancel: steering.begin,
         e.Tend: steering.begin,
         e.Promote: steering.begin,
+        e.Refile: steering.begin,
         e.Rescue: steering.begin_rescue,
     },
     Phase.READING: {e.Found: _found},
@@ -48,10 +53,13 @@ _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
     Phase.PROMOTING: {e.Queued: steering.promoted, e.Failed: steering.give_up},
     Phase.DEFERRING: {e.Listed: _listed},
     Phase.DECLINING: {e.Answered: acquiring.declined},
-    Phase.WARMING: {e.Warm: acquiring.warmed, e.Rejected: acquiring.offer, e.Found: _found},
+    Phase.MEASURING: {e.Listed: yielding.measured},
+    Phase.PASSING: {e.Written: yielding.claim_stored, e.Passed: yielding.passed, e.Crowded: yielding.leave_for_others},
+    Phase.REFILING: {e.Written: yielding.refiled, e.Queued: yielding.name_message, e.Failed: yielding.not_refiled},
+    Phase.WARMING: {e.Warm: acquiring.warmed, e.Rejected: acquiring.not_warmed, e.Found: _found, **_ELSEWHERE},
     Phase.TAKING_OVER: {e.Answered: acquiring.asked_to_release},
     Phase.OFFERING: {e.Answered: acquiring.offered},
-    Phase.PREPARING: {e.Ready: acquiring.ready, e.Rejected: acquiring.rejected},
+    Phase.PREPARING: {e.Ready: acquiring.ready, e.Rejected: acquiring.rejected, **_ELSEWHERE},
     Phase.CLAIMING: {e.Written: acquiring.claimed, e.Failed: acquiring.not_claimed},
 }
 _WHILE_UNOWNED: dict[type[e.Event], Transition] = {

@@ -19,6 +19,7 @@ from segue_schemas.ownership.effects import (
     Enqueue,
     Listen,
     Mute,
+    NoteAttempt,
     NoteMessage,
     ReadClaim,
     Seal,
@@ -172,14 +173,14 @@ def sealed(state: State, event: Sealed, now: float) -> Result:
 
 
 def close(state: State, event: Progress, now: float) -> Result:
-    seal, why = state.sealed or Sealed(None), state.exit or "revoked"
+    seal, why, state = state.sealed or Sealed(None), state.exit or "revoked", replace(state, closed_at=now)
     claim = replace(
         _with_progress(state, event), message=max(state.claim.message, state.hand_off), transfer=seal.transfer
     )
     if seal.ending:
-        return _write(state, rules.finished(claim, seal.ending))
+        return _write(state, rules.finished(claim, seal.ending, now))
     if isinstance(why, Ending):
-        return _write(state, rules.finished(claim, why))
+        return _write(state, rules.finished(claim, why, now))
     return _write(state, rules.released(_cleared(claim, event), why, now))
 
 
@@ -192,9 +193,10 @@ def _conclude(state: State, *first: Effect) -> Result:
     claim = state.claim
     if claim.state == "running" or (claim.owner, claim.epoch) != (state.aim(Serve).worker.id, state.epoch):
         return done(state, *first, Closed(None))
+    noted = () if state.lost and claim.ended_at != state.closed_at else (NoteAttempt(claim),)
     if claim.ending is None:
-        return _pass_on(state, *first, Closed(claim))
-    told = () if claim.announced else (Announce(claim), CountEnding(claim.ending))
+        return _pass_on(state, *first, Closed(claim), *noted)
+    told = () if claim.announced else (Announce(claim), CountEnding(claim.ending), *noted)
     if state.hand_off:
         return retire(replace(state, ack=""), *first, Closed(claim), *told, *ack(state))
     return done(state, *first, Closed(claim), *told, *ack(state), *keep_pages(claim))
@@ -224,13 +226,21 @@ def not_requeued(state: State, _: Event, now: float) -> Result:
 
 def _enqueue(state: State, lane: Lane, prefix: list[int]) -> Enqueue:
     work = state.aim(Serve).work
-    return Enqueue(work.delivery.model, lane, work.handed_off(state.epoch, prefix, state.claim.listeners))
+    envelope = work.handed_off(state.epoch, prefix, state.claim.listeners)
+    return Enqueue(work.delivery.model, lane, envelope, work.delivery.tenant)
 
 
 def _with_progress(state: State, event: Progress) -> Claim:
-    claim = replace(state.claim, cached_tokens=event.cached_tokens or state.claim.cached_tokens)
-    spoke_at = event.spoke_at or claim.spoke_at
-    return replace(claim, output=event.output, sent=event.sent, spoke_at=spoke_at, listeners=event.listeners)
+    claim = state.claim
+    return replace(
+        claim,
+        output=event.output,
+        sent=event.sent,
+        spoke_at=event.spoke_at or claim.spoke_at,
+        listeners=event.listeners,
+        cached_tokens=event.cached_tokens or claim.cached_tokens,
+        first_token_at=event.first_token_at,
+    )
 
 
 def _cleared(claim: Claim, event: Progress) -> Claim:

@@ -52,7 +52,7 @@ def turn_away(state: State, goal: Defer, now: float) -> Result:
         return refuse(state, Refuse(goal.delivery, goal.address, _TOO_NEW), now)
     if claim.state == "running":
         return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
-    return end(state, Ending.of(_TOO_NEW))
+    return end(state, Ending.of(_TOO_NEW), now)
 
 
 def _aimed(state: State, goal: Refuse | Defer) -> State:

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError
 from segue_schemas.ownership.events import Journal
-from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener, Revoke
+from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener, Revoke, WorkerInfo
+from segue_schemas.subjects import ROLE_LANES
 
 MAX_CRASHES = 3
 PROBATION_CRASHES = 2
 MAX_LISTENERS = 64
+MAX_ATTEMPTS = 32
 _RESENT_FRAMES = 2
 
 
@@ -61,6 +63,36 @@ def may_begin(work: Work, now: float, retention_s: float) -> bool:
     return work.envelope.hand_off is None and (work.delivery.count <= 1 or now - work.delivery.stored_at < retention_s)
 
 
+def may_pass(work: Work, now: float, retention_s: float) -> bool:
+    """Rule 16: a passed message counts as delivered twice, so one that rule 5 would then refuse stays where it is."""
+    return work.envelope.hand_off is not None or now - work.delivery.stored_at < retention_s / 2
+
+
+def same_revision(worker: WorkerInfo, claim: Claim) -> bool:
+    """Format 1 knows only the hash of the files."""
+    if worker.output_revision and claim.output_revision:
+        return worker.output_revision == claim.output_revision
+    return worker.model_revision == claim.model_revision
+
+
+def may_continue(worker: WorkerInfo, claim: Claim) -> bool:
+    across = worker.resumes_across_revisions and worker.tokenizer_revision == claim.tokenizer_revision
+    return across or same_revision(worker, claim)
+
+
+def takers(workers: Iterable[WorkerInfo], model: str, work: Work, claim: Claim) -> list[WorkerInfo]:
+    """Those of the model's workers that could be delivered the message, and go on with the request."""
+    pulling = (each for each in workers if each.model == model and work.delivery.lane in ROLE_LANES[each.role])
+    return [each for each in pulling if not claim.output.tokens or may_continue(each, claim)]
+
+
+def with_attempt_filed(claim: Claim) -> Claim:
+    if not claim.owner:
+        return claim
+    first, *later = (*claim.attempts, claim.attempt)
+    return replace(claim, attempts=(first, *later[1 - MAX_ATTEMPTS :]), first_token_at=0.0, ended_at=0.0)
+
+
 def prefix_of(work: Work, claim: Claim) -> list[int]:
     """Rule 6: the output to go on from. Anyone can forge the prefix in a message."""
     return claim.generated
@@ -106,17 +138,19 @@ def verdict(claim: Claim, now: float) -> Ending | None:
     return None
 
 
-def finished(claim: Claim, ending: Ending) -> Claim:
-    return replace(claim, state="finished", ending=ending)
+def finished(claim: Claim, ending: Ending, now: float) -> Claim:
+    if claim.state == "released":
+        claim = replace(with_attempt_filed(claim), started_at=0.0)
+    return replace(claim, state="finished", ending=ending, ended_at=now)
 
 
 def released(claim: Claim, cause: Cause, now: float) -> Claim:
     """The claim once its owner is gone: finished if nobody should run it again."""
     crashes = claim.crashes + (cause in ("crash", "fatal"))
     transfer = claim.transfer if cause == "prefilled" else None
-    claim = replace(claim, state="released", cause=cause, crashes=crashes, transfer=transfer)
+    claim = replace(claim, state="released", cause=cause, crashes=crashes, transfer=transfer, ended_at=now)
     ending = verdict(claim, now)
-    return finished(claim, ending) if ending else claim
+    return finished(claim, ending, now) if ending else claim
 
 
 def not_resumable(why: str) -> Ending:
@@ -169,7 +203,7 @@ def recovered(claim: Claim, journal: Journal) -> Claim | None:
 
 def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | None:
     """A running claim with the frames that its owner has journalled since. None if some are missing."""
-    output, spoke_at, offsets = claim.output.copy(), claim.spoke_at, []
+    output, spoke_at, first_at, offsets = claim.output.copy(), claim.spoke_at, claim.first_token_at, []
     for sequence, record in records.items():
         if sequence <= claim.position:
             continue
@@ -181,7 +215,7 @@ def with_journal(claim: Claim, records: Mapping[int, JournalRecord]) -> Claim | 
             if entry.offset == len(output.tokens):
                 output.add_frame(entry.tokens, entry.pieces, record.details.get(entry.slot))
             offsets.append(entry.offset)
-            spoke_at = record.at
+            spoke_at, first_at = record.at, first_at or record.at
     # An owner publishes each record's frames before it appends the next, so only the last can have stayed behind.
     sent = max([claim.sent, *offsets[-_RESENT_FRAMES:][:1]])
-    return replace(claim, output=output, sent=sent, spoke_at=spoke_at)
+    return replace(claim, output=output, sent=sent, spoke_at=spoke_at, first_token_at=first_at)

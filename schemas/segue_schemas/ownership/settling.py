@@ -13,6 +13,7 @@ from segue_schemas.ownership.effects import (
     FreeCache,
     KeepPages,
     Nak,
+    NoteAttempt,
     Poke,
     Remove,
     SendFrames,
@@ -64,12 +65,14 @@ def settle(state: State, claim: Claim, *first: Effect) -> Result:
     return go(state, Phase.SETTLING, *first, WriteClaim(claim, state.stored.revision if state.stored else 0))
 
 
-def end(state: State, ending: Ending) -> Result:
-    return settle(state, rules.finished(state.claim, ending))
+def end(state: State, ending: Ending, now: float) -> Result:
+    return settle(state, rules.finished(state.claim, ending, now))
 
 
 def settled(state: State, event: Written, now: float) -> Result:
     claim, counted = event.stored.claim, _count_cancel(state)
+    ran = bool(state.stored and state.claim.state == "running")
+    counted += (NoteAttempt(claim, ran),) if ran or claim.ending else ()
     state = replace(state, stored=event.stored)
     if claim.ending is None:
         return let_go(state, *counted, *keep_pages(claim))
@@ -101,7 +104,7 @@ def join(state: State, listener: Listener, now: float) -> Result:
             return let_go(state)
         return mark(replace(state, joining=listener), rules.with_listener(claim, listener))
     if ending := rules.verdict(claim, now):
-        return settle(state, rules.finished(rules.with_listener(claim, listener), ending))
+        return settle(state, rules.finished(rules.with_listener(claim, listener), ending, now))
     if not claim.output.tokens and _already_listening(claim, listener):
         return let_go(state)
     if not listener.stream:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from segue_schemas.calls import Offer
+from segue_schemas.errors import RequestError
 from segue_schemas.ownership.effects import Effect, ReadClaim, WriteClaim
 from segue_schemas.ownership.events import Goal, Sealed
 from segue_schemas.records import Cause, Claim, Ending, Listener, Versioned
@@ -38,6 +39,11 @@ class Phase(Enum):
     # A worker with a message, on its way to owning the request
     DEFERRING = auto()
     """Asking whether another worker can do what this one cannot."""
+    MEASURING = auto()
+    """Asking whether another worker has a longer context."""
+    PASSING = auto()
+    REFILING = auto()
+    """Moving a request to its tenant's lane."""
     DECLINING = auto()
     """Making sure that an owner with other weights lives, before leaving its hand-off to others."""
     WARMING = auto()
@@ -101,6 +107,10 @@ class State(Struct, frozen=True):
     warm: list[int] | None = None
     """The output that the engine has cached."""
     rounds_left: int = 0
+    overflow: RequestError | None = None
+    """Why it does not fit this worker's context."""
+    stays: bool = False
+    """It has been found that no other lane or worker is to be had for it."""
 
     epoch: int = 0
     """Set before the claim is written, as a revoke or a sync can arrive ahead of the write's answer."""
@@ -115,6 +125,8 @@ class State(Struct, frozen=True):
     """The sequence of the hand-off message, once it is stored."""
     exit: Ending | Cause | None = None
     sealed: Sealed | None = None
+    closed_at: float | None = None
+    """The time in its last write, by which it knows that write again if the answer is lost."""
     lost: bool = False
     """The claim no longer names this owner."""
 

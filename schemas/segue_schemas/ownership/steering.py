@@ -48,7 +48,7 @@ def cancel(state: State, _: Cancel, now: float) -> Result:
     if claim.state == "finished":
         return done(state)
     if claim.state != "running":
-        return settle(state, rules.finished(replace(claim, cancelled=True), Ending("cancelled")))
+        return settle(state, rules.finished(replace(claim, cancelled=True), Ending("cancelled"), now))
     return go(state, Phase.POKING, Poke(claim)) if claim.cancelled else mark(state, replace(claim, cancelled=True))
 
 
@@ -61,7 +61,7 @@ def tend(state: State, goal: Tend, now: float) -> Result:
             return _from_message(state, goal.work, now)
         return go(state, Phase.FINDING, FindMessage(state.id))
     if claim.state in ("queued", "released") and (ending := rules.verdict(claim, now)):
-        return end(state, ending)
+        return end(state, ending, now)
     if claim.state == "finished":  # Written as it is, so that its ending does not go out again.
         return done(state, *((WriteClaim(*state.versioned),) if goal.care == "renew" else ()))
     if claim.state != "running" and (goal.care == "renew" or state.unwritten):
@@ -76,7 +76,8 @@ def rescue(state: State, goal: Rescue, now: float) -> Result:
     if whole := rules.recovered(state.claim, goal.journal):
         claim = rules.released(whole, goal.cause, now)
     else:
-        claim = rules.finished(state.claim, rules.not_resumable("the journal of the request's last worker is gone"))
+        gone = rules.not_resumable("the journal of the request's last worker is gone")
+        claim = rules.finished(state.claim, gone, now)
     return settle(state, claim, *free_cache(state.claim))  # The owner may have died while it was fetching the cache.
 
 
@@ -117,7 +118,7 @@ def peeked(state: State, event: Peeked, now: float) -> Result:
         if work is None or work.delivery.lane == "resume":
             return done(state)
         envelope = work.handed_off(claim.epoch, claim.output.tokens, claim.listeners)
-        return go(state, Phase.PROMOTING, Enqueue(work.delivery.model, "resume", envelope))
+        return go(state, Phase.PROMOTING, Enqueue(work.delivery.model, "resume", envelope, work.delivery.tenant))
     if event.present:
         return pursue(replace(state, looked_twice=True), now)
     # The write shows that no worker has taken it meanwhile, and leaves the id free for another try.

@@ -29,6 +29,8 @@ class EngineOptions:
     # sim
     sim_step_ms: float = 20.0
     sim_prefill_ms_per_1k: float = 0.0
+    sim_prefill_blocks: bool = False
+    sim_cache_tokens: int | None = None
     sim_faults: bool = False
     sim_say: str | None = None
 

@@ -9,6 +9,7 @@ may repeat without end, and 0.7 knows one end of text, so a guide sees to both i
 import math
 import re
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,7 @@ _LAYOUT: "JsonCompileOptions" = {
     "item_separator": ",",
     "key_separator": ":",
 }
+_KEPT_GRAMMARS = 16
 _QUOTATION = re.compile(r"\n(?:<state>| *\d+ \|)")
 
 
@@ -108,19 +110,36 @@ class Grammars:
         self._model = model
         self._lock = threading.Lock()
         self._loaded: _Vocabulary | None = None
+        self._compiled: dict[Constraint, Future[LLMatcher]] = {}
+        """The latest few. A job gets a copy, so a call's choices and an agent's turns compile theirs once."""
 
     def start(self, constraint: Constraint, prefix: list[int]) -> Guide:
         """A guide that stands after `prefix`, which may already complete it. Raises `RequestError`.
 
         Blocks for up to seconds, so call it off the event loop.
         """
-        guide = Guide(self._compile(constraint), self._vocabulary(), bounds_padding=not constraint.lark)
+        guide = Guide(self._matcher(constraint), self._vocabulary(), bounds_padding=not constraint.lark)
         try:
             for token in prefix:
                 guide.accept(token)
         except RequestError:
             raise RequestError("not_resumable", "the output so far does not fit the schema or grammar") from None
         return guide
+
+    def _matcher(self, constraint: Constraint) -> LLMatcher:
+        with self._lock:
+            known = self._compiled.pop(constraint, None)
+            compiled = self._compiled[constraint] = known or Future()
+            if len(self._compiled) > _KEPT_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
+        if known is None:
+            try:
+                compiled.set_result(self._compile(constraint))
+            except BaseException as error:
+                compiled.set_exception(error)
+        matcher = compiled.result()
+        with self._lock:
+            return matcher.deep_copy()
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
         source, lark = constraint

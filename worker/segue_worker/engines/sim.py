@@ -25,6 +25,7 @@ _BLOCK_TOKENS = 16
 _MAX_CACHE_BLOCKS = 1 << 17
 _KV_BYTES_PER_TOKEN = 64
 _CHOICES = 4
+_CHUNK_TOKENS = 2048
 
 
 def fold(tokens: Iterable[int], state: int = 0) -> int:
@@ -67,6 +68,8 @@ class _Sequence:
     plain: bool
     """Greedy, and only its budget can end it."""
     ready_at: float = 0.0
+    owed_s: float = 0.0
+    """What is left of a prefill that takes its time from the batch."""
     cached: int = 0
     previous: int = 0
     blocks: dict[int, int] = field(default_factory=dict)
@@ -86,6 +89,9 @@ class SimEngine:
         self._cache: OrderedDict[int, int] = OrderedDict()
         """By the hash of a context that ends with a whole block, its state."""
         self._cache_blocks = min(_MAX_CACHE_BLOCKS, options.max_concurrency * model.context_length // _BLOCK_TOKENS)
+        if options.sim_cache_tokens is not None:
+            self._cache_blocks = options.sim_cache_tokens // _BLOCK_TOKENS
+        self._caches = bool(options.sim_prefill_ms_per_1k or options.sim_cache_tokens)
         self._stats = EngineStats()
         self._work = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -162,21 +168,31 @@ class SimEngine:
                 await self._work.wait()
             now = clock()
             due = due + step_s if now < due + step_s else now + step_s
-            await asyncio.sleep(due - now if step_s else 0 if self._running else self._until_ready(now))
+            if self._waiting and self._options.sim_prefill_blocks:
+                due += self._prefill_chunk()
+            await asyncio.sleep(due - now if step_s or due > now else 0 if self._running else self._until_ready(now))
             self._stats.progress += 1
             if self._waiting:
                 self._admit(clock())
             if self._running:
                 self._step(report)
 
+    def _prefill_chunk(self) -> float:
+        """How much longer the next step takes. Prefills go one after another, a chunk a step, as on a GPU."""
+        chunk_s = left_s = _CHUNK_TOKENS * self._options.sim_prefill_ms_per_1k / 1e6
+        for sequence in self._waiting.values():
+            spent_s = min(left_s, sequence.owed_s)
+            sequence.owed_s, left_s = sequence.owed_s - spent_s, left_s - spent_s
+        return chunk_s - left_s
+
     def _until_ready(self, now: float) -> float:
         return min(0.002, min((sequence.ready_at for sequence in self._waiting.values()), default=now) - now)
 
     def _admit(self, now: float) -> None:
-        for sequence in [sequence for sequence in self._waiting.values() if sequence.ready_at <= now]:
+        for sequence in [each for each in self._waiting.values() if each.ready_at <= now and not each.owed_s]:
             self._running[sequence.job] = self._waiting.pop(sequence.job)
             self._cache.update(sequence.blocks)
-            for block in sequence.blocks:
+            for block in reversed(sequence.blocks):  # A context is evicted from its end.
                 self._cache.move_to_end(block)
             sequence.blocks = {}
         while len(self._cache) > self._cache_blocks:
@@ -249,6 +265,8 @@ class SimEngine:
         job, cached = sequence.job, sequence.cached
         missing = len(job.prompt) + len(job.prefix) - cached
         delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
+        if self._options.sim_prefill_blocks:
+            sequence.owed_s, delay_s = delay_s, 0.0
         sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
         if not job.canary:
             job.cached_tokens = cached
@@ -259,7 +277,7 @@ class SimEngine:
         """Finds the state, and how much of the context is cached. A free prefill needs no cache."""
         job = sequence.job
         context, block, state, done = job.prompt + job.prefix, hash(job.cache_salt), 0, 0
-        if self._options.sim_prefill_ms_per_1k and not job.canary:
+        if self._caches and not job.canary:
             for tokens in zip(*[iter(context)] * _BLOCK_TOKENS, strict=False):
                 block, done = hash((block, tokens)), done + _BLOCK_TOKENS
                 known = self._cache.get(block)

@@ -7,6 +7,7 @@ suspicion costs a pause and nothing else, because a revoke is safe against a liv
 import asyncio
 import logging
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -61,6 +62,8 @@ class Peers:
             Probe(broker, settings.probe_interval_s, _KNOCKS, self._answered),
             Probe(broker, _SECOND_IN_LINE_S, 0, self._answered),
         )
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when the registry may have changed."""
         self.ride_along = self._probes[0].ride_along
 
     @property
@@ -88,6 +91,8 @@ class Peers:
 
     async def _follow_membership(self) -> None:
         me, registry = self._info, self._broker.registry
+        await self._broker.read_tenants()
+        self.on_change()
         others = await registry.worker_ids()
         if me.id in others:
             others.remove(me.id)

@@ -1,10 +1,8 @@
 """A model's files, and the facts about it that every engine shares."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,20 +10,12 @@ import msgspec
 
 from segue_schemas.errors import SetupError
 from segue_schemas.request import Generation
+from segue_worker.model import revision as revisions
 from segue_worker.model.context_length import context_length
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja"]
-_IDENTITY_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
-_WEIGHT_SAMPLES = 64
-_WEIGHT_SAMPLE_BYTES = 4096
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -57,7 +47,7 @@ class Model:
     context_length: int
     eos_token_ids: frozenset[int]
     revision: str
-    """Equal for two workers only if one may continue the other's output."""
+    """A hash of its files."""
     chat_template: str | None = None
     named_tokens: Mapping[str, str] = field(default_factory=dict, hash=False)
     """`bos_token` and the like, for the template."""
@@ -68,6 +58,10 @@ class Model:
     tool_template: str | None = None
     """For chats with tools, if the model has a template of its own for those."""
     parsers: Parsers = field(default_factory=Parsers)
+    output_revision: str = ""
+    """Equal for two workers that would give the same answer."""
+    tokenizer_revision: str = ""
+    """Equal for two whose token ids mean the same."""
 
 
 def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -104,12 +98,12 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     template = _read_template(options.chat_template) if options.chat_template else own_template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
     overrides = defaults if template == own_template else defaults | {"chat_template": template}
-    return Model(
+    model = Model(
         path,
         vocab_size,
         context_length(config, options.max_model_len),
         frozenset(token for token in eos if 0 <= token < vocab_size),
-        _revision(path, overrides, weights=weights),
+        revisions.of_files(path, overrides, weights=weights),
         template,
         dict(tokenizer.special_tokens_map),
         frozenset(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
@@ -117,6 +111,10 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         None if options.chat_template else _named_template(tokenizer.chat_template, "tool_use"),
         Parsers(options.tool_call_parser, options.reasoning_parser),
     )
+    vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
+    settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens), defaults
+    essence = revisions.of_output(path, pretrained.stated_config(path), settings, weights=weights)
+    return replace(model, output_revision=essence, tokenizer_revision=vocabulary)
 
 
 def _end_ids(stated: dict[str, Any], generation: dict[str, Any], of_tokenizer: int | None) -> set[int]:
@@ -153,22 +151,3 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     except msgspec.ValidationError as error:
         raise SetupError(f"the model's generation_config.json has a value that no request may have: {error}") from error
     return {name: getattr(checked, name) for name, value in values.items() if value is not None}
-
-
-def _revision(path: Path, overrides: dict[str, Any], *, weights: bool) -> str:
-    """Workers of other releases compare theirs with it, so it must stay the same for the same folder."""
-    digest = hashlib.sha256()
-    for name in _IDENTITY_FILES:
-        if (path / name).is_file():
-            digest.update((path / name).read_bytes())
-    # Hashing hundreds of gigabytes would add minutes to every start, so weights are sampled.
-    for file in sorted(path.glob("*.safetensors")) if weights else ():
-        size = file.stat().st_size
-        digest.update(str(size).encode())
-        with file.open("rb") as handle:
-            for sample in range(_WEIGHT_SAMPLES):
-                handle.seek(size * sample // _WEIGHT_SAMPLES)
-                digest.update(handle.read(_WEIGHT_SAMPLE_BYTES))
-    if overrides:
-        digest.update(json.dumps(overrides, sort_keys=True).encode())
-    return digest.hexdigest()[:16]

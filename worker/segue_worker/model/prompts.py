@@ -23,6 +23,9 @@ _SIM_VOCABULARY = 30256
 """The sim engine draws ids below this, whatever the model."""
 _FIRST_SLICE_CHARS = 1 << 18
 """Tokenizing megabytes takes seconds and gigabytes, so a text is refused as soon as its start is too long."""
+_MOST_TOKENIZED = 1 << 20
+_UNSURE_TOKENS = 4096
+"""Those just after a cut may differ from the whole text's."""
 _INLINE_CHARS = 2000
 """Longer texts are tokenized on a thread, so that they hold up no stream."""
 _PLAIN = Layout()
@@ -57,14 +60,18 @@ class Prompts:
 
     def tokenize(self, request: Request, now: float) -> list[int]:
         """The whole prompt, even if it does not fit the context. Blocks."""
-        return self._read(request, now, whole=True)[0]
+        most = max(_MOST_TOKENIZED, self._model.context_length)
+        try:
+            return self._read(request, now, most)[0]
+        except ContextOverflow:
+            raise RequestError("too_large", f"at most {most} tokens can be counted, and this text has more") from None
 
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
     def _prepare(self, request: Request, queued_at: float, known_tokens: int) -> Prepared:
         model, most = self._model, request.truncate_prompt_tokens
-        prompt, layout = self._read(request, queued_at, whole=bool(most))
+        prompt, layout = self._read(request, queued_at, model.context_length, tail=bool(most))
         if most:
             room = model.context_length - (request.max_tokens or request.min_tokens or 1)
             prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]
@@ -85,19 +92,20 @@ class Prompts:
             request = replace(request, stop_token_ids=[*(request.stop_token_ids or ()), *named], **unset)
         return sampling_for(request, room, model.eos_token_ids, grammar)
 
-    def _read(self, request: Request, queued_at: float, *, whole: bool) -> tuple[list[int], Layout]:
+    def _read(self, request: Request, queued_at: float, most: int, *, tail: bool = False) -> tuple[list[int], Layout]:
+        """Reads only as much as shows that there are more than `most` tokens. For the `tail`, that is no error."""
         if isinstance(request.prompt, list):
             return request.prompt, _PLAIN
         text, layout = (request.prompt, _PLAIN) if request.prompt is not None else self._chat.render(request, queued_at)
         special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
-        context_length, chars = self._model.context_length, len(text) if whole else _FIRST_SLICE_CHARS
+        chars = _FIRST_SLICE_CHARS
         while True:
-            ids = self._encoder.encode(text[:chars], add_special_tokens=special)
-            if chars >= len(text):
+            ids = self._encoder.encode(text[-chars:] if tail else text[:chars], add_special_tokens=special)
+            if chars >= len(text) or (tail and len(ids) > most + _UNSURE_TOKENS):
                 return ids, layout
-            if len(ids) > context_length + 1:
+            if len(ids) > most + 1 and not tail:
                 need = f"the prompt has {len(ids)} tokens in its first {chars} of {len(text)} characters"
-                raise ContextOverflow(need, context_length, "messages" if request.messages else "prompt")
+                raise ContextOverflow(need, most, "messages" if request.messages else "prompt")
             chars *= 4
 
 

@@ -6,15 +6,17 @@ from contextlib import nullcontext
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
+from segue_fleet.health import ProcessMetrics
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, RequestError, Unavailable
 from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership.events import Answered, Found, Ready, Rejected, Serve, Warm
-from segue_schemas.records import Claim
+from segue_schemas.ownership.events import Answered, Crowded, Found, Passed, Ready, Rejected, Serve, Warm
 from segue_schemas.subjects import Role
 from segue_worker.engines.base import Engine, Job, Sampling
-from segue_worker.model.prompts import Prepared, Prompts
+from segue_worker.model.prompts import Prompts
+from segue_worker.requests.placer import Placer
+from segue_worker.requests.preparer import Preparer
 from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
@@ -30,16 +32,22 @@ class Acquirer:
         broker: Broker,
         slots: Slots,
         prompts: Prompts,
+        preparer: Preparer,
+        placer: Placer,
         batch: Batch,
         checkpoints: Checkpoints,
+        metrics: ProcessMetrics,
         investigate: Callable[[str], Awaitable[bool]],
     ) -> None:
         """`investigate` says whether a worker that has just failed to answer is dead or hung."""
         self._broker = broker
         self._slots = slots
         self._prompts = prompts
+        self._preparer = preparer
+        self._placer = placer
         self._batch = batch
         self._checkpoints = checkpoints
+        self._tracer = metrics.tracer
         self._investigate = investigate
         self._cutovers = asyncio.Semaphore(max(_CUTOVERS_AT_ONCE, slots.capacity // 16))
         self.performers: Performers = {
@@ -48,32 +56,39 @@ class Acquirer:
             fx.Unregister: lambda slot, _: slots.unregister(slot),
             fx.WarmUp: self._warm_up,
             fx.Ask: self._ask,
+            fx.PassOn: lambda slot, e: placer.pass_to(slot, e.workers),
         }
 
-    async def _prepare(self, slot: Slot, effect: fx.Prepare) -> Ready | Rejected:
+    async def _prepare(self, slot: Slot, effect: fx.Prepare) -> Ready | Rejected | Passed | Crowded:
         try:
-            prepared = await self._tokenize(slot, effect.claim)
+            prepared = await self._preparer.prepare(slot, effect.claim)
         except RequestError as error:
             return Rejected(error)
+        made = effect.claim.generated
+        if elsewhere := await self._placer.place(slot, prepared.prompt, made):
+            return elsewhere
         position = await self._checkpoints.anchor(slot.hold)
         if not self._slots.register(slot):
             raise Conflict
         engine, role = self._batch.engine, slot.state.aim(Serve).worker.role
-        one_token = is_prefill_only(engine, role, prepared.sampling, len(effect.claim.generated))
-        return Ready(
-            len(prepared.prompt), slot.number, position, not one_token and engine.resumes_exactly(prepared.sampling)
-        )
+        one_token = is_prefill_only(engine, role, prepared.sampling, len(made))
+        movable = not one_token and engine.resumes_exactly(prepared.sampling)
+        trace = effect.claim.trace or slot.work.envelope.trace or (self._tracer.published() if self._tracer else "")
+        cramped = self._preparer.is_cramped(slot, prepared)
+        return Ready(len(prepared.prompt), slot.number, position, movable, cramped, trace)
 
-    async def _warm_up(self, slot: Slot, effect: fx.WarmUp) -> Warm | Rejected | Found:
+    async def _warm_up(self, slot: Slot, effect: fx.WarmUp) -> Warm | Rejected | Found | Passed | Crowded:
         claim = effect.claim
         try:
-            prepared = await self._tokenize(slot, claim)
+            prepared = await self._preparer.prepare(slot, claim)
         except RequestError as error:
             return Rejected(error)
         prefix = effect.prefix if self._prompts.knows(effect.prefix) else claim.output.tokens
         context = prefix[len(prepared.prompt) if claim.echo else 0 :][: prepared.sampling.max_tokens - 1]
+        if elsewhere := await self._placer.place(slot, prepared.prompt, context):
+            return elsewhere
         job = Job(prepared.prompt, Sampling(len(context) + 1, temperature=0), context, slot.work.priority)
-        job.cache_salt = slot.work.request.cache_salt
+        job.cache_salt = slot.cache_salt
         with self._batch.trial(job) as done:
             while not await wait_for_event(done, _LOOK_AGAIN_S):
                 stored = await self._broker.claims.read(claim.id, claim)
@@ -90,11 +105,6 @@ class Acquirer:
                     return Answered(False, dead=True)
                 raise
         return Answered(answer.held, answer.tokens)
-
-    async def _tokenize(self, slot: Slot, claim: Claim) -> Prepared:
-        request = slot.work.request
-        slot.prepared = slot.prepared or await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens)
-        return slot.prepared
 
 
 def is_prefill_only(engine: Engine, role: Role, sampling: Sampling, made: int) -> bool:

@@ -4,9 +4,13 @@ import asyncio
 from collections.abc import Set
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from segue_fleet.broker import Broker
+from segue_fleet.collector import Collector
 from segue_fleet.driver import Driver, Performers
 from segue_fleet.tasks import Tasks, off_loop
+from segue_schemas.calls import Pass
 from segue_schemas.envelope import Delivery, address_of, read_work
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 from segue_schemas.ownership import effects as fx
@@ -15,6 +19,7 @@ from segue_schemas.ownership.events import CheckpointDue, Defer, Drain, Goal, Re
 from segue_schemas.ownership.state import Phase
 from segue_schemas.records import Cause, Revoke, WorkerInfo
 from segue_worker.requests.owner import Owner
+from segue_worker.requests.placer import Placer
 from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.checkpoints import Checkpoints
 
@@ -27,6 +32,8 @@ class Dispatcher:
         slots: Slots,
         checkpoints: Checkpoints,
         owner: Owner,
+        placer: Placer,
+        collector: Collector,
         performers: Performers,
         tasks: Tasks,
     ) -> None:
@@ -35,6 +42,8 @@ class Dispatcher:
         self._slots = slots
         self._checkpoints = checkpoints
         self._owner = owner
+        self._placer = placer
+        self._collector = collector
         self._performers: Performers = {**performers, fx.Ack: self._ack, fx.Interrupt: self._interrupt}
         self._tasks = tasks
         self._serving: dict[Driver, asyncio.Task[None]] = {}
@@ -42,16 +51,30 @@ class Dispatcher:
         """Those that were delivered on an earlier connection."""
         broker.bus.on_reconnect.append(lambda: self._from_before.update(self._serving))
 
-    def admit(self, delivery: Delivery) -> Slot:
+    def admit(self, delivery: Delivery, passed: Pass | None = None, *, may_wait: bool = False) -> Slot:
         slot = self._slot_for(delivery)
+        slot.passed_by, slot.may_wait = passed.sender if passed else "", may_wait
         self._slots.add(slot)
-        task = self._serving[slot] = self._tasks.spawn(self._serve(slot), f"queue message {delivery.sequence}")
+        task = self._serving[slot] = self._tasks.spawn(self._serve(slot, passed), "serving a queue message")
         # A callback, as a task that is cancelled before it starts runs none of its own clean-up.
         task.add_done_callback(lambda _: self._vacate(slot))
         return slot
 
-    def turn_back(self, delivery: Delivery) -> None:
-        self._slot_for(delivery).feed(Drain())
+    def take_pass(self, call: Pass) -> bool:
+        if (wait_s := self._placer.wait_s(call)) is None:
+            return False
+        # Rule 16: its sender may have given up on the answer, and served it.
+        slot = self.admit(replace(call.delivery, count=max(2, call.delivery.count)), call, may_wait=True)
+        slot.wait_until = self._broker.clock() + wait_s
+        self._placer.received(slot, call)
+        return True
+
+    def turn_back(self, delivery: Delivery, *, refile: bool) -> None:
+        """With `refile`, one that may name a tenant is looked at first. That takes no slot."""
+        if refile and delivery.format is None and not delivery.tenant and b'"tenant"' in delivery.data:
+            self.admit(delivery, may_wait=True).placed = True
+        else:
+            self._slot_for(delivery).feed(Drain())
 
     def drain(self) -> None:
         for slot in self._slots:
@@ -88,17 +111,28 @@ class Dispatcher:
         broker = self._broker
         return Slot(self._slots.taken + 1, delivery, broker.claims.retention_s, self._performers, broker.now)
 
-    async def _serve(self, slot: Slot) -> None:
-        goal = await off_loop(len(slot.delivery.data), self._goal_for, slot.delivery)
+    async def _serve(self, slot: Slot, passed: Pass | None) -> None:
+        if passed and passed.size > len(slot.delivery.data) and not await self._fetch(slot, passed.size):
+            slot.feed(Drain())
+            return
+        goal = await off_loop(len(slot.delivery.data), self._goal_for, slot.delivery, slot.passed_by)
         slot.feed(goal)
         if isinstance(goal, Serve) and slot.state.phase is not Phase.DONE:
             self._checkpoints.pin(slot.hold)
         await slot.run()
 
-    def _goal_for(self, delivery: Delivery) -> Goal:
+    async def _fetch(self, slot: Slot, size: int) -> bool:
+        with suppress(Unavailable):
+            if data := await self._broker.queue.data_of(slot.delivery, size):
+                slot.delivery = replace(slot.delivery, data=data)
+                return True
+        return False
+
+    def _goal_for(self, delivery: Delivery, passed_by: str) -> Goal:
         broker = self._broker
         try:
-            return Serve(read_work(delivery, broker.subjects, broker.bus.max_payload), self._info)
+            work = read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants)
+            return Serve(work, self._info, passed_by)
         except RequestError as error:
             return Refuse(delivery, address_of(delivery, broker.subjects), error)
         except UnknownFormat:
@@ -111,6 +145,10 @@ class Dispatcher:
         self._from_before.discard(slot)
         self._checkpoints.drop(slot.number)
         self._slots.remove(slot)
+        self._placer.vacated(slot)
+        goal, stored = slot.state.goal, slot.state.stored
+        if isinstance(goal, Serve) and (rest := goal.work.envelope.rest) and stored and stored.claim.ending:
+            self._tasks.spawn(self._collector.collect(rest.body.key), "deleting a stored body")
 
     def _interrupt(self, slot: Slot, _: fx.Interrupt) -> None:
         if task := self._serving.get(slot):

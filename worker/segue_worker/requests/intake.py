@@ -3,21 +3,27 @@
 A lane that may have a backlog is asked without waiting, so lanes are served strictly in turn. An empty lane gets a
 short waiting pull, because the broker shares a burst evenly among those. Waiting pulls on several lanes add up, so
 what arrives without a free slot is NAKed. Pulls are never unsubscribed, which strands messages: they expire.
+
+Each tenant has lanes of its own. There are then too many to ask in turn, so a count of the queue says which have a
+backlog, and `Fairness` whose turn it is.
 """
 
 import asyncio
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.stores.queue import Pull
-from segue_fleet.tasks import wait_for_event
+from segue_fleet.tasks import persist, wait_for_event
 from segue_schemas.envelope import Delivery
+from segue_schemas.errors import Unavailable
 from segue_schemas.records import WorkerInfo
-from segue_schemas.subjects import ROLE_LANES, Lane, subject_token
+from segue_schemas.subjects import LANES, ROLE_LANES, Lane, subject_token
 from segue_worker.requests.dispatch import Dispatcher
+from segue_worker.requests.fairness import Fairness
 from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
 
@@ -31,13 +37,15 @@ _AFTER_FAILURE_S = 0.2
 @dataclass(eq=False)
 class _Lane:
     name: Lane
+    tenant: str
     pull: Pull = field(init=False)
     credit: int = 0
     """How many more messages the open pull may bring; 0 if there is none."""
     expires_at: float = 0.0
     empty: bool = False
     passed_over: int = 0
-    borrowing: bool = False
+    borrowing: int = 0
+    giver: str | None = None
     out_of_turn: bool = False
 
 
@@ -48,6 +56,7 @@ class Intake:
         broker: Broker,
         slots: Slots,
         dispatcher: Dispatcher,
+        fairness: Fairness,
         settings: Settings,
         on_failure: Callable[[], None],
     ) -> None:
@@ -57,7 +66,12 @@ class Intake:
         self._dispatcher = dispatcher
         self._settings = settings
         self._on_failure = on_failure
-        self._lanes = [_Lane(name) for name in ROLE_LANES[info.role]]
+        self._fairness = fairness
+        self._names = ROLE_LANES[info.role]
+        self._by_tenant: dict[str, list[_Lane]] = {}
+        self._lanes: list[_Lane] = []
+        self._counted_at = 0.0
+        self._tenants_changed = asyncio.Event()
         self._wake = slots.freed
         self._failed = self._closed = False
 
@@ -69,51 +83,115 @@ class Intake:
         """Makes no more pulls, and turns back what the open ones bring."""
         self._closed = True
 
+    def note_tenants(self) -> None:
+        self._tenants_changed.set()
+
+    async def follow_tenants(self) -> None:
+        broker = self._broker
+        while True:
+            self._tenants_changed.clear()
+            for tenant in ["", *broker.tenants]:
+                if tenant not in self._by_tenant:
+                    await persist(partial(broker.queue.ensure_lanes, self._model, broker.options.ack_wait_s, tenant))
+                    self._by_tenant[tenant] = [await self._make_lane(name, tenant) for name in self._names]
+                served = (lanes for name, lanes in self._by_tenant.items() if not name or name in broker.tenants)
+                self._lanes = [lane for lanes in served for lane in lanes]
+                self._wake.set()
+            await self._tenants_changed.wait()
+
     async def run(self) -> None:
-        for lane in self._lanes:
-            callbacks = partial(self._receive, lane), partial(self._pull_ended, lane)
-            lane.pull = await self._broker.queue.puller(self._model, lane.name, *callbacks)
         while not self._closed:
             self._wake.clear()
             if self._failed or not self._broker.bus.connected:
                 self._failed = False
                 await asyncio.sleep(_AFTER_FAILURE_S)
-            elif not await (self._fill() if self._slots.free > 0 else self._look_for_urgent_work()):
+            elif not await (self._serve_tenants() if self._broker.tenants else self._serve()):
                 await wait_for_event(self._wake, _GRACE_S if self._slots.free > 0 else self._settings.preempt_poll_s)
 
-    async def _fill(self) -> bool:
-        """Makes one pull. False if every lane has one open."""
+    async def _make_lane(self, name: Lane, tenant: str) -> _Lane:
+        lane = _Lane(name, tenant)
+        callbacks = partial(self._receive, lane), partial(self._pull_ended, lane)
+        lane.pull = await self._broker.queue.puller(self._model, name, tenant, *callbacks)
+        return lane
+
+    async def _serve(self) -> bool:
+        """False if there is nothing to do for now."""
+        if self._slots.free > 0:
+            return await self._fill([lane for lane in self._lanes if not self._is_open(lane)], _MAX_BATCH)
+        for lane in self._lanes:
+            lane.empty = False
+        return await self._look_for_urgent_work()
+
+    async def _serve_tenants(self) -> bool:
         closed = [lane for lane in self._lanes if not self._is_open(lane)]
+        contested = self._slots.free <= 0 or not all(lane.empty for lane in closed)
+        if contested and self._broker.clock() >= self._counted_at + 0.9 * self._settings.preempt_poll_s:
+            await self._count()
+            if self._slots.free <= 0:
+                return await self._even_out() or await self._look_for_urgent_work()
+            return True
+        if self._slots.free <= 0:
+            return False
+        if not (backed_up := [lane for lane in closed if not lane.empty]):
+            for lane in closed:
+                self._wait_on(lane)
+            return False
+        turns = self._fairness.turns()
+        first = min(backed_up, key=lambda lane: (lane.name != "resume", turns.get(lane.tenant, (0.0, 0.0))))
+        own = [lane for lane in backed_up if lane.tenant == first.tenant]
+        return await self._fill(own, _MAX_BATCH if len(own) == len(backed_up) else 1)
+
+    async def _count(self) -> None:
+        self._counted_at = self._broker.clock()
+        with suppress(Unavailable):
+            await self._fairness.count()
+            for lane in self._lanes:
+                lane.empty = not self._fairness.waiting[lane.tenant, lane.name]
+
+    async def _fill(self, closed: list[_Lane], most: int) -> bool:
+        """Makes one pull on a tenant's lanes. False if each has one open."""
         if not closed:
             return False
         lane = next((each for each in closed if each.passed_over >= _PATIENCE), closed[0])
-        batch = min(self._slots.free, _MAX_BATCH)
         lane.passed_over = 0
         if lane.empty:
-            # The oldest pull gets a message. In lockstep, a worker that cannot read one would get it every time.
-            self._open(lane, batch, self._settings.pull_s * random.uniform(0.75, 1))
+            self._wait_on(lane)
             return True
         lane.out_of_turn = lane is not closed[0]
-        taken = await self._fetch(lane, 1 if lane.out_of_turn else batch)
+        taken = await self._fetch(lane, 1 if lane.out_of_turn else min(self._slots.free, most))
         lane.out_of_turn = False
         for lower in closed[closed.index(lane) + 1 :]:
             lower.passed_over += taken
         return True
 
+    def _wait_on(self, lane: _Lane) -> None:
+        # The oldest pull gets a message. In lockstep, a worker that cannot read one would get it every time.
+        self._open(lane, min(self._slots.free, _MAX_BATCH), self._settings.pull_s * random.uniform(0.75, 1))
+
+    async def _even_out(self) -> bool:
+        """Takes requests of tenants that are below their share, to displace those of others."""
+        taken = 0
+        for (taker, giver), count in self._fairness.swaps().items() if self._slots.free == 0 else ():
+            lanes = (lane for lane in self._by_tenant.get(taker, ()) if not (lane.empty or self._is_open(lane)))
+            if lane := next(lanes, None):
+                taken += await self._borrow(lane, count, giver)
+        return taken > 0
+
     async def _look_for_urgent_work(self) -> bool:
         """Asks without waiting, so it finds only what no worker with a free slot has taken."""
         for lane in self._lanes:
-            lane.empty = False
-        for lane in self._lanes:
-            eligible = lane.name in ("high", "normal") and self._slots.free == 0 and not self._is_open(lane)
-            if eligible and any(slot.displaceable for slot, _ in self._slots.running(below=lane.name)):
-                lane.borrowing = True
-                taken = await self._fetch(lane, 1)
-                lane.borrowing = False
-                if taken:
-                    return True
+            eligible = lane.name in LANES[1:-1] and self._slots.free == 0 and not (lane.empty or self._is_open(lane))
+            if eligible and any(self._slots.victims(lane.tenant, lane.name)) and await self._borrow(lane, 1, None):
+                self._counted_at = 0.0
+                return True
         self._wake.clear()
         return self._slots.free > 0
+
+    async def _borrow(self, lane: _Lane, count: int, giver: str | None) -> int:
+        lane.borrowing, lane.giver = count - min(0, self._slots.free), giver
+        taken = await self._fetch(lane, count)
+        lane.borrowing, lane.giver = 0, None
+        return taken
 
     async def _fetch(self, lane: _Lane, batch: int) -> int:
         before = self._slots.taken
@@ -124,6 +202,7 @@ class Intake:
         return self._slots.taken - before
 
     def _open(self, lane: _Lane, batch: int, wait_s: float | None) -> None:
+        batch = min(batch, self._broker.queue.max_batch)
         lane.credit, lane.empty = batch, False
         lane.expires_at = self._broker.clock() + (wait_s or 0) + _GRACE_S
         lane.pull(batch, wait_s)
@@ -137,10 +216,12 @@ class Intake:
             lane.empty = not delivery.pending
             self._wake.set()
         if self._closed or self._slots.free + lane.borrowing <= 0:
-            self._dispatcher.turn_back(delivery)
+            self._dispatcher.turn_back(delivery, refile=bool(self._broker.tenants) and not self._closed)
             return
         slot = self._dispatcher.admit(delivery)
-        slot.borrowed, slot.protected = self._slots.free < 0, lane.out_of_turn
+        slot.borrowed, slot.giver, slot.protected = self._slots.free < 0, lane.giver, lane.out_of_turn
+        if self._broker.tenants:
+            self._fairness.served(lane.tenant)
         if self._slots.free <= 0:
             self._wake.set()
 

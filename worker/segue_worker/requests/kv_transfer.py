@@ -7,6 +7,7 @@ neither side can hang. A cache is freed when it is collected, when its request e
 import asyncio
 
 from segue_fleet.broker import Broker
+from segue_fleet.nats.bus import BULK_BYTES
 from segue_schemas.calls import Answer, FreeKv, ReadKv
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import Transfer
@@ -85,7 +86,8 @@ class RemoteKv:
         if self._broker.clock() > self._deadline:
             raise TransferError("the transfer took too long")
         try:
-            answer = await self._broker.workers.ask(self._worker, ReadKv(*self._key, offset), _READ_TIMEOUT_S)
+            call = ReadKv(*self._key, offset)
+            answer = await self._broker.workers.ask(self._worker, call, _READ_TIMEOUT_S, BULK_BYTES)
         except Unavailable as error:
             raise TransferError(f"the prefill worker does not answer: {error}") from None
         if not answer.held:

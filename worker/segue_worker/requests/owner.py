@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
@@ -18,6 +19,7 @@ from segue_worker.requests.acquire import is_prefill_only
 from segue_worker.requests.generation import Generation
 from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.listeners import Listeners
+from segue_worker.requests.placer import Placer
 from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
@@ -35,6 +37,7 @@ class Owner:
         batch: Batch,
         checkpoints: Checkpoints,
         transfers: Transfers,
+        placer: Placer,
         vocabulary: Vocabulary,
         metrics: WorkerMetrics,
         progress_tokens: int,
@@ -45,6 +48,7 @@ class Owner:
         self._batch = batch
         self._checkpoints = checkpoints
         self._transfers = transfers
+        self._placer = placer
         self._vocabulary = vocabulary
         self._metrics = metrics
         self._progress_tokens = progress_tokens
@@ -71,9 +75,10 @@ class Owner:
         if prepared is None:
             raise ValueError(f"request {claim.id} was claimed before it was tokenized")
         job = self._job(slot, prepared, effect)
-        stream = stream_for(claim, job, slot.work.request, prepared.layout, self._vocabulary)
+        stream = stream_for(claim, job, slot.request, prepared.layout, self._vocabulary)
         listeners = Listeners(stream, self._replayer, claim)
-        generation = Generation(claim, stream, listeners, self._progress_tokens, slot.feed, self._first_token)
+        on_first_token = partial(self._first_token, slot, job)
+        generation = Generation(claim, stream, listeners, self._progress_tokens, slot.feed, on_first_token)
         self._slots.start(slot, generation)
         self._checkpoints.move(slot.number, min(self._checkpoints.position(slot.number), claim.position))
         self._count_start(claim, job)
@@ -85,13 +90,14 @@ class Owner:
             left_s = claim.deadline - self._broker.now()
             generation.deadline = asyncio.get_running_loop().call_later(left_s, slot.feed, Stop(late))
         self._make_room(slot)
+        self._placer.began(slot)
         self._batch.start(stream)
         return None
 
     def _job(self, slot: Slot, prepared: Prepared, effect: fx.Begin) -> Job:
         claim, role = effect.claim, slot.state.aim(Serve).worker.role
         job = Job(prepared.prompt, prepared.sampling, effect.prefix, slot.work.priority)
-        job.cache_salt = slot.work.request.cache_salt
+        job.cache_salt = slot.cache_salt
         job.prefill_only = is_prefill_only(self._batch.engine, role, job.sampling, len(job.prefix))
         if claim.transfer and role != "prefill":
             job.kv = self._transfers.source(claim.id, claim.transfer)
@@ -100,9 +106,10 @@ class Owner:
     def _make_room(self, slot: Slot) -> None:
         """Displaces one request for one that was taken beyond capacity, now that it is sure to run."""
         if slot.borrowed and self._slots.free < 0:
-            victims = [each for each in self._slots.running(below=slot.delivery.lane) if each[0].displaceable]
-            if victims:
-                victim, _ = min(victims, key=lambda each: (each[0].work.priority, each[1].stream.sent))
+            whose = (slot.delivery.tenant, slot.delivery.lane) if slot.giver is None else (slot.giver, None)
+            if victims := list(self._slots.victims(*whose)):
+                victim, generation = min(victims, key=lambda each: (each[0].work.priority, each[1].stream.sent))
+                self._placer.displaced(victim, generation.stream.job, generation.stream.output.tokens)
                 victim.feed(Stop("preempted"))
                 self._metrics.preemptions.inc()
 
@@ -112,7 +119,10 @@ class Owner:
         position = self._checkpoints.note(slot.hold) if effect.checkpoint else 0
         spoke_at = stream.spoke_at and broker.now() - (broker.clock() - stream.spoke_at)
         cached = 0 if stream.job.prefix else stream.job.cached_tokens
-        return Progress(stream.output, stream.sent, spoke_at, listeners, position, generation.progressed, cached)
+        # An answer's only frame leaves after this.
+        first_at = slot.first_token_at or (broker.now() if stream.made > len(slot.state.claim.output.tokens) else 0.0)
+        progressed = generation.progressed
+        return Progress(stream.output, stream.sent, spoke_at, listeners, position, progressed, cached, first_at)
 
     def _checkpointed(self, slot: Slot, effect: fx.Checkpointed) -> None:
         self._checkpoints.move(slot.number, effect.claim.position)
@@ -152,23 +162,27 @@ class Owner:
             self._transfers.free(claim.id, claim.epoch)
             generation.note_output(len(claim.output.tokens))
             self._metrics.total_time.observe(self._broker.now() - claim.queued_at)
+            self._metrics.tenants.ended(claim)
             log.debug("request %s ended: %s", claim.id, claim.ending.reason)
 
     def _count_start(self, claim: Claim, job: Job) -> None:
         metrics = self._metrics
         if claim.cause is None:
             metrics.prompt_tokens.inc(claim.prompt_tokens)
-            metrics.queue_time.observe(self._broker.now() - claim.queued_at)
+            metrics.queue_time.observe(wait_s := self._broker.now() - claim.queued_at)
+            metrics.tenants.started(claim, wait_s)
         else:
             log.debug("resuming request %s at token %d (%s)", claim.id, len(job.prefix), claim.cause)
             metrics.handoffs.labels(claim.cause).inc()
             metrics.recomputed_tokens.inc(0 if job.kv else len(job.prompt) + len(job.prefix))
 
-    def _first_token(self, claim: Claim) -> None:
+    def _first_token(self, slot: Slot, job: Job, claim: Claim) -> None:
+        now = slot.first_token_at = self._broker.now()
+        self._placer.spoke(slot, job)
         if claim.output.tokens:
-            self._metrics.pause.observe(self._broker.now() - claim.spoke_at)
+            self._metrics.pause.observe(now - claim.spoke_at)
         else:
-            self._metrics.first_token.observe(self._broker.now() - claim.queued_at)
+            self._metrics.first_token.observe(now - claim.queued_at)
 
 
 def _generation(slot: Slot) -> Generation:

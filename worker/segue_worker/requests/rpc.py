@@ -13,6 +13,7 @@ from segue_schemas import calls
 from segue_schemas.calls import Answer, WorkerStatus
 from segue_schemas.ownership.events import ClaimChanged, Offered, Stop
 from segue_schemas.records import WorkerInfo, pack
+from segue_worker.engines.base import Engine
 from segue_worker.requests.generation import Generation
 from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.slots import Slot, Slots
@@ -35,6 +36,8 @@ class Rpc:
         tasks: Tasks,
         drain: Callable[[], None],
         draining: Callable[[], bool],
+        take_pass: Callable[[calls.Pass], bool],
+        engine: Engine,
     ) -> None:
         self._info = info
         self._bus = bus
@@ -43,6 +46,8 @@ class Rpc:
         self._tasks = tasks
         self._drain = drain
         self._draining = draining
+        self._take_pass = take_pass
+        self._engine = engine
 
     def receive(self, message: Message) -> None:
         if message.data == calls.KNOCK:
@@ -75,6 +80,8 @@ class Rpc:
                 if slot and slot.generation:
                     return self._release(slot, slot.generation, call.have)
                 return Answer(slot is not None)
+            case calls.Pass():
+                return Answer(self._take_pass(call))
             case calls.ReadKv():
                 return self._transfers.read(call)
             case calls.FreeKv():
@@ -86,7 +93,8 @@ class Rpc:
             case calls.Describe():
                 ids = [slot.state.id for slot, _ in self._slots.running()]
                 state: Literal["ready", "draining"] = "draining" if self._draining() else "ready"
-                return WorkerStatus(self._info, state, len(ids), ids[:_LISTED_REQUESTS])
+                cache = self._engine.stats().context_tokens, self._engine.stats().cached_tokens
+                return WorkerStatus(self._info, state, len(ids), ids[:_LISTED_REQUESTS], *cache)
 
     async def _release(self, slot: Slot, generation: Generation, have: int | None) -> Answer:
         if slot.state.exit is None:
@@ -106,4 +114,4 @@ class Rpc:
 
     def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
-            self._bus.publish(message.reply, data)
+            self._bus.publish_bulk(message.reply, data)

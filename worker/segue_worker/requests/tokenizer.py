@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 
-from segue_fleet.nats.bus import Bus
+from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import Tasks
-from segue_schemas.calls import Detokenize, Tokenize, Tokenized, decode_tokenizer_call
+from segue_schemas.calls import Detokenize, Stored, Tokenize, Tokenized, decode_tokenizer_call
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import pack
 from segue_worker.model.prompts import Prompts
 
@@ -26,13 +26,15 @@ _MAX_WAITING_BYTES = 16 << 20
 class TokenizerService:
     """It has a thread of its own, so that no request's prompt waits behind these calls."""
 
-    def __init__(self, bus: Bus, prompts: Prompts, now: Callable[[], float]) -> None:
-        self._bus = bus
+    def __init__(self, broker: Broker, prompts: Prompts) -> None:
+        self._bus = broker.bus
+        self._bodies = broker.bodies
         self._prompts = prompts
-        self._now = now
+        self._now = broker.now
         self._thread = ThreadPoolExecutor(1, "tokenizer-service")
         self._calls = Tasks(lambda name, error: log.error("%s failed: %s", name, type(error).__name__))
         self._waiting_bytes = 0
+        self._large = asyncio.Lock()
         self._subject: str | None = None
 
     async def open(self, subject: str) -> None:
@@ -54,20 +56,25 @@ class TokenizerService:
 
     async def _serve(self, message: Message) -> None:
         try:
-            self._reply(message, await asyncio.get_running_loop().run_in_executor(self._thread, self._answer, message))
+            data = await self._answer(message.data)
+            if len(data) > self._bus.max_payload:
+                data = pack(Tokenized(stored=await self._bodies.put(data)))
+        except msgspec.DecodeError:
+            data = _refusal(RequestError("unavailable", "the call needs a later release than this worker runs"))
+        except RequestError as error:
+            data = _refusal(error)
+        except Unavailable as error:
+            data = _refusal(RequestError("unavailable", str(error)))
         finally:
             self._waiting_bytes -= len(message.data)
+        self._reply(message, data)
 
-    def _answer(self, message: Message) -> bytes:
-        try:
-            data = pack(self._perform(decode_tokenizer_call(message.data)))
-        except msgspec.DecodeError:
-            return _refusal(RequestError("unavailable", "the call needs a later release than this worker runs"))
-        except RequestError as error:
-            return _refusal(error)
-        if len(data) > (limit := self._bus.max_payload):
-            return _refusal(RequestError("too_large", f"the result takes {len(data)} bytes; the broker allows {limit}"))
-        return data
+    async def _answer(self, data: bytes) -> bytes:
+        run = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+        if isinstance(call := await run(decode_tokenizer_call, data), Stored):
+            async with self._large:
+                return await self._answer(await self._bodies.get(call.body))
+        return await run(lambda: pack(self._perform(call)))
 
     def _perform(self, call: Tokenize | Detokenize) -> Tokenized:
         vocabulary = self._prompts.vocabulary
@@ -80,7 +87,7 @@ class TokenizerService:
 
     def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
-            self._bus.publish(message.reply, data)
+            self._bus.publish_bulk(message.reply, data)
 
 
 def _refusal(error: RequestError) -> bytes:

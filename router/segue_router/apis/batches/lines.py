@@ -9,13 +9,14 @@ from msgspec import Raw, Struct
 
 from segue_fleet.tasks import in_turns, off_loop
 from segue_router.apis.replies import encode
+from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError
 from segue_schemas.stored import LineFault
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 MAX_LINES = 50_000
-MAX_LINE_BYTES = 8 << 20
+MAX_LINE_BYTES = MAX_REQUEST_BYTES + (64 << 10)
 _MOST_FAULTS = 100
 _LINES_A_TURN = 256
 

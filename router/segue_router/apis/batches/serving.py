@@ -70,7 +70,9 @@ class LineServer:
         except RequestError as error:
             return _failure(token, line, ErrorInfo.of(error))
         self.models[call.requests[0].model or ""] = None
-        answers = await asyncio.gather(*(self._answer(request, doubtful=doubtful) for request in call.requests))
+        answers = await asyncio.gather(
+            *(self._answer(request, call.size, doubtful=doubtful) for request in call.requests)
+        )
         endings = [deltas[-1] for deltas in answers]
         if failure := next((each.error for each in endings if each.error), None):
             return _failure(token, line, failure)
@@ -79,19 +81,19 @@ class LineServer:
         body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
         return Result(result_line(token, line.custom_id, 200, call.id, body), _tally(endings))
 
-    async def _answer(self, request: Request, *, doubtful: bool) -> list[Delta]:
+    async def _answer(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
         for start in range(_STARTS):
             again = replace(request, id=f"{request.id}_{start}" if start else request.id, priority=-1, routing=None)
-            deltas = await self._follow(again, doubtful=doubtful)
+            deltas = await self._follow(again, size, doubtful=doubtful)
             if not ((error := deltas[-1].error) and error.code == "not_resumable"):
                 break
         return deltas
 
-    async def _follow(self, request: Request, *, doubtful: bool) -> list[Delta]:
+    async def _follow(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
         async def attempt() -> list[Delta]:
             nonlocal doubtful
             try:
-                return await self._try(request, doubtful=doubtful)
+                return await self._try(request, size, doubtful=doubtful)
             except RequestError as error:
                 if error.code not in ("overloaded", "unavailable"):
                     return [Delta("", 0, 0, finish_reason="error", error=ErrorInfo.of(error))]
@@ -102,7 +104,7 @@ class LineServer:
 
         return await patiently(attempt)
 
-    async def _try(self, request: Request, *, doubtful: bool) -> list[Delta]:
+    async def _try(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
         batches, relay, request_id = self._doors.batches, self._doors.relay, request.id or ""
         if doubtful and (kept := await batches.result(self._batch.id, request_id)):
             return [kept]
@@ -118,11 +120,11 @@ class LineServer:
                 ended.set()
 
         kept_at = batches.result_subject(self._batch.id, request_id)
-        terms = Terms(self._batch.caller, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at)
+        terms = Terms(self._batch.caller, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at, size=size)
         subscription = relay.follow(request, 0, deliver, terms, stream=False)
         self._queued.add(request_id)
         try:
-            await relay.submit(subscription)
+            await relay.submit([subscription])
             await ended.wait()
         finally:
             self._queued.discard(request_id)

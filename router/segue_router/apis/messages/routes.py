@@ -32,19 +32,19 @@ class MessagesApi:
         app.router.add_post("/v1/messages/count_tokens", guarded(self._count_tokens))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        request, stream, headers = await self._read(http)
+        request, stream, size, headers = await self._read(http)
         request = replace(request, id=(call_id := f"msg_{caller.token}"))
         after = event_number(caller.resumes_after(stream=stream), "Last-Event-ID")
         encoder = MessageEncoder(request, after, ids=caller.keyed)
-        call = Call(call_id, [request], encoder, stream, headers | {"Request-Id": call_id})
+        call = Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id})
         return await self._server.serve(http, caller, call)
 
     async def _count_tokens(self, http: web.Request, _: Caller) -> web.StreamResponse:
-        request, _stream, headers = await self._read(http)
+        request, _stream, _size, headers = await self._read(http)
         counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False))
         return json_response(encode({"input_tokens": len(counted.tokens)}), headers=headers)
 
-    async def _read(self, http: web.Request) -> tuple[Request, bool, dict[str, str]]:
+    async def _read(self, http: web.Request) -> tuple[Request, bool, int, dict[str, str]]:
         data, ignored = await read_body(http), Ignored()
         request = await off_loop(len(data), parse_body, data, ignored)
-        return await self._admission.check(request, len(data)), bool(request.stream), ignored.headers
+        return await self._admission.check(request, len(data)), bool(request.stream), len(data), ignored.headers

@@ -47,7 +47,7 @@ _NEUTRAL = {
 }
 """Left out, these keep a request within the reach of workers of format 1."""
 _OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
-_NATS_ONLY = ("id", "reply_to")
+_NATS_ONLY = ("id", "reply_to", "tenant")
 _SPECIAL = frozenset((*_LACKING, *_NEUTRAL, *_OLD_NAMES, *_NATS_ONLY, "structured_outputs"))
 
 

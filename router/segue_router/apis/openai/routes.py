@@ -50,7 +50,7 @@ class OpenAiApi:
                 requests.append(choice(checked, f"{call_id}-{len(requests)}" if requests else call_id, index))
         cursor, model = Cursor(len(requests), caller.resumes_after(stream=body.stream)), requests[0].model or ""
         encoder = OpenAiEncoder(call_id, model, body.n, cursor, chat=chat, usage=body.include_usage, ids=caller.keyed)
-        return Call(call_id, requests, encoder, body.stream, body.headers)
+        return Call(call_id, requests, encoder, body.stream, len(data), body.headers)
 
     async def _complete(self, http: web.Request, caller: Caller, *, chat: bool) -> web.StreamResponse:
         return await self._server.serve(http, caller, await self.translate(await read_body(http), caller, chat=chat))

@@ -49,7 +49,7 @@ class ResponsesApi:
         parsed = await off_loop(len(data), parse_body, data)
         parsed.body.store = parsed.body.background = False
         request, given, _ = await self._read(parsed, len(data), caller)
-        return Call(given.id, [request], ResponseEncoder(given), stream=False)
+        return Call(given.id, [request], ResponseEncoder(given), False, _size(parsed, data))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         data = await read_body(http)
@@ -66,13 +66,14 @@ class ResponsesApi:
             again = self._server.stream_again(http, given.id, encoder, known.deltas) if stream else _body(known)
             return await again
         if store and not known:
-            await self._keeper.store.begin(key, given, _ANY_SIZE if parsed.body.previous_response_id else len(data))
+            await self._keeper.store.begin(key, given, _size(parsed, data))
         try:
+            call = Call(given.id, [request], encoder, stream, _size(parsed, data), headers)
             if given.background and not stream:
-                await self._admission.admit(request, None, Terms(caller.name))
+                self._server.note(http, call)
+                await self._admission.admit([request], [None], Terms(caller.name, size=call.size, trace=caller.trace))
                 return json_response(encode(encoder.body()), headers=headers)
             encoder.keep = partial(self._keeper.keep, key, given) if store else None
-            call = Call(given.id, [request], encoder, stream, headers)
             return await self._server.serve(http, caller, call, lasting=given.background)
         except RequestError:
             if store and not known:
@@ -153,3 +154,7 @@ class ResponsesApi:
 async def _body(found: Found) -> web.StreamResponse:
     encoder = await found.encoder()
     return json_response(await off_loop(size_of(found.deltas or []), lambda: encode(encoder.body())))
+
+
+def _size(parsed: Parsed, data: bytes) -> int:
+    return _ANY_SIZE if parsed.body.previous_response_id or parsed.references else len(data)

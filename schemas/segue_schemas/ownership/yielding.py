@@ -1,0 +1,89 @@
+"""A worker with a message that belongs elsewhere: with a worker that suits it better, or in another lane."""
+
+from msgspec.structs import replace
+
+from segue_schemas.errors import RequestError
+from segue_schemas.ownership import rules
+from segue_schemas.ownership.effects import Effect, Enqueue, ListWorkers, PassOn, Remove, WriteClaim
+from segue_schemas.ownership.events import Event, Listed, Queued, Refile, Serve, Written
+from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
+from segue_schemas.ownership.state import Phase, Result, State, done, go, read
+from segue_schemas.records import Ending, Versioned
+from segue_schemas.subjects import lane_for
+
+LONGER_CONTEXT_S = 600.0
+"""How long an answer that has outgrown every live worker's context waits for one like its last."""
+
+
+def passed(state: State, _: Event, now: float) -> Result:
+    """Rule 3: it is not acknowledged. If the other worker never runs it, it comes again."""
+    return done(state)
+
+
+def give_back(state: State, _: Event, now: float) -> Result:
+    return done(state, *nak(state))
+
+
+def leave_for_others(state: State, _: Event, now: float) -> Result:
+    return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
+
+
+def measure(state: State, overflow: RequestError | None, *first: Effect) -> Result:
+    """With no `overflow` it fits here, but might get a shorter answer than it began with."""
+    return go(replace(state, overflow=overflow), Phase.MEASURING, *first, ListWorkers())
+
+
+def measured(state: State, event: Listed, now: float) -> Result:
+    goal, claim = state.aim(Serve), state.claim
+    takers = rules.takers(event.workers, goal.worker.model, goal.work, claim)
+    longest = max((each.context_length for each in takers), default=0)
+    if longest > goal.worker.context_length:
+        pass_on = PassOn(tuple(each.id for each in takers if each.context_length == longest))
+        # With a claim, rule 5 has nothing against any number of deliveries.
+        claiming = () if state.versioned.revision else (WriteClaim(claim, 0),)
+        return go(state, Phase.PASSING, *claiming, pass_on)
+    if state.overflow is None:
+        return read(replace(state, stays=True))
+    if not claim.output.tokens:
+        return end(state, Ending.of(state.overflow), now)
+    if now - claim.spoke_at < LONGER_CONTEXT_S:
+        return leave_for_others(state, event, now)
+    return end(state, rules.not_resumable("no worker has a context that holds the answer so far"), now)
+
+
+def claim_stored(state: State, event: Written, now: float) -> Result:
+    return replace(state, stored=event.stored), ()
+
+
+def refile_waiting(state: State, goal: Refile, now: float) -> Result:
+    known, revision = state.stored or (None, 0)
+    if state.stays or rules.decide(goal.work, known, now, state.retention_s) is not rules.Step.START:
+        return done(state)
+    claim = rules.claim_for(goal.work, known)
+    state = replace(state, stored=Versioned(claim, revision), message=goal.work.delivery.sequence)
+    return refile(state) if claim.state == "queued" else done(state)
+
+
+def refile(state: State) -> Result:
+    """Three writes: the claim, which a hand-off needs; the hand-off; and its sequence into the claim."""
+    return go(state, Phase.REFILING, WriteClaim(*state.versioned))
+
+
+def refiled(state: State, event: Written, now: float) -> Result:
+    work = state.goal.work if isinstance(state.goal, Refile) else state.aim(Serve).work
+    state, claim = replace(state, stored=event.stored), event.stored.claim
+    if claim.message != state.message:
+        return done(state, *(ack(state) or (Remove(state.message, state.id),)))
+    envelope = work.handed_off(claim.epoch, [], claim.listeners)
+    lane = work.delivery.lane if work.envelope.priority is None else lane_for(work.priority)
+    return state, (Enqueue(work.delivery.model, lane, envelope, work.tenant),)
+
+
+def name_message(state: State, event: Queued, now: float) -> Result:
+    claim, revision = state.versioned
+    return state, (WriteClaim(replace(claim, message=event.sequence), revision),)
+
+
+def not_refiled(state: State, _: Event, now: float) -> Result:
+    """It runs from where it is. If the hand-off was stored all the same, rule 4 deals with that."""
+    return read(replace(state, stays=True))

@@ -1,0 +1,75 @@
+"""Tenants, and how a full fleet's slots are shared among them."""
+
+import heapq
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from segue_schemas.errors import RequestError
+
+MAX_TENANTS = 64
+DEFAULT_NAME = "default"
+"""What users call the tenant of requests that have no other. Within the fleet its name is empty."""
+
+
+class Tenant(Struct, frozen=True, omit_defaults=True):
+    """What workers know of one. Its keys stay with the routers."""
+
+    name: str
+    weight: float = 1.0
+    max_priority: int | None = None
+    max_requests: int | None = None
+    private_cache: bool = False
+    retired_at: float = 0.0
+    """When it left the file. Its lanes are served until they are empty."""
+
+    def ceiling_for(self, priority: int) -> int | None:
+        """The priority that a request is lowered to, if it is."""
+        return self.max_priority if self.max_priority is not None and priority > self.max_priority else None
+
+    def salted(self, cache_salt: str | None) -> str | None:
+        """Every salt gets a mark, so that nobody can choose a private tenant's."""
+        return f"{self.name}:{cache_salt or ''}" if self.private_cache else cache_salt and f"/{cache_salt}"
+
+    def rank(self, slot: int) -> float:
+        """The turn of its slot with this number: everyone's first, and then by weight, rounded to the nearest."""
+        return (slot - 0.5) / self.weight if slot > 1 else 0.0
+
+
+DEFAULT_TENANT = Tenant("")
+Tenants = Mapping[str, Tenant]
+"""By name. Empty in a fleet that has none."""
+
+
+def tenant_named(tenants: Tenants, name: str | None) -> Tenant:
+    """For a name that a publisher gave."""
+    if not tenants or name in (None, "", DEFAULT_NAME):
+        return tenants.get("", DEFAULT_TENANT)
+    if name not in tenants:
+        raise RequestError("invalid_request", f"`tenant`: this fleet has no tenant {name!r}")
+    return tenants[name]
+
+
+def shares(tenants: Tenants, slots: int, running: Mapping[str, int], waiting: Mapping[str, int]) -> dict[str, int]:
+    """How many of the slots each tenant should have. What one does not want goes to the others.
+
+    It starts from what runs, and moves a slot only to a strictly earlier turn. So no slot is ever moved back.
+    """
+    share = {name: running.get(name, 0) for name in tenants}
+    wanted = {name: share[name] + waiting.get(name, 0) for name in tenants}
+    takers = [(tenants[name].rank(share[name] + 1), name) for name in tenants if wanted[name] > share[name]]
+    givers = [(-tenants[name].rank(count), name) for name, count in share.items() if count]
+    heapq.heapify(takers)
+    heapq.heapify(givers)
+    free = slots - sum(share.values())
+    while takers and (free > 0 or (givers and takers[0][0] < -givers[0][0])):
+        _, taker = heapq.heappop(takers)
+        share[taker] += 1
+        if wanted[taker] > share[taker]:
+            heapq.heappush(takers, (tenants[taker].rank(share[taker] + 1), taker))
+        if (free := free - 1) < 0:
+            _, giver = heapq.heappop(givers)
+            share[giver] -= 1
+            if share[giver]:
+                heapq.heappush(givers, (-tenants[giver].rank(share[giver]), giver))
+    return share

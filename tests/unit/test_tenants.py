@@ -1,0 +1,79 @@
+"""The tenants' file, and the sharing of slots."""
+
+import codecs
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from segue_router.queueing.tenants_file import read_tenants
+from segue_schemas.errors import SetupError
+from segue_schemas.tenants import Tenant, shares
+
+CLEAN = "tenants:\n  - name: a\n    api_keys: [s3cret]\n    weight: 3\n    max_requests: 8\n  - name: b\n"
+
+
+def read(tmp_path, data):
+    (file := tmp_path / "tenants.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_tenants(file, ("plain",))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n\r\n").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("8", "8.0").replace("weight: 3", 'weight: "3"') + "    api_keys:\n",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    tenants, keys = read(tmp_path, data)
+    assert tenants == {"": Tenant(""), "a": Tenant("a", 3, 0, 8), "b": Tenant("b", 1, 0)}
+    assert keys == {"plain": "", "s3cret": "a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        (CLEAN + "    wieght: 2\n", r"tenants\[1\].*wieght"),
+        (CLEAN + "    weight: 0\n", r"tenants\[1\].weight"),
+        (CLEAN + "    weight: .nan\n", r"tenants\[1\].weight"),
+        (CLEAN + "    api_keys: s3cret\n", r"tenants\[1\].api_keys"),
+        (CLEAN + "    api_keys: [x, s3cret]\n", r"tenants\[1\].api_keys\[1\].*'a'"),
+        (CLEAN + "    api_keys: ['']\n", r"tenants\[1\].api_keys\[0\]"),
+        (CLEAN + "    api_keys: [s3cret\n", "line 8"),
+        (CLEAN + "    name: c\n", "line 7.*repeated"),
+        (CLEAN + "  - name: a\n", r"tenants\[2\].name.*tenants\[0\]"),
+        (CLEAN + "  - name: a.b\n", r"tenants\[2\].name"),
+        ("", "tenants"),
+    ],
+)
+def test_a_mistake_is_named_by_its_place_and_no_key_is_shown(tmp_path, text, place):
+    with pytest.raises(SetupError, match=place) as caught:
+        read(tmp_path, text)
+    assert "s3cret" not in str(caught.value)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 60), st.integers(0, 300)), min_size=1, max_size=5))
+def test_shares_go_by_weight_waste_no_slot_and_are_stable(rows):
+    tenants = {str(n): Tenant(str(n), weight) for n, (weight, _, _) in enumerate(rows)}
+    running, waiting = ({str(n): row[column] for n, row in enumerate(rows)} for column in (1, 2))
+    wanted, slots = {name: running[name] + waiting[name] for name in tenants}, 300
+
+    share = shares(tenants, slots, running, waiting)
+
+    assert sum(share.values()) == min(slots, sum(wanted.values()))
+    assert all(share[name] <= wanted[name] for name in tenants)
+    for short in (name for name in tenants if share[name] < wanted[name]):
+        assert all(
+            (share[n] - 1) / each.weight <= (share[short] + 1) / tenants[short].weight for n, each in tenants.items()
+        )
+    assert shares(tenants, slots, share, {name: wanted[name] - share[name] for name in tenants}) == share
+
+
+def test_nobody_can_choose_a_private_tenants_salt():
+    private, other = Tenant("a", private_cache=True), Tenant("b")
+    assert other.salted(None) is None
+    assert len({private.salted(None), private.salted("x"), other.salted("x"), other.salted(private.salted(None))}) == 4

@@ -1,0 +1,49 @@
+"""Where a request is best run: the longest cached prefix and the shortest wait, under a bound on load."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from segue_worker.placement.directory import Peer
+
+_PREFILL_WEIGHT = 4
+"""A token to prefill counts as so many to wait behind, as it also delays every other request."""
+_PASS_TOKENS = 256
+_PASS_SHARE = 16
+"""A pass counts as that many tokens of waiting, or as this part of the context, which is tokenized again."""
+_LOAD_FACTOR, _LOAD_SLACK = 1.25, 2
+
+
+class Here(NamedTuple):
+    slots: int
+    held: int
+    """Without the request in hand."""
+    backlog_tokens: int
+    cached_tokens: int
+
+
+class Choice(NamedTuple):
+    peer: Peer
+    cached_tokens: int
+    worth_tokens: int
+    """The peer's backlog at which the request would be as well off here."""
+
+
+def room_for_waiting(slots: int) -> int:
+    return max(2, slots // 8)
+
+
+def choose(tokens: int, here: Here, peers: Iterable[Peer], longer: Mapping[str, int]) -> Choice | None:
+    """`longer` has the cached tokens of those peers that hold more than this worker."""
+    peers = list(peers)
+    busy = (here.held + sum(each.held for each in peers)) / (here.slots + sum(each.load.slots for each in peers))
+    best, margin = None, 0
+    for peer in peers:
+        slots, cached = peer.load.slots, longer.get(peer.load.worker, 0)
+        most = min(_LOAD_FACTOR * busy * slots + _LOAD_SLACK, slots + (room_for_waiting(slots) if cached else 0))
+        worth = _PREFILL_WEIGHT * (cached - here.cached_tokens) + here.backlog_tokens
+        worth -= max(_PASS_TOKENS, tokens // _PASS_SHARE)
+        gain = worth - peer.backlog_tokens
+        better = gain > margin or (best and gain == margin and peer.held < best.peer.held)
+        if better and peer.open and peer.held + 1 <= most:
+            best, margin = Choice(peer, cached, worth), gain
+    return best

@@ -1,0 +1,207 @@
+"""Passes a request to a worker that suits it better, and says which passes this one takes.
+
+A claim's compare-and-set still picks the one owner, so a pass that is lost, late or doubled harms nothing.
+"""
+
+import random
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from segue_fleet.broker import Broker
+from segue_fleet.nats.bus import BULK_BYTES
+from segue_fleet.tasks import off_loop
+from segue_schemas.calls import Load, Pass
+from segue_schemas.errors import Unavailable
+from segue_schemas.ownership import rules
+from segue_schemas.ownership.events import Crowded, Passed
+from segue_schemas.records import WorkerInfo
+from segue_schemas.subjects import ROLE_LANES
+from segue_worker.engines.base import Job
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.placement.choice import Here, choose, room_for_waiting
+from segue_worker.placement.directory import Directory, Recent
+from segue_worker.placement.pace import Pace
+from segue_worker.placement.prefixes import BLOCK_TOKENS, LEAST_TOKENS, landmarks, prefix_hashes
+from segue_worker.placement.reports import Reports
+from segue_worker.requests.slots import Slot, Slots
+
+_ANSWER_S = (0.05, 0.25)
+"""A silent worker is given as long as the prefill that it might save, within these bounds."""
+_PASSES_BEFORE_A_COPY = 2
+"""A prefix that is asked for again and again is worth having here too."""
+_REMEMBERED = 4096
+_BYTES_A_TOKEN = 16
+_INLINE_TOKENS = 1 << 16
+
+
+@dataclass(slots=True)
+class _Prefill:
+    tokens: int
+    promised: int
+
+
+class Placer:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        broker: Broker,
+        slots: Slots,
+        directory: Directory,
+        reports: Reports,
+        metrics: WorkerMetrics,
+        *,
+        enabled: bool,
+    ) -> None:
+        self._info = info
+        self._revision = f"{info.output_revision or info.model_revision}/{info.context_length}"
+        self._broker = broker
+        self._slots = slots
+        self._directory = directory
+        self._reports = reports
+        self._metrics = metrics
+        self._enabled = enabled
+        self._pace = Pace()
+        self._prefills: dict[Slot, _Prefill] = {}
+        self._passes = Recent[int](_REMEMBERED)
+        self._crowded_out = Recent[bool](_REMEMBERED)
+        """The messages that have waited here in vain."""
+        self._leaving = False
+        reports.describe = self._describe
+
+    def leave(self) -> None:
+        self._leaving = True
+        self._reports.soon()
+
+    async def place(self, slot: Slot, prompt: list[int], output: list[int]) -> Passed | Crowded | None:
+        """None if the request is to run here, and has a slot."""
+        if not slot.placed and self._enabled and len(prompt) + len(output) >= LEAST_TOKENS:
+            slot.placed, context = True, prompt + output
+            hashes = await off_loop(_BYTES_A_TOKEN * len(context), prefix_hashes, context, slot.cache_salt)
+            cached, longer = self._directory.matches(hashes)
+            if self._may_pass(slot) and await self._pass(slot, hashes, cached, longer):
+                return Passed()
+            self._prefills[slot] = _Prefill(len(context) - cached, cached)
+            if not await self._seated(slot):
+                return Crowded()
+            self._announce(hashes)
+        return None if await self._seated(slot) else Crowded()
+
+    async def pass_to(self, slot: Slot, workers: tuple[str, ...]) -> Passed | Crowded:
+        """For a request that needs one of them."""
+        return Passed() if await self._ask(random.choice(workers), self._call(slot, 0, 0, None), 1.0) else Crowded()
+
+    def wait_s(self, call: Pass) -> float | None:
+        """How long a passed request may wait for a slot. None declines it."""
+        slots = self._slots
+        if self._leaving or call.delivery.lane not in ROLE_LANES[self._info.role]:
+            return None
+        if call.worth_tokens is not None and self._backlog_tokens() > call.worth_tokens:
+            return None
+        if slots.free > 0:
+            return 0.0
+        saved_s, ahead = self._pace.saved_s(call.saved_tokens), len(slots.waiting)
+        hopeless = saved_s <= self._pace.wait_s(ahead, slots.capacity) or self._crowded_out.get(call.delivery.sequence)
+        return None if hopeless or ahead >= room_for_waiting(slots.capacity) else saved_s
+
+    def received(self, slot: Slot, call: Pass) -> None:
+        self._prefills[slot] = _Prefill(call.prefill_tokens, call.saved_tokens)
+        self._reports.soon()
+
+    def began(self, slot: Slot) -> None:
+        slot.began_at = self._broker.clock()
+        if self._broker.tenants:
+            self._reports.soon()
+
+    def spoke(self, slot: Slot, job: Job) -> None:
+        """For a request's first token here."""
+        if prefill := self._prefills.pop(slot, None):
+            computed = len(job.prompt) + len(job.prefix) - job.cached_tokens
+            seconds = self._broker.clock() - slot.began_at
+            self._pace.prefilled(computed, seconds, promised=prefill.promised, found=job.cached_tokens)
+            self._reports.soon()
+
+    def displaced(self, slot: Slot, job: Job, output: list[int]) -> None:
+        """Its answer so far stays in the cache too."""
+        if self._enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
+            self._announce(prefix_hashes(job.prompt + output, slot.cache_salt))
+
+    def vacated(self, slot: Slot) -> None:
+        if slot.began_at:
+            self._pace.finished(self._broker.clock() - slot.began_at)
+        if self._prefills.pop(slot, None) or slot.placed or self._broker.tenants:
+            self._reports.soon()
+
+    def _may_pass(self, slot: Slot) -> bool:
+        broker = self._broker
+        if slot.passed_by or slot.borrowed or slot.state.epoch or slot.state.claim.transfer:
+            return False
+        return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
+
+    async def _pass(self, slot: Slot, hashes: list[int], cached: int, longer: dict[str, int]) -> bool:
+        slots, lane, tokens = self._slots, slot.delivery.lane, len(hashes) * BLOCK_TOKENS
+        here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
+        alike = (each for each in self._directory.peers.values() if each.load.revision == self._revision)
+        choice = choose(tokens, here, (each for each in alike if lane in ROLE_LANES[each.load.role]), longer)
+        if choice is None:
+            return False
+        peer, theirs = choice.peer, choice.cached_tokens
+        if theirs:
+            passes = self._passes.get(prefix := hashes[theirs // BLOCK_TOKENS - 1]) or 0
+            if passes >= _PASSES_BEFORE_A_COPY and peer.held > here.held:
+                return False
+            self._passes.put(prefix, passes + 1)
+        peer.held += 1
+        peer.backlog_tokens += tokens - theirs
+        saved = max(0, theirs - cached)
+        timeout_s = max(_ANSWER_S[0], min(self._pace.saved_s(saved), _ANSWER_S[1]))
+        return await self._ask(
+            peer.load.worker, self._call(slot, tokens - theirs, saved, choice.worth_tokens), timeout_s
+        )
+
+    def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None) -> Pass:
+        delivery, size = slot.delivery, len(slot.delivery.data)
+        delivery = delivery if size < BULK_BYTES else replace(delivery, data=b"")
+        return Pass(delivery, size, self._info.id, prefill, saved, worth)
+
+    async def _ask(self, worker: str, call: Pass, timeout_s: float) -> bool:
+        try:
+            taken = (await self._broker.workers.ask(worker, call, timeout_s)).held
+        except Unavailable:
+            self._metrics.passes.labels("unanswered").inc()
+            if peer := self._directory.peers.get(worker):
+                peer.open = False
+            return False
+        self._metrics.passes.labels("taken" if taken else "declined").inc()
+        return taken
+
+    async def _seated(self, slot: Slot) -> bool:
+        if slot not in self._slots.waiting or await self._slots.seat(slot, slot.wait_until - self._broker.clock()):
+            return True
+        self._crowded_out.put(slot.delivery.sequence, True)
+        self._metrics.passes.labels("expired").inc()
+        return False
+
+    def _announce(self, hashes: list[int]) -> None:
+        self._directory.note_own(prefixes := landmarks(hashes))
+        self._reports.announce(prefixes)
+
+    def _backlog_tokens(self) -> int:
+        return sum(each.tokens for each in self._prefills.values())
+
+    def _describe(self) -> Load | None:
+        info, slots, tenants = self._info, self._slots, self._broker.tenants
+        if not (self._enabled or tenants):
+            return None
+        return Load(
+            info.id,
+            info.role,
+            self._revision,
+            slots.capacity,
+            len(slots),
+            self._backlog_tokens(),
+            [(*lane, count) for lane, count in slots.by_lane.items() if count] if tenants else [],
+            slots.displaceable() if tenants else {},
+            open=self._enabled,
+            leaving=self._leaving,
+        )

@@ -1,0 +1,74 @@
+"""Gives a slot its whole request and its tokens. Requests that share a stored body share that work too."""
+
+import asyncio
+import dataclasses
+from weakref import WeakValueDictionary
+
+from segue_fleet.broker import Broker
+from segue_fleet.tasks import Tasks, off_loop
+from segue_schemas.bodies import Body, decode_body, with_outline
+from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
+from segue_schemas.records import Claim
+from segue_schemas.request import Request
+from segue_schemas.tenants import DEFAULT_TENANT
+from segue_worker.model.prompts import Prepared, Prompts
+from segue_worker.requests.slots import Slot
+
+_BODIES_AT_ONCE = 4
+
+_Loading = asyncio.Task[tuple[Request, Prepared] | RequestError | Unavailable]
+
+
+class Preparer:
+    def __init__(self, broker: Broker, prompts: Prompts, tasks: Tasks, context_length: int) -> None:
+        self._broker = broker
+        self._prompts = prompts
+        self._tasks = tasks
+        self._context_length = context_length
+        self._loading = WeakValueDictionary[tuple[object, ...], _Loading]()
+        """Each lasts as long as a slot has it."""
+        self._room = asyncio.Semaphore(_BODIES_AT_ONCE)
+
+    async def prepare(self, slot: Slot, claim: Claim) -> Prepared:
+        """Raises `RequestError`, or `Unavailable`."""
+        if slot.prepared is None:
+            work, rest = slot.work, slot.work.envelope.rest
+            if rest:
+                request, prepared = await self._shared(slot, rest.body, claim)
+            else:
+                request = work.request
+                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens)
+            slot.request, slot.prepared = request, prepared
+            slot.cache_salt = self._broker.tenants.get(work.tenant, DEFAULT_TENANT).salted(request.cache_salt)
+        prompt, made = slot.prepared.prompt, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
+        if claim.context_length > self._context_length <= len(prompt) + made:
+            raise ContextOverflow("the answer so far does not fit", self._context_length, "max_tokens")
+        return slot.prepared
+
+    def is_cramped(self, slot: Slot, prepared: Prepared) -> bool:
+        budget = prepared.sampling.max_tokens
+        return len(prepared.prompt) + budget == self._context_length and slot.request.max_tokens != budget
+
+    async def _shared(self, slot: Slot, body: Body, claim: Claim) -> tuple[Request, Prepared]:
+        outline = slot.work.request
+        key = body, outline.echo, int(claim.queued_at), claim.prompt_tokens  # A template may print the time.
+        loading = self._loading.get(key) or self._tasks.spawn(self._load(body, outline, claim), "loading a body")
+        slot.shared = self._loading[key] = loading
+        loaded = await asyncio.shield(loading)
+        if isinstance(loaded, Unavailable) and self._loading.get(key) is loading:
+            del self._loading[key]
+        if isinstance(loaded, Exception):
+            raise loaded
+        request, prepared = loaded
+        sampling = dataclasses.replace(prepared.sampling, seed=outline.seed)
+        return with_outline(request, outline), dataclasses.replace(prepared, sampling=sampling)
+
+    async def _load(
+        self, body: Body, outline: Request, claim: Claim
+    ) -> tuple[Request, Prepared] | RequestError | Unavailable:
+        try:
+            async with self._room:
+                request = await off_loop(body.size, decode_body, await self._broker.bodies.get(body), outline)
+                return request, await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens)
+        except (RequestError, Unavailable) as error:
+            return error
