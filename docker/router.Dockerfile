@@ -5,7 +5,7 @@ ARG BASE=python:3.12-slim
 FROM ${BASE} AS build
 COPY . /src
 RUN python -m venv /opt/segue \
- && /opt/segue/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
+ && /opt/segue/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[tracing]"
 
 FROM ${BASE}
 RUN useradd --uid 10001 --create-home segue

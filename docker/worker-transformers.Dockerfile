@@ -11,7 +11,7 @@ RUN python -m venv /opt/segue \
  && /opt/segue/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
     ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . /src
-RUN /opt/segue/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[transformers]"
+RUN /opt/segue/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[transformers,tracing]"
 
 FROM ${BASE}
 RUN useradd --uid 10001 --create-home segue

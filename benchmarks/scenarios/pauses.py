@@ -9,7 +9,7 @@ from benchmarks.answers import WRONG_USAGE, read_answer
 from benchmarks.bench import STEP_MS, Bench
 from benchmarks.measurement import Measurement, summarize
 from benchmarks.meter import collector_paused, metered
-from benchmarks.report import Section, Table, number
+from benchmarks.report import Section, Table, Target, median, number, spread
 from benchmarks.systems import Deployment, Setup, System, running_requests
 from benchmarks.workload import Load
 from segue.local.process import Process
@@ -17,6 +17,8 @@ from segue_worker.settings import Settings
 
 _PROMPT_TOKENS = 1000
 _PREFILLS_MS = (0, 500)
+_ROUNDS = 5
+"""For the kill with no prefill, whose pause depends on where in a step it falls."""
 _PEER_STREAM_TIMEOUT_S = 3
 _SIGNAL_AFTER_S = 0.7
 _TIME_LIMIT_S = 30.0
@@ -36,18 +38,33 @@ async def pauses(bench: Bench) -> Section:
         f"{_PEER_STREAM_TIMEOUT_S} s, without which it waits for ever: the SIGSTOP rows mostly show those two settings."
     )
     section = Section("Pauses", method, [table])
-    for blow, max_tokens in _ANSWER_TOKENS.items():
-        load = Load(streams, prompt_tokens=_PROMPT_TOKENS, max_tokens=max_tokens)
-        for prefill_ms in _PREFILLS_MS:
-            setup = Setup(streams, STEP_MS, prefill_ms_per_1k=prefill_ms * 1000 / _PROMPT_TOKENS)
-            for system in systems:
-                name = f"{blow.name}, {prefill_ms} ms of prefill: {system.name}"
-                print(f"  {name}", file=sys.stderr)
-                hit, miscounted, run = await _inflict(bench, system, setup, load, blow)
-                figures = map(number, (hit, run.failures, miscounted, run.longest_gap_ms))
-                table.rows.append([blow.name, number(prefill_ms), system.name, *figures])
-                section.measurements[name] = [run]
+    cases = [(blow, prefill_ms, 1) for blow in _ANSWER_TOKENS for prefill_ms in _PREFILLS_MS] + [(signal.SIGKILL, 0, 3)]
+    pause: dict[tuple[signal.Signals, int, int, str], float] = {}
+    for blow, prefill_ms, nodes in cases:
+        load = Load(streams, prompt_tokens=_PROMPT_TOKENS, max_tokens=_ANSWER_TOKENS[blow])
+        setup = Setup(streams, STEP_MS, prefill_ms * 1000 / _PROMPT_TOKENS, nats_nodes=nodes)
+        rounds = _ROUNDS if (blow, prefill_ms) == (signal.SIGKILL, 0) and not bench.quick else 1
+        for system in systems if nodes == 1 else systems[:1]:
+            label = system.name + ", three NATS servers" * (nodes > 1)
+            print(f"  {blow.name}, {prefill_ms} ms of prefill: {label}", file=sys.stderr)
+            hits, miscounts, runs = zip(
+                *[await _inflict(bench, system, setup, load, blow) for _ in range(rounds)], strict=True
+            )
+            counts = map(number, (max(hits), sum(run.failures for run in runs), max(miscounts)))
+            table.rows.append([blow.name, number(prefill_ms), label, *counts, spread(runs, _longest)])
+            section.measurements[f"{blow.name}, {prefill_ms} ms of prefill: {label}"] = list(runs)
+            pause[blow, prefill_ms, nodes, system.name] = median(runs, _longest)
+    ours = bench.segue.name
+    section.targets.append(Target.at_most("SIGKILL on three NATS servers, ms", pause[signal.SIGKILL, 0, 3, ours], 200))
+    section.targets.append(Target.at_most("SIGSTOP, ms", pause[signal.SIGSTOP, 0, 1, ours], 1200))
+    for peer in systems[1:]:
+        ratio = pause[signal.SIGKILL, 0, 1, ours] / pause[signal.SIGKILL, 0, 1, peer.name]
+        section.targets.append(Target.at_most("SIGKILL: pause, Segue / Dynamo", ratio, 1))
     return section
+
+
+def _longest(run: Measurement) -> float:
+    return run.longest_gap_ms
 
 
 async def _inflict(

@@ -23,10 +23,10 @@ from segue_schemas.errors import SetupError
 from segue_schemas.records import pack
 from segue_worker.placement.directory import Directory
 
-_GPU = Setup(64, step_ms=10, prefill_ms_per_1k=20, workers=4, like_a_gpu=True)
+_GPU = Setup(64, step_ms=20, prefill_ms_per_1k=50, workers=4, like_a_gpu=True)
 _FILLING = replace(_GPU, cache_tokens=120_000)
-_REQUESTS, _SECONDS = 1500, 30.0
-_REPLACE_EVERY_S = 3.0
+_REQUESTS, _SECONDS = 1500, 70.0
+_REPLACE_EVERY_S = 4.0
 _HEAD = ["Load", "System", "Hits, %", "Busiest / mean", "First token, p50, ms", "p99, ms", "Failed"]
 
 
@@ -55,7 +55,7 @@ async def trace(bench: Bench) -> Section:
         f"One cache for the whole fleet would hit {100 * limit:.1f}%."
     )
     section = Section("Placement on a trace", method, [table := Table(_HEAD, [])])
-    loads = {"Moderate": _GPU, "Caches fill": _FILLING, "Slots full": replace(_GPU, slots=8), "Replacing": _GPU}
+    loads = {"Moderate": _GPU, "Caches fill": _FILLING, "Slots full": replace(_GPU, slots=7), "Replacing": _GPU}
     for name, setup in loads.items():
         runs = [await _replay(bench, each, setup, traffic, churn=name == "Replacing") for each in _systems(bench)]
         for system, run in zip(_systems(bench), runs, strict=True):
@@ -66,7 +66,7 @@ async def trace(bench: Bench) -> Section:
 
 
 async def chats(bench: Bench) -> Section:
-    setup, traffic = replace(_GPU, workers=3), make_chats(bench.workload, 30, 5, system=2000, turn=300, gap_s=1.5)
+    setup, traffic = replace(_GPU, workers=3), make_chats(bench.workload, 30, 5, system=2000, turn=300, gap_s=2.5)
     method = f"30 chats of five turns of 300 tokens, behind one system prompt of 2,000. {_described(setup)}"
     section = Section("Chats", method, [table := Table([*_HEAD[1:], "Prefill / least possible"], [])])
     anywhere = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--placement", "any"), name="Segue, `any`")
@@ -88,7 +88,7 @@ async def directory(bench: Bench) -> Section:
     )
     for workers in (4, 6) if bench.quick else (4, 10, 20):
         traffic = make_chats(bench.workload, 5 * workers, 5, system=500, turn=200, gap_s=1.5)
-        async with bench.segue.deploy(replace(_GPU, workers=workers, step_ms=20)) as deployment:
+        async with bench.segue.deploy(replace(_GPU, workers=workers)) as deployment:
             client, first = HttpClient(deployment.router.port, traffic.questions), deployment.workers[0]
             before, began = await metric(first, "directory_reports_total"), time.monotonic()
             await client.replay(traffic.times_s)

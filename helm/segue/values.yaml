@@ -20,6 +20,12 @@ listenAddress: 0.0.0.0
 logLevel: info
 # text or json.
 logFormat: json
+# A line for each request, from routers and workers.
+accessLog: false
+
+tracing:
+  # Where spans go, by OTLP over HTTP, such as http://otel-collector:4318. Other OTEL_ variables go under `env`.
+  endpoint: ""
 
 # These apply when a stream is created. A stream that exists keeps its settings.
 streams:
@@ -29,6 +35,8 @@ streams:
   storageDays: 30
   # 0 means three on a NATS cluster, else one.
   replicas: 0
+  # Streams that workers' journals spread over. Raise it with the number of NATS servers: see docs/performance.md.
+  journalShards: 1
 
 router:
   replicas: 2
@@ -38,9 +46,13 @@ router:
   apiKeys:
     existingSecret: ""
     key: api-keys
+  # A Secret with the file of docs/tenants.md, which holds keys. Restart the routers after changing it.
+  tenants:
+    existingSecret: ""
+    key: tenants.yaml
   # Origins whose pages may call the router, such as https://chat.example.com.
   corsOrigins: []
-  # Requests that may wait for one model.
+  # Requests that may wait for one model, for each tenant.
   maxQueue: 10000
   # A draining router refuses new requests, so it first waits this long to leave the load balancers.
   preStopDelay: 5
@@ -103,6 +115,10 @@ worker:
   replicas: 2
   # Requests that one worker runs at once.
   maxConcurrency: 32
+  # cache: a request goes to the worker that has its prefix cached. Or any.
+  placement: cache
+  # Continue answers that other weights began, so that a rollout of new weights ends none.
+  resumeAcrossRevisions: false
   # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` divides them.
   gpus: 0
   gpuResource: nvidia.com/gpu
@@ -121,6 +137,7 @@ worker:
   maxUnavailable: 1
 
   # Needs KEDA, and a Prometheus that scrapes the fleet: see `monitoring`.
+  # Turning it on for a live pool drops that to one pod until KEDA acts: see docs/monitoring.md.
   autoscaling:
     enabled: false
     minReplicas: 0
@@ -184,7 +201,8 @@ nats:
   # Your own NATS, with JetStream: URLs separated by commas. If empty, the chart runs one.
   url: ""
   auth:
-    # What the Secret holds: password (keys `user` and `password`), token (key `token`) or creds (key `nats.creds`).
+    # What the Secret holds: password (keys `user` and `password`), token (key `token`), creds (key `nats.creds`)
+    # or nkey (key `nats.nk`).
     type: password
     # The built-in NATS needs the keys `user`, `password` and `route-password`, and generates them if this is empty.
     existingSecret: ""
@@ -194,6 +212,10 @@ nats:
     caSecret: ""
     # A Secret with `tls.crt` and `tls.key`, if the servers ask for a client certificate.
     clientSecret: ""
+    # For servers with `handshake_first`.
+    handshakeFirst: false
+  # The JetStream domain, as behind a leaf node.
+  jsDomain: ""
   builtin:
     # A cluster needs 2.10.26 or later, and should have 2.15.1: replicas of 2.10 can lose writes.
     image: nats:2.15.1-alpine
@@ -202,7 +224,7 @@ nats:
     # The volume of each server, in Gi. JetStream may fill nine tenths of it.
     storage: 10Gi
     storageClassName: ""
-    # It bounds a request, prompt included.
+    # It bounds a request that a plain NATS client publishes.
     maxPayload: 8MB
     # How often writes are flushed to disk, or `always`.
     syncInterval: 2m
@@ -230,7 +252,7 @@ ingress:
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 8m
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
 
 # Limits who may connect to the fleet's pods. Each list holds NetworkPolicy peers, and an empty one admits nobody.
 networkPolicy:

@@ -52,6 +52,8 @@ class Pass(Struct, frozen=True, tag=True):
     """What you should have to prefill, and what your cache saves. It may wait for a slot for as long as it saves."""
     worth_tokens: int | None = None
     """Decline if more than so many tokens await their prefill with you."""
+    prompt: bytes = b""
+    """Its token ids, if they are few."""
 
 
 class ReadKv(Struct, frozen=True, tag=True):

@@ -150,6 +150,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     cause: Cause | None = None
     transfer: Transfer | None = None
 
+    prompt: bytes = b""
+    """Its token ids until it ends, if they are few. A successor then need not tokenize."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     echo: bool = False

@@ -148,6 +148,10 @@ class WorkerService:
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
         engine = create_engine(self._engine_name, model, config.engine_options)
         engine.load()
+        if not simulated:
+            from segue_worker.engines.grammar import preload
+
+            preload(model)
         self._engine = engine
         prompts.limit_context(engine.context_length)
         return replace(model, context_length=engine.context_length), prompts, engine

@@ -10,16 +10,16 @@ class Settings:
     stall_timeout_s: float = 60.0
     canary_interval_s: float = 10.0
     transfer_timeout_s: float = 30.0
-    hang_timeout_s: float = 2.0
+    hang_timeout_s: float = 0.9
     """How long another worker may be silent before its requests are taken from it."""
     orphan_timeout_s: float = 10.0
     """How long a router may be silent before calls that depend on it are cancelled."""
 
     placement: Literal["cache", "any"] = "cache"
-    probe_interval_s: float = 0.05
+    probe_interval_s: float = 0.02
     calm_after_reconnect_s: float = 5.0
     """Others may need this long to reconnect too, so nobody is suspected meanwhile."""
-    pull_s: float = 1.0
+    pull_s: float = 0.8
     """Shorter than `hang_timeout_s`, so that a frozen worker's pulls are gone when its requests are redelivered."""
     preempt_poll_s: float = 0.1
     tick_s: float = 1.0

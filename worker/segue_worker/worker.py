@@ -77,7 +77,7 @@ class Worker:
         directory, by_cache = Directory(), settings.placement == "cache"
         reports = self._reports = Reports(info, broker, directory)
         placer = self._placer = Placer(info, broker, slots, directory, reports, metrics, enabled=by_cache)
-        preparer = Preparer(broker, prompts, self._chores, info.context_length)
+        preparer = Preparer(info, broker, prompts, self._chores)
         acquirer = Acquirer(
             broker, slots, prompts, preparer, placer, batch, checkpoints, metrics, self._peers.investigate
         )

@@ -67,6 +67,9 @@ envFrom:
 {{- with $values.streams.replicas }}
 - --replicas={{ . }}
 {{- end }}
+{{- if $values.accessLog }}
+- --access-log
+{{- end }}
 - --drain-timeout={{ toJson .settings.drainTimeout }}
 {{- range .settings.extraArgs }}
 - {{ quote . }}
@@ -75,6 +78,9 @@ envFrom:
 
 {{- define "segue.env" -}}
 {{- include "segue.nats.clientEnv" .root }}
+{{- with (.root.Values.tracing).endpoint }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+{{- end }}
 {{- range $name, $value := .settings.env }}
 - name: {{ quote $name }}
   value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}

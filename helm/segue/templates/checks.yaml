@@ -8,7 +8,7 @@
     {{- fail "nats.url would show its credentials in every pod's spec: put them in nats.auth.existingSecret" -}}
   {{- end -}}
 {{- else -}}
-  {{- if or (ne $nats.auth.type "password") $nats.tls.caSecret $nats.tls.clientSecret -}}
+  {{- if or (ne $nats.auth.type "password") $nats.tls.caSecret $nats.tls.clientSecret $nats.tls.handshakeFirst -}}
     {{- fail "the built-in NATS takes a password and no TLS: set nats.url to use your own" -}}
   {{- end -}}
   {{- if gt (int .Values.streams.replicas) (int $nats.builtin.replicas) -}}

@@ -72,11 +72,16 @@ class Sweeper:
     async def _longest_wait_s(self, name: str) -> float:
         oldest: dict[Lane, float] = {}
         try:
-            for (tenant, lane), depth in (await self._backlog.count(name)).items():
+            depths, workers = await self._backlog.count(name), await self._catalog.workers()
+            for (tenant, lane), depth in depths.items():
                 queue, model = self._broker.queue, subject_token(name)
                 if depth.waiting and (first := await queue.peek(model, lane, depth.delivered, tenant)):
                     oldest[lane] = min(first.stored_at, oldest.get(lane, first.stored_at))
             self._backlog.note_oldest(name, oldest)
+            # A message that a full worker has turned back counts as taken.
+            slots = sum(each.max_concurrency for each in workers if each.model == name)
+            if sum(depth.taken for depth in depths.values()) > slots:
+                return _HEAD_START_S
         except Unavailable as error:
             log.debug("could not count the queue of %s: %s", name, error)
         # A message from the future shows that the clocks disagree, not that it is new.

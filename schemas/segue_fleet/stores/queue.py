@@ -6,11 +6,14 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
@@ -19,11 +22,13 @@ from segue_fleet.tasks import complain, off_loop, persist
 from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
 from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
 from segue_schemas.ownership import rules
-from segue_schemas.subjects import LANES, Lane, Subjects
+from segue_schemas.records import WorkerInfo
+from segue_schemas.subjects import LANES, ROLE_LANES, Lane, Subjects, subject_token
 from segue_schemas.traces import trace_in
 
 _MAX_BYTES = 1 << 30
 """A queue that filled the store would leave no room for the claims that are needed to empty it."""
+_LATEST_TAKEN, _TAKEN_READERS = 256, 2
 _STORED_FORMAT = re.compile(rb"\r\n%b: *([^\r]*)" % FORMAT_HEADER.encode())
 
 Pull = Callable[[int, float | None], None]
@@ -42,6 +47,7 @@ class LaneDepth:
 
 class _Position(Struct):
     stream_seq: int = 0
+    consumer_seq: int = 0
 
 
 class _ConsumerInfo(Reply):
@@ -209,6 +215,23 @@ class Queue:
         counts = await self.census(model)
         lanes = [*(("", lane) for lane in LANES), *(each for each in counts if each[0])]
         return dict(zip(lanes, await asyncio.gather(*(depth(*each) for each in lanes)), strict=True))
+
+    async def latest_taken(self, worker: WorkerInfo) -> list[Delivery]:
+        """The newest messages of the worker's lanes that are delivered and not acknowledged, with ack subjects."""
+        model, taken = subject_token(worker.model), list[Delivery]()
+
+        async def note(template: str, stored: Stored) -> None:
+            taken.append(replace(self._delivery(stored), ack=template % stored.seq))
+
+        for tenant, lane in [each for each in await self.census(model) if each[1] in ROLE_LANES[worker.role]]:
+            with suppress(Missing):
+                last = (await self._consumer_info(model, lane, tenant)).delivered
+                # NATS goes by the message's sequence, and asks only that the delivery's is not too old.
+                ack = f"$JS.ACK.{self._stream.name}.{_consumer(model, lane, tenant)}.1.%d.{last.consumer_seq}.0.0"
+                latest = range(max(1, last.stream_seq - _LATEST_TAKEN), last.stream_seq + 1)
+                subject = self._subjects.queue(model, lane, tenant)
+                await self._stream.scan(subject, latest, _TAKEN_READERS, partial(note, ack), BULK_BYTES)
+        return taken
 
     async def _ensure_lane(self, model: str, lane: Lane, tenant: str, ack_wait_s: float) -> dict[str, Any]:
         stream, name = self._stream, _consumer(model, lane, tenant)

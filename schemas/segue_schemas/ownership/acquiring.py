@@ -134,6 +134,7 @@ def ready(state: State, event: Ready, now: float) -> Result:
         context_length=max(claim.context_length, worker.context_length),
         passed_by=claim.passed_by if claim.epoch else goal.passed_by,
         started_at=now,
+        prompt=event.prompt,
         migrations=claim.migrations + (claim.cause not in (None, "prefilled")),
         prompt_tokens=claim.prompt_tokens if claim.output.tokens else event.prompt_tokens,
     )

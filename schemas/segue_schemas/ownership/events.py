@@ -146,6 +146,7 @@ class Ready(Event, frozen=True):
     cramped: bool = False
     """Only this worker's context limits the answer, so one with a longer context might give more."""
     trace: str = ""
+    prompt: bytes = b""
 
 
 class Passed(Event, frozen=True):

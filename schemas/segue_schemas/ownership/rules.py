@@ -117,6 +117,11 @@ def kept_by_another(claim: Claim | None, message: int, suspect: str) -> bool:
     return claim is not None and claim.state == "running" and claim.owner != suspect and claim.message == message
 
 
+def may_be_stray(claim: Claim | None, suspect: str) -> bool:
+    """Whether a message that someone was delivered may be with the suspect. A NAK of another's only repeats it."""
+    return claim is None or claim.state in ("queued", "released") or claim.owner == suspect
+
+
 def is_message_of(delivery: Delivery, request_id: str) -> bool:
     """Rule 13: a sequence alone names no message, as sequences start again when a store is wiped."""
     return request_id in (delivery.default_id, address_of(delivery).id)
@@ -141,7 +146,7 @@ def verdict(claim: Claim, now: float) -> Ending | None:
 def finished(claim: Claim, ending: Ending, now: float) -> Claim:
     if claim.state == "released":
         claim = replace(with_attempt_filed(claim), started_at=0.0)
-    return replace(claim, state="finished", ending=ending, ended_at=now)
+    return replace(claim, state="finished", ending=ending, ended_at=now, prompt=b"")
 
 
 def released(claim: Claim, cause: Cause, now: float) -> Claim:

@@ -10,7 +10,9 @@ import math
 import re
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLTokenizer
@@ -109,7 +111,6 @@ class Grammars:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._lock = threading.Lock()
-        self._loaded: _Vocabulary | None = None
         self._compiled: dict[Constraint, Future[LLMatcher]] = {}
         """The latest few. A job gets a copy, so a call's choices and an agent's turns compile theirs once."""
 
@@ -161,15 +162,26 @@ class Grammars:
 
     def _vocabulary(self) -> _Vocabulary:
         with self._lock:
-            if self._loaded is None:
-                self._loaded = _load_vocabulary(self._model)
-            return self._loaded
+            return _load_vocabulary(self._model)
 
 
-def _load_vocabulary(model: Model) -> _Vocabulary:
+def preload(model: Model) -> None:
+    """Loading holds the interpreter for long enough that a worker which served meanwhile might be taken for hung."""
+    with suppress(RequestError):
+        _load_vocabulary(model)
+
+
+@lru_cache(maxsize=1)
+def tokenizer_of(model: Model) -> Tokenizer:
     source = Tokenizer.from_file(str(model.path / "tokenizer.json"))
     source.no_padding()
     source.no_truncation()
+    return source
+
+
+@lru_cache(maxsize=1)
+def _load_vocabulary(model: Model) -> _Vocabulary:
+    source = tokenizer_of(model)
     size = max(model.vocab_size, source.get_vocab_size())
     ends = {token for token in model.eos_token_ids if token < size}
     try:

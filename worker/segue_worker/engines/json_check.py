@@ -10,7 +10,6 @@ The engine runs a copy of such a job, so the worker never sees a token that has 
 
 import asyncio
 import logging
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -21,7 +20,7 @@ from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Engine, Job, Report
-from segue_worker.engines.grammar import Grammars, Guide
+from segue_worker.engines.grammar import Grammars, Guide, tokenizer_of
 from segue_worker.model import Model
 
 log = logging.getLogger(__name__)
@@ -116,8 +115,6 @@ class JsonChecked:
         self._copies: dict[Job, Job] = {}
         self._checks: dict[Job, _Check] = {}
         """By the copy."""
-        self._lock = threading.Lock()
-        self._tokenizer: Tokenizer | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -152,10 +149,7 @@ class JsonChecked:
     def _read_prefix(self, job: Job) -> _Document | _Guided:
         if self._grammars and (constraint := job.sampling.constraint) and constraint.lark:
             return _Guided(self._grammars.start(constraint, job.prefix))
-        with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = Tokenizer.from_file(str(self._model.path / "tokenizer.json"))
-        document = _Document(self._tokenizer)
+        document = _Document(tokenizer_of(self._model))
         for token in job.prefix:
             document.extend(token)
         return document

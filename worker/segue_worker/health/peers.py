@@ -14,8 +14,10 @@ from enum import Enum, auto
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
 from segue_fleet.stores.journals import Records
-from segue_fleet.tasks import Tasks, persist, wait_for_event
+from segue_fleet.tasks import Tasks, off_loop, persist, wait_for_event
+from segue_schemas.envelope import address_of
 from segue_schemas.errors import NoResponders, Unavailable, UnknownFormat
+from segue_schemas.ownership import rules
 from segue_schemas.records import Hold, Versioned, WorkerInfo
 from segue_worker.health.probe import Probe
 from segue_worker.metrics import WorkerMetrics
@@ -23,11 +25,15 @@ from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_KNOCKS = 3
+_KNOCKS = 4
 _SECOND_IN_LINE_S = 0.5
 _RELIST_S = 10.0
 _DOUBT_S = 0.5
-"""How long "no responders" is doubted on a cluster, where it is also said of a client that is changing servers."""
+"""How long "no responders" is doubted of a worker that has never answered: it is often wrong after a subscription."""
+_CLUSTER_DOUBT_S = 0.06
+"""On a cluster it is also said of a worker that is changing servers."""
+_LAST_PING = 1 / 16
+"""A share of the hang timeout."""
 _PROMOTE_AFTER_S = 1.0
 
 
@@ -139,19 +145,18 @@ class Peers:
         Time is counted in this process's own sleeps, so that its pauses are not blamed on the other.
         """
         settings = self._settings
-        # "No responders" is often wrong just after a subscription, so it is believed only of one who has answered.
-        doubt_s = 0 if worker in self._answered and not self._broker.bus.clustered else _DOUBT_S
+        doubt_s = _CLUSTER_DOUBT_S * self._broker.bus.clustered if worker in self._answered else _DOUBT_S
         pings: list[asyncio.Task[_Echo]] = []
-        pause_s, silent_s, absent_s = settings.probe_interval_s / 8, 0.0, 0.0
-        while silent_s < settings.hang_timeout_s and absent_s <= doubt_s:
+        pause_s, silent_s, absent_s = settings.probe_interval_s / 4, 0.0, 0.0
+        while silent_s + pause_s < (1 - _LAST_PING) * settings.hang_timeout_s and absent_s <= doubt_s:
             pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
-            await asyncio.sleep(pause_s)
+            await (asyncio.sleep(pause_s) if doubt_s or silent_s else asyncio.wait(pings, timeout=pause_s))
             echoes = [ping.result() for ping in pings if ping.done()]
             if _Echo.ANSWER in echoes or not self._calm:
                 return False
             silent_s += pause_s
             absent_s += pause_s * (_Echo.NOBODY in echoes)
-            pause_s = min(1.25 * pause_s, 2 * settings.probe_interval_s)
+            pause_s = min(1.25 * pause_s, 4 * settings.probe_interval_s)
         return True
 
     async def _rescue(self, worker: str) -> bool:
@@ -161,7 +166,7 @@ class Peers:
         ids = list(dict.fromkeys(hold.id for hold in holds))
         claims = dict(zip(ids, await asyncio.gather(*map(broker.claims.read, ids)), strict=True))
         # Those reads may have waited out a broker fault, which would explain the silence as well.
-        echo = await self._ping(worker, self._settings.hang_timeout_s / 8)
+        echo = await self._ping(worker, _LAST_PING * self._settings.hang_timeout_s)
         if echo is _Echo.ANSWER or not self._calm:
             return False
         running = [each for each in claims.values() if each and _runs_on(each, worker)]
@@ -170,10 +175,23 @@ class Peers:
             log.warning("worker %s is dead or hung: its %d requests will resume", worker, len(running))
             self._metrics.rescues.inc()
             self._tasks.spawn(self._promote(running), f"promote-{worker}")
+        await self._free_strays(worker, {hold.message for hold in holds})
         await broker.registry.remove_worker(worker)
         if records:  # The rest stays until it ages out, for a claim whose hold never reached the journal.
             await broker.journals.trim(worker, min(records))
         return True
+
+    async def _free_strays(self, worker: str, freed: set[int]) -> None:
+        """Messages that were on their way to the worker, or not in its journal yet, would wait for `ack_wait`."""
+        broker = self._broker
+        for info in (each for each in await broker.registry.workers() if each.id == worker):
+            unknown = [each for each in await broker.queue.latest_taken(info) if each.sequence not in freed]
+            ids = [await off_loop(len(each.data), address_of, each) for each in unknown]
+            holds = [Hold(0, at.id or d.default_id, d.sequence, d.ack) for d, at in zip(unknown, ids, strict=True)]
+            claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
+            strays = [(h, c) for h, c in zip(holds, claims, strict=True) if rules.may_be_stray(c and c.claim, worker)]
+            running = {each.claim.id: each for _, each in strays if each and _runs_on(each, worker)}
+            await self._operations.evict(worker, list(running.values()), "crash", holds=strays)
 
     async def _promote(self, evicted: list[Versioned]) -> None:
         await asyncio.sleep(_PROMOTE_AFTER_S)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, chain
 
@@ -23,6 +24,7 @@ _SIM_VOCABULARY = 30256
 """The sim engine draws ids below this, whatever the model."""
 _FIRST_SLICE_CHARS = 1 << 18
 """Tokenizing megabytes takes seconds and gigabytes, so a text is refused as soon as its start is too long."""
+_LEAST_PACKED_TOKENS = 256
 _MOST_TOKENIZED = 1 << 20
 _UNSURE_TOKENS = 4096
 """Those just after a cut may differ from the whole text's."""
@@ -36,6 +38,11 @@ class Prepared:
     prompt: list[int]
     sampling: Sampling
     layout: Layout = _PLAIN
+
+    def packed(self, request: Request, most_bytes: int) -> bytes:
+        """The prompt's ids for another worker. Empty if they are too many, or if it gets them as quickly itself."""
+        worth_it = _LEAST_PACKED_TOKENS <= len(self.prompt) <= most_bytes // 4 and not isinstance(request.prompt, list)
+        return struct.pack(f"<{len(self.prompt)}i", *self.prompt) if worth_it else b""
 
 
 class Prompts:
@@ -51,12 +58,12 @@ class Prompts:
         """For an engine that takes less than the model's whole context."""
         self._model = dataclasses.replace(self._model, context_length=context_length)
 
-    async def prepare(self, request: Request, queued_at: float, known_tokens: int = 0) -> Prepared:
-        """`known_tokens` is the length of the prompt as an earlier owner truncated it."""
-        if _is_short(request):
-            return self._prepare(request, queued_at, known_tokens)
+    async def prepare(self, request: Request, queued_at: float, known_tokens: int = 0, ids: bytes = b"") -> Prepared:
+        """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
+        if _is_short(request) or (ids and request.prompt and not request.structured_outputs):
+            return self._prepare(request, queued_at, known_tokens, ids)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._prepare, request, queued_at, known_tokens)
+        return await loop.run_in_executor(self._threads, self._prepare, request, queued_at, known_tokens, ids)
 
     def tokenize(self, request: Request, now: float) -> list[int]:
         """The whole prompt, even if it does not fit the context. Blocks."""
@@ -69,9 +76,13 @@ class Prompts:
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
-    def _prepare(self, request: Request, queued_at: float, known_tokens: int) -> Prepared:
+    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes) -> Prepared:
         model, most = self._model, request.truncate_prompt_tokens
-        prompt, layout = self._read(request, queued_at, model.context_length, tail=bool(most))
+        if ids:
+            prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
+            layout = self._chat.render(request, queued_at)[1] if request.messages else _PLAIN
+        else:
+            prompt, layout = self._read(request, queued_at, model.context_length, tail=bool(most))
         if most:
             room = model.context_length - (request.max_tokens or request.min_tokens or 1)
             prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]

@@ -7,10 +7,10 @@ from segue_worker.placement.directory import Peer
 
 _PREFILL_WEIGHT = 4
 """A token to prefill counts as so many to wait behind, as it also delays every other request."""
-_PASS_TOKENS = 256
+_PASS_TOKENS = 128
 _PASS_SHARE = 16
-"""A pass counts as that many tokens of waiting, or as this part of the context, which is tokenized again."""
-_LOAD_FACTOR, _LOAD_SLACK = 1.25, 2
+"""A pass counts as that many tokens of waiting, or as this part of the context, which is read again."""
+_LOAD_FACTOR = 1.25
 
 
 class Here(NamedTuple):
@@ -39,7 +39,9 @@ def choose(tokens: int, here: Here, peers: Iterable[Peer], longer: Mapping[str, 
     best, margin = None, 0
     for peer in peers:
         slots, cached = peer.load.slots, longer.get(peer.load.worker, 0)
-        most = min(_LOAD_FACTOR * busy * slots + _LOAD_SLACK, slots + (room_for_waiting(slots) if cached else 0))
+        most = min(
+            _LOAD_FACTOR * busy * slots + room_for_waiting(slots), slots + (room_for_waiting(slots) if cached else 0)
+        )
         worth = _PREFILL_WEIGHT * (cached - here.cached_tokens) + here.backlog_tokens
         worth -= max(_PASS_TOKENS, tokens // _PASS_SHARE)
         gain = worth - peer.backlog_tokens

@@ -17,7 +17,7 @@ from segue_schemas.subjects import subject_token
 from segue_worker.placement.directory import Directory
 
 _ROUTINE_S = 0.4
-_LEAST_GAP_S, _GAP_A_PEER_S = 0.01, 0.002
+_LEAST_GAP_S, _GAP_A_PEER_S = 0.005, 0.002
 """Reports come more seldom in a large fleet, so that no worker hears more than 500 a second."""
 _MISSED_REPORTS = 3
 _PREFIXES_A_REPORT = 4096

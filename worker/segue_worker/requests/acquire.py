@@ -24,6 +24,8 @@ from segue_worker.tokens.checkpoints import Checkpoints
 _CUTOVERS_AT_ONCE = 8
 """Few enough that each is quick. The rest lose nothing by waiting, as their owner goes on generating."""
 _LOOK_AGAIN_S = 0.5
+_CLAIMED_PROMPT_BYTES = 8 << 10
+"""Each checkpoint writes them again. A longer prompt's prefill outweighs its tokenizing by far."""
 
 
 class Acquirer:
@@ -74,8 +76,9 @@ class Acquirer:
         one_token = is_prefill_only(engine, role, prepared.sampling, len(made))
         movable = not one_token and engine.resumes_exactly(prepared.sampling)
         trace = effect.claim.trace or slot.work.envelope.trace or (self._tracer.published() if self._tracer else "")
+        ids = prepared.packed(slot.request, min(_CLAIMED_PROMPT_BYTES, self._broker.bus.max_payload // 16))
         cramped = self._preparer.is_cramped(slot, prepared)
-        return Ready(len(prepared.prompt), slot.number, position, movable, cramped, trace)
+        return Ready(len(prepared.prompt), slot.number, position, movable, cramped, trace, ids)
 
     async def _warm_up(self, slot: Slot, effect: fx.WarmUp) -> Warm | Rejected | Found | Passed | Crowded:
         claim = effect.claim

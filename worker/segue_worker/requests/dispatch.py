@@ -53,9 +53,9 @@ class Dispatcher:
 
     def admit(self, delivery: Delivery, passed: Pass | None = None, *, may_wait: bool = False) -> Slot:
         slot = self._slot_for(delivery)
-        slot.passed_by, slot.may_wait = passed.sender if passed else "", may_wait
+        slot.passed, slot.may_wait = passed, may_wait
         self._slots.add(slot)
-        task = self._serving[slot] = self._tasks.spawn(self._serve(slot, passed), "serving a queue message")
+        task = self._serving[slot] = self._tasks.spawn(self._serve(slot), "serving a queue message")
         # A callback, as a task that is cancelled before it starts runs none of its own clean-up.
         task.add_done_callback(lambda _: self._vacate(slot))
         return slot
@@ -111,14 +111,16 @@ class Dispatcher:
         broker = self._broker
         return Slot(self._slots.taken + 1, delivery, broker.claims.retention_s, self._performers, broker.now)
 
-    async def _serve(self, slot: Slot, passed: Pass | None) -> None:
+    async def _serve(self, slot: Slot) -> None:
+        passed = slot.passed
         if passed and passed.size > len(slot.delivery.data) and not await self._fetch(slot, passed.size):
             slot.feed(Drain())
             return
-        goal = await off_loop(len(slot.delivery.data), self._goal_for, slot.delivery, slot.passed_by)
+        goal = await off_loop(len(slot.delivery.data), self._goal_for, slot.delivery, passed.sender if passed else "")
         slot.feed(goal)
         if isinstance(goal, Serve) and slot.state.phase is not Phase.DONE:
-            self._checkpoints.pin(slot.hold)
+            # A watcher finds a first delivery among the queue's newest messages.
+            self._checkpoints.pin(slot.hold, soon=slot.delivery.count > 1 or goal.work.envelope.hand_off is not None)
         await slot.run()
 
     async def _fetch(self, slot: Slot, size: int) -> bool:

@@ -30,6 +30,8 @@ _ANSWER_S = (0.05, 0.25)
 """A silent worker is given as long as the prefill that it might save, within these bounds."""
 _PASSES_BEFORE_A_COPY = 2
 """A prefix that is asked for again and again is worth having here too."""
+_EXTRA_SHARE, _MOST_EXTRA_S = 0.5, 1.0
+"""Behind a queue it may wait longer, by a share of its wait so far: the next in line takes its slot meanwhile."""
 _REMEMBERED = 4096
 _BYTES_A_TOKEN = 16
 _INLINE_TOKENS = 1 << 16
@@ -101,6 +103,8 @@ class Placer:
         if slots.free > 0:
             return 0.0
         saved_s, ahead = self._pace.saved_s(call.saved_tokens), len(slots.waiting)
+        if saved_s and call.delivery.pending:
+            saved_s += min(_MOST_EXTRA_S, _EXTRA_SHARE * max(0, self._broker.now() - call.delivery.stored_at))
         hopeless = saved_s <= self._pace.wait_s(ahead, slots.capacity) or self._crowded_out.get(call.delivery.sequence)
         return None if hopeless or ahead >= room_for_waiting(slots.capacity) else saved_s
 
@@ -134,7 +138,7 @@ class Placer:
 
     def _may_pass(self, slot: Slot) -> bool:
         broker = self._broker
-        if slot.passed_by or slot.borrowed or slot.state.epoch or slot.state.claim.transfer:
+        if slot.passed or slot.borrowed or slot.state.epoch or slot.state.claim.transfer:
             return False
         return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
 
@@ -160,9 +164,15 @@ class Placer:
         )
 
     def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None) -> Pass:
-        delivery, size = slot.delivery, len(slot.delivery.data)
-        delivery = delivery if size < BULK_BYTES else replace(delivery, data=b"")
-        return Pass(delivery, size, self._info.id, prefill, saved, worth)
+        """With no `worth` it is for a worker that is unlike this one, and must tokenize for itself."""
+        delivery, size, room = (
+            slot.delivery,
+            len(slot.delivery.data),
+            min(BULK_BYTES, self._broker.bus.max_payload // 2),
+        )
+        ids = slot.prepared.packed(slot.request, room) if slot.prepared and worth is not None else b""
+        delivery = delivery if size + len(ids) <= room else replace(delivery, data=b"")
+        return Pass(delivery, size, self._info.id, prefill, saved, worth, ids)
 
     async def _ask(self, worker: str, call: Pass, timeout_s: float) -> bool:
         try:

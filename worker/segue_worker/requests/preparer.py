@@ -8,7 +8,8 @@ from segue_fleet.broker import Broker
 from segue_fleet.tasks import Tasks, off_loop
 from segue_schemas.bodies import Body, decode_body, with_outline
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
-from segue_schemas.records import Claim
+from segue_schemas.ownership import rules
+from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import DEFAULT_TENANT
 from segue_worker.model.prompts import Prepared, Prompts
@@ -20,11 +21,12 @@ _Loading = asyncio.Task[tuple[Request, Prepared] | RequestError | Unavailable]
 
 
 class Preparer:
-    def __init__(self, broker: Broker, prompts: Prompts, tasks: Tasks, context_length: int) -> None:
+    def __init__(self, info: WorkerInfo, broker: Broker, prompts: Prompts, tasks: Tasks) -> None:
+        self._info = info
         self._broker = broker
         self._prompts = prompts
         self._tasks = tasks
-        self._context_length = context_length
+        self._context_length = info.context_length
         self._loading = WeakValueDictionary[tuple[object, ...], _Loading]()
         """Each lasts as long as a slot has it."""
         self._room = asyncio.Semaphore(_BODIES_AT_ONCE)
@@ -36,8 +38,9 @@ class Preparer:
             if rest:
                 request, prepared = await self._shared(slot, rest.body, claim)
             else:
-                request = work.request
-                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens)
+                request, ids = work.request, slot.passed.prompt if slot.passed else b""
+                ids = claim.prompt if claim.prompt and rules.same_revision(self._info, claim) else ids
+                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, ids)
             slot.request, slot.prepared = request, prepared
             slot.cache_salt = self._broker.tenants.get(work.tenant, DEFAULT_TENANT).salted(request.cache_salt)
         prompt, made = slot.prepared.prompt, len(claim.output.tokens) - claim.echo * claim.prompt_tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from segue_fleet.driver import Driver, Performers
 from segue_fleet.tasks import wait_for_event
+from segue_schemas.calls import Pass
 from segue_schemas.envelope import Delivery, Work
 from segue_schemas.ownership.events import Serve
 from segue_schemas.ownership.state import State
@@ -33,7 +34,7 @@ class Slot(Driver):
         """Or to displace a request of this tenant, which is above its share."""
         self.protected = False
         """Taken out of turn so that its lane does not starve, and therefore not displaced by its own tenant."""
-        self.passed_by = ""
+        self.passed: Pass | None = None
         self.placed = self.may_wait = False
         self.wait_until = self.began_at = self.first_token_at = 0.0
         self.request = _NO_REQUEST

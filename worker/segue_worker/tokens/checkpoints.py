@@ -30,16 +30,16 @@ class Checkpoints:
         self._pins: dict[int, _Pin] = {}
         """By slot number."""
 
-    def pin(self, hold: Hold) -> int:
+    def pin(self, hold: Hold, *, soon: bool = True) -> int:
         """Notes a message that no claim of this worker's names yet, and needs the journal only from its end on."""
         self._pins[hold.slot] = _Pin(self._journal.position)
-        return self.note(hold)
+        return self.note(hold, soon=soon)
 
-    def note(self, hold: Hold) -> int:
+    def note(self, hold: Hold, *, soon: bool = True) -> int:
         """Notes the message in the next record, and gives a position from which a reader finds that note."""
         pin, journal = self._pins[hold.slot], self._journal
         pin.noted_count, pin.noted_at = journal.count, self._broker.clock()
-        journal.hold(hold)
+        journal.hold(hold, soon=soon)
         return journal.position
 
     async def anchor(self, hold: Hold) -> int:
@@ -70,6 +70,7 @@ class Checkpoints:
         journal = self._journal
         while True:
             await asyncio.sleep(min(self._settings.tick_s, self._interval_s))
+            journal.flush()
             for slot in self.due():
                 on_due(slot)
             journal.needed_from = rules.needed_from((pin.position for pin in self._pins.values()), journal.position)

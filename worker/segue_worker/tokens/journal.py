@@ -61,9 +61,15 @@ class JournalWriter:
         self.on_revoked: Callable[[Set[Revoke] | None], None] = lambda revokes: None
         """It must mute those streams before it returns. None says that the revokes cannot be known."""
 
-    def hold(self, hold: Hold) -> None:
+    def hold(self, hold: Hold, *, soon: bool) -> None:
+        """Unless it is wanted `soon`, it waits for the next step's record, or for `flush`."""
         self._holds[hold.slot] = hold
-        self._batch.news.set()
+        if soon:
+            self._batch.news.set()
+
+    def flush(self) -> None:
+        if self._holds:
+            self._batch.news.set()
 
     def drop(self, slot: int) -> None:
         self._holds.pop(slot, None)
@@ -82,10 +88,14 @@ class JournalWriter:
             if self._staged or self._holds or self._must_write:
                 await self.commit()
                 self.publish()
-            if batch.changed or self._holds:
+            if batch.changed or len(self._holds) > self._holds_a_record:
                 await asyncio.sleep(0)  # The frames leave at the loop's next turn, and should not wait for a record.
             else:
                 await batch.news.wait()
+
+    @property
+    def _holds_a_record(self) -> int:
+        return max(1, self._broker.bus.max_payload // 8 // _HOLD_BYTES)
 
     def _collect(self) -> None:
         changed, streams, staged = self._batch.changed, self._batch.streams, self._staged
@@ -107,7 +117,7 @@ class JournalWriter:
                     break
 
     async def commit(self) -> None:
-        limit = max(1, self._broker.bus.max_payload // 8 // _HOLD_BYTES)
+        limit = self._holds_a_record
         holds = [self._holds.pop(number) for number in list(self._holds)[:limit]]
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False

@@ -28,9 +28,17 @@ nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $name }}-headless.{
 {{ include "segue.secretEnv" (list "SEGUE_NATS_PASSWORD" . "password") }}
 {{- else if eq $nats.auth.type "token" }}
 {{ include "segue.secretEnv" (list "SEGUE_NATS_TOKEN" . "token") }}
+{{- else if eq $nats.auth.type "nkey" }}
+- {name: SEGUE_NATS_NKEY, value: /etc/segue/nats-creds/nats.nk}
 {{- else }}
 - {name: SEGUE_NATS_CREDS, value: /etc/segue/nats-creds/nats.creds}
 {{- end }}
+{{- end }}
+{{- with $nats.jsDomain }}
+- {name: SEGUE_NATS_JS_DOMAIN, value: {{ quote . }}}
+{{- end }}
+{{- if $nats.tls.handshakeFirst }}
+- {name: SEGUE_NATS_TLS_FIRST, value: "true"}
 {{- end }}
 {{- if $nats.tls.caSecret }}
 - {name: SEGUE_NATS_TLS_CA, value: /etc/segue/nats-ca/ca.crt}
@@ -43,7 +51,7 @@ nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $name }}-headless.{
 
 {{/* The Secrets that clients mount under /etc/segue, by folder. */}}
 {{- define "segue.nats.clientSecrets" -}}
-{{- if eq .Values.nats.auth.type "creds" }}
+{{- if has .Values.nats.auth.type (list "creds" "nkey") }}
 nats-creds: {{ quote .Values.nats.auth.existingSecret }}
 {{- end }}
 {{- with .Values.nats.tls.caSecret }}

@@ -31,6 +31,9 @@ spec:
             {{- with .Values.streams.storageDays }}
             - --storage-days={{ toJson . }}
             {{- end }}
+            {{- if ($router.tenants).existingSecret }}
+            - {{ print "--tenants=/etc/segue/tenants/" ($router.tenants.key | default "tenants.yaml") | quote }}
+            {{- end }}
             {{- range $router.corsOrigins }}
             - {{ print "--cors-origin=" . | quote }}
             {{- end }}
@@ -65,8 +68,14 @@ spec:
           resources:
             {{- toYaml ($router.resources | default dict) | nindent 12 }}
           volumeMounts:
+            {{- if ($router.tenants).existingSecret }}
+            - {name: tenants, mountPath: /etc/segue/tenants, readOnly: true}
+            {{- end }}
             {{- include "segue.volumeMounts" $part | nindent 12 }}
       volumes:
+        {{- with ($router.tenants).existingSecret }}
+        - {name: tenants, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- include "segue.volumes" $part | nindent 8 }}
 ---
 {{ include "segue.disruptionBudget" $part }}

@@ -65,6 +65,15 @@ spec:
             - --role={{ $pool.role }}
             - --max-concurrency={{ toJson $pool.maxConcurrency }}
             - --stall-timeout={{ toJson $pool.stallTimeout }}
+            {{- if eq ($pool.placement | default "cache") "any" }}
+            - --placement=any
+            {{- end }}
+            {{- if $pool.resumeAcrossRevisions }}
+            - --resume-across-revisions
+            {{- end }}
+            {{- if gt (int $.Values.streams.journalShards) 1 }}
+            - --journal-shards={{ $.Values.streams.journalShards }}
+            {{- end }}
             {{- with $pool.revision }}
             - {{ print "--revision=" . | quote }}
             {{- end }}
