@@ -48,7 +48,9 @@ def test_each_alert_links_to_its_runbook_entry():
 
 
 async def test_every_query_finds_its_series_after_a_drill(node, scrape, connect, tokenizer):
-    await node.install(MONITORED, EVERYTHING, {"router": {"replicas": 1}, "worker": {"replicas": 4}})
+    node.secrets["tenants"] = {"tenants.yaml": "tenants: [{name: search, api_keys: [key]}]"}
+    router = {"replicas": 1, "tenants": {"existingSecret": "tenants"}}
+    await node.install(MONITORED, EVERYTHING, {"router": router, "worker": {"replicas": 4}})
     drained, killed, frozen, survivor = node.running("segue-worker")
     await check_exposition(node.running("segue-router")[0], survivor)
     prometheus = await scrape()

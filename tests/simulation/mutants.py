@@ -108,6 +108,15 @@ MUTANTS = {
     ),
     "11: trimming ignores the claims' positions": rule("needed_from", lambda _, positions, end: end),
 }
+PLACING_MUTANTS = {
+    "3: a passed message is acknowledged": rows(
+        e.Passed, [Phase.PREPARING], lambda state, effects: (*effects, fx.Ack(state.ack))
+    ),
+    "3: a misfiled message goes before its copy is stored": rows(
+        e.Written, [Phase.REFILING], lambda state, effects: (fx.Ack(state.ack), *effects)
+    ),
+    "16: a passed message counts as a first delivery": rule("as_passed", lambda _, delivery: delivery),
+}
 WAITING_MUTANTS = {
     "13: a message is removed by its sequence alone": rule("is_message_of", lambda *_: True),
     "13: a delivery from before a wipe is acknowledged": rule("ack_if_current", acknowledge_blindly, Queue),

@@ -4,14 +4,14 @@ import logging
 
 import pytest
 
-from tests.simulation.mutants import MUTANTS, WAITING_MUTANTS
+from tests.simulation.mutants import MUTANTS, PLACING_MUTANTS, WAITING_MUTANTS
+from tests.simulation.placing import PlacingWorld
 from tests.simulation.promises import Violation
 from tests.simulation.waiting import WaitingWorld
 from tests.simulation.world import World
 
-SCHEDULES = 3000
+SCHEDULES = {World: 3000, WaitingWorld: 200, PlacingWorld: 500}
 A_SHARE = 250
-WAITING_SCHEDULES = 200
 
 # By rule, a seed that catches a mutant which few do. It only saves time: the search goes on through all the others.
 SEARCH_FROM = {"2": 428, "5": 284, "8": 264, "10": 1197, "11": 538}
@@ -24,13 +24,15 @@ def no_logs():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("first", range(0, SCHEDULES, A_SHARE))
-def test_every_request_ends_once_and_no_token_is_lost_or_rewritten(first):
-    for seed in range(first, first + A_SHARE):
+@pytest.mark.parametrize(
+    ("world", "first"), [(world, first) for world, count in SCHEDULES.items() for first in range(0, count, A_SHARE)]
+)
+def test_every_request_ends_once_and_no_token_is_lost_or_rewritten(world, first):
+    for seed in range(first, min(first + A_SHARE, SCHEDULES[world])):
         try:
-            World(seed).run()
+            world(seed).run()
         except Violation as violation:
-            pytest.fail(f"{violation}. Replay it with: python -m tests.simulation.world {seed}")
+            pytest.fail(f"{violation}. Replay it with: python -m {world.__module__} {seed}")
 
 
 def test_the_same_holds_when_a_step_takes_several_records(monkeypatch):
@@ -39,40 +41,29 @@ def test_the_same_holds_when_a_step_takes_several_records(monkeypatch):
         World(seed).run()
 
 
-def test_a_request_that_waits_can_be_reached_and_is_served():
-    for seed in range(WAITING_SCHEDULES):
-        try:
-            WaitingWorld(seed).run()
-        except Violation as violation:
-            pytest.fail(f"{violation}. Replay it with: python -m tests.simulation.waiting {seed}")
-
-
 def test_a_seed_replays():
     first, second = [], []
-    for seed in range(20):
-        World(seed, first.append).run()
-    for seed in range(20):
-        World(seed, second.append).run()
+    for said in (first, second):
+        for seed in range(10):
+            World(seed, said.append).run()
+            PlacingWorld(seed, said.append).run()
     assert first == second
     assert sum("FAULT" in line for line in first) > 20
 
 
-@pytest.mark.parametrize("mutant", MUTANTS)
-def test_the_schedules_catch(mutant, monkeypatch):
-    MUTANTS[mutant](monkeypatch)
-    first = SEARCH_FROM.get(mutant.partition(":")[0], 0)
+@pytest.mark.parametrize(
+    ("world", "name", "mutant"),
+    [
+        pytest.param(world, name, mutant, id=name)
+        for world, mutants in {World: MUTANTS, WaitingWorld: WAITING_MUTANTS, PlacingWorld: PLACING_MUTANTS}.items()
+        for name, mutant in mutants.items()
+    ],
+)
+def test_the_schedules_catch(world, name, mutant, monkeypatch):
+    mutant(monkeypatch)
+    first = SEARCH_FROM.get(name.partition(":")[0], 0)
     with pytest.raises(Violation) as caught:
-        for seed in [*range(first, SCHEDULES), *range(first)]:
-            World(seed).run()
-    print(seed, caught.value)
-    assert "failed" not in str(caught.value), "the mutant must break a promise, not the code"
-
-
-@pytest.mark.parametrize("mutant", WAITING_MUTANTS)
-def test_the_schedules_for_waiting_catch(mutant, monkeypatch):
-    WAITING_MUTANTS[mutant](monkeypatch)
-    with pytest.raises(Violation) as caught:
-        for seed in range(WAITING_SCHEDULES):
-            WaitingWorld(seed).run()
+        for seed in [*range(first, SCHEDULES[world]), *range(first)]:
+            world(seed).run()
     print(seed, caught.value)
     assert "failed" not in str(caught.value), "the mutant must break a promise, not the code"

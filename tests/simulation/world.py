@@ -22,7 +22,7 @@ from segue_schemas.errors import Conflict, RequestError, Unavailable
 from segue_schemas.ownership.events import Attach, Tend
 from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT, Claim, Listener, ModelInfo, WorkerInfo, unpack
-from segue_schemas.subjects import Subjects
+from segue_schemas.subjects import Subjects, shard_of
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.sim import SimEngine
 from segue_worker.metrics import WorkerMetrics
@@ -37,6 +37,7 @@ from tests.simulation.promises import Story, Violation
 MODEL = ModelInfo(FORMAT, "m")
 SETTINGS = {"hang_timeout_s": 0.8, "probe_interval_s": 0.2, "calm_after_reconnect_s": 0.5, "preempt_poll_s": 0.3}
 SETTINGS |= {"pull_s": 1.5, "tick_s": 0.4, "trim_s": 0.5, "checkpoint_records": 5, "progress_tokens": 3}
+SETTINGS |= {"transfer_timeout_s": 3}
 FAULTS = ("kill", "freeze", "drain", "hurry", "fatal", "cut", "evict", "purge", "blackout")
 
 
@@ -57,6 +58,9 @@ class Prompts:
 
 class World:
     retention_s = 60.0
+    placement = "any"
+    prefill_ms_per_1k = 2e4
+    requests = 1, 3
 
     def __init__(self, seed, say=lambda _: None):
         random.seed(seed)
@@ -92,7 +96,7 @@ class World:
             self._start_worker(role)
         await asyncio.sleep(0.7)
         network.trouble = rng.choice([0, 0, 0.005, 0.03])
-        actors = [self._publish(index) for index in range(rng.randint(1, 3))]
+        actors = [self._publish(index) for index in range(rng.randint(*self.requests))]
         await asyncio.gather(*actors, *(self._inflict() for _ in range(rng.randint(1, 4))))
         self.fuses, network.trouble = [], 0
         await self._settle()
@@ -127,14 +131,24 @@ class World:
         broker.claims.retention_s = self.retention_s
         return broker
 
+    def _worker_name(self):
+        return f"w{len(self.workers)}"
+
+    def _prompt(self, index):
+        return [300 + index, 400]
+
+    def _address(self):
+        """The end of a request's subject, and more fields for it."""
+        return self.rng.choice(["high", "normal", "normal", "low"]), {}
+
     def _start_worker(self, role):
-        rng, name = self.rng, f"w{len(self.workers)}"
+        rng, name = self.rng, self._worker_name()
         broker, slots = self._connect(name), rng.randint(1, 3)
         options = EngineOptions(
-            slots, sim_step_ms=rng.choice([10, 60, 150]), sim_prefill_ms_per_1k=rng.choice([0, 2e4])
+            slots, sim_step_ms=rng.choice([10, 60, 150]), sim_prefill_ms_per_1k=rng.choice([0, self.prefill_ms_per_1k])
         )
         engine = SimEngine(Model(Path(), 50000, 1000, frozenset(), ""), options)
-        settings = Settings(drain_timeout_s=rng.choice([0.3, 3]), transfer_timeout_s=3, **SETTINGS)
+        settings = Settings(drain_timeout_s=rng.choice([0.3, 3]), placement=self.placement, **SETTINGS)
         info = WorkerInfo(FORMAT, name, "m", "r", "sim", role, slots)
         worker = Worker(info, MODEL, settings, broker, engine, Prompts(), WorkerMetrics(broker.bus, "m", role))
         self.workers.append((worker, broker.bus))
@@ -229,18 +243,19 @@ class World:
         """A journal that ages out, revokes and all, while its worker is frozen."""
         link.process.frozen = True
         await asyncio.sleep(self.rng.choice([0.1, 2.5]))
-        stream = self.network.jetstream.streams["segue_journal"]
-        for message in stream.on(f"segue.internal.journal.{worker.info.id}"):
+        subject = self.broker.subjects.journal(worker.info.id, shard_of(worker.info.id))
+        stream = self.network.jetstream.stream_for(subject)
+        for message in stream.on(subject):
             del stream.messages[message.seq]
         await asyncio.sleep(self.rng.choice([0, 1.5, 6]))
         link.process.thaw()
 
     async def _publish(self, index):
         rng = self.rng
-        story = Story(f"r{index}", [300 + index, 400], rng.randint(1, 14), self)
+        story = Story(f"r{index}", self._prompt(index), rng.randint(1, 14), self)
         self.stories.append(story)
-        lane = rng.choice(["high", "normal", "normal", "low"])
-        body = {"id": story.id, "prompt": story.prompt, "max_tokens": story.max_tokens}
+        lane, fields = self._address()
+        body = {"id": story.id, "prompt": story.prompt, "max_tokens": story.max_tokens, **fields}
         body |= {"timeout_s": rng.uniform(0.1, 2)} if rng.random() < 0.1 else {}
         story.may_end = {"deadline_exceeded"} if "timeout_s" in body else set()
         await asyncio.sleep(rng.uniform(0, 0.8))
@@ -276,7 +291,7 @@ class World:
                 "segue.v1.queue.m.resume", json.dumps(forged).encode(), "", {"Segue-Format": "1"}
             )
         elif (delivery := await self.broker.queue.read(sequence, story.id)) and not self._delivered(sequence):
-            work = read_work(delivery, self.broker.subjects, 1 << 20)
+            work = read_work(delivery, self.broker.subjects, 1 << 20, self.broker.tenants)
             with suppress(RequestError):
                 await self.operations.tend(story.id, Tend("register", work), 30)
 

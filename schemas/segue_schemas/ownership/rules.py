@@ -63,8 +63,13 @@ def may_begin(work: Work, now: float, retention_s: float) -> bool:
     return work.envelope.hand_off is None and (work.delivery.count <= 1 or now - work.delivery.stored_at < retention_s)
 
 
+def as_passed(delivery: Delivery) -> Delivery:
+    """Rule 16: it counts as delivered twice, as its sender may have given up on the answer, and served it."""
+    return replace(delivery, count=max(2, delivery.count))
+
+
 def may_pass(work: Work, now: float, retention_s: float) -> bool:
-    """Rule 16: a passed message counts as delivered twice, so one that rule 5 would then refuse stays where it is."""
+    """Rule 16: a message that rule 5 might then refuse stays where it is."""
     return work.envelope.hand_off is not None or now - work.delivery.stored_at < retention_s / 2
 
 

@@ -63,8 +63,7 @@ class Dispatcher:
     def take_pass(self, call: Pass) -> bool:
         if (wait_s := self._placer.wait_s(call)) is None:
             return False
-        # Rule 16: its sender may have given up on the answer, and served it.
-        slot = self.admit(replace(call.delivery, count=max(2, call.delivery.count)), call, may_wait=True)
+        slot = self.admit(rules.as_passed(call.delivery), call, may_wait=True)
         slot.wait_until = self._broker.clock() + wait_s
         self._placer.received(slot, call)
         return True
