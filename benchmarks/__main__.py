@@ -15,7 +15,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.machine import Machine, describe_machine
 from benchmarks.peer.install import install_peer
 from benchmarks.report import Section, Table, number
-from benchmarks.scenarios import SCENARIOS, WITH_PEER
+from benchmarks.scenarios import ON_REQUEST, SCENARIOS, WITH_PEER
 from benchmarks.systems import Dynamo, Segue
 from benchmarks.workload import Workload
 from segue.cli.options import FILE, run
@@ -47,7 +47,8 @@ def main(
         chart = chart or _ROOT / "docs/performance.svg"
     if "trace" in names and not trace:
         raise click.UsageError("the scenario `trace` needs --trace FILE")
-    names = tuple(dict.fromkeys(names or (name for name in SCENARIOS if trace or name != "trace")))
+    left_out = ON_REQUEST if trace else ON_REQUEST | {"trace"}
+    names = tuple(dict.fromkeys(names or (name for name in SCENARIOS if name not in left_out)))
     if chart and not set(_CHARTED) <= set(names):
         raise click.UsageError(f"--chart needs the scenarios {' and '.join(_CHARTED)}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

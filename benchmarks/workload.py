@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -67,9 +68,10 @@ class Workload:
         prompts = (draw.choices(words, cum_weights=weights, k=load.prompt_tokens) for _ in range(load.requests))
         return [Question(each, "".join(self._words[word] for word in each), load.max_tokens, stop) for each in prompts]
 
-    def words(self, seed: object, count: int) -> list[int]:
-        """The same seed gives the same ones."""
-        return random.Random(str(seed)).choices(self._common, k=count)
+    def words(self, seed: object, count: int, below: int | None = None) -> list[int]:
+        """The same seed gives the same ones. `below` bounds their ids."""
+        common = self._common[: bisect_left(self._common, below)] if below else self._common
+        return random.Random(str(seed)).choices(common, k=count)
 
     def question(self, prompt: list[int], max_tokens: int) -> Question:
         return Question(prompt, "".join(map(self._words.__getitem__, prompt)), max_tokens, [])

@@ -1,4 +1,4 @@
-"""Starts routers and `sim` workers by forking a process that has made their imports, which take most of a start.
+"""Starts routers and `sim` workers by forking a process that has made their imports and read the default model.
 
 Each is a process of its own all the same, and runs the real command line. Whatever needs another engine, another build
 or another environment is started afresh.
@@ -13,6 +13,7 @@ from segue.local.process import Process, die_with_parent
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded", __name__])
 _PLAIN_ENVIRONMENT = dict(os.environ)
+_READ_AT_IMPORT = ("PYTHON", "HF_", "TRANSFORMERS_OFFLINE")
 
 
 class ForkingFleet(LocalFleet):
@@ -20,8 +21,8 @@ class ForkingFleet(LocalFleet):
 
     def start_segue(self, name, command, port, log):
         changed = {key for key, value in self.env.items() if value != _PLAIN_ENVIRONMENT.get(key)}
-        ordinary = command[1:3] == ["-m", "segue"] and all(key.startswith(("SEGUE_", "PYTEST_")) for key in changed)
-        simulated = self.env.get("SEGUE_ENGINE") == "sim" and "--engine" not in command
+        ordinary = command[1:3] == ["-m", "segue"] and not any(key.startswith(_READ_AT_IMPORT) for key in changed)
+        simulated = command[3:4] == ["router"] or (self.env.get("SEGUE_ENGINE") == "sim" and "--engine" not in command)
         return (_Forked if self.forking and ordinary and simulated else Process)(name, command, port, log, self.env)
 
 

@@ -147,7 +147,8 @@ class Publisher:
 
     async def enqueue(self, subject=QUEUE, **fields):
         reply, heard = self.listen()
-        await self.nc.jetstream().publish(subject, json.dumps({"stream": True, "reply_to": reply, **fields}).encode())
+        body = json.dumps({"stream": True, "reply_to": reply, **fields}).encode()
+        await self.nc.jetstream().publish(subject, body, PATIENCE_S)
         return heard
 
     async def attach(self, request_id, offset=0, **fields):

@@ -14,8 +14,10 @@ from benchmarks.scenarios import (
     profile,
     real_model,
     replicas,
+    shards,
     subscriber,
     tools,
+    vllm,
     waiting,
 )
 
@@ -29,6 +31,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "long-prompt": growth.long_prompt,
     "real-model": real_model.real_model,
     "replicas": replicas.replicas,
+    "shards": shards.shards,
     "pauses": pauses.pauses,
     "trace": placement.trace,
     "chats": placement.chats,
@@ -41,5 +44,8 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "release": builds.release,
     "short-cuts": builds.short_cuts,
     "profile": profile.profile,
+    "vllm": vllm.vllm,
 }
+ON_REQUEST = frozenset({"vllm"})
+"""A full run leaves these out."""
 WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses", "trace", "chats"})

@@ -27,7 +27,7 @@ async def paced(bench: Bench) -> Section:
         saving = median_ratio(theirs, ours, lambda run: run.us_per_token)
         gap = median_ratio(ours, theirs, lambda run: run.gap_p99_ms)
         section.targets += [
-            Target.at_least("Paced: CPU a token, Dynamo / Segue", saving, 2),
+            Target.at_least("Paced: CPU a token, Dynamo / Segue", saving, 3),
             Target.at_most("Paced: p99 gap, Segue / Dynamo", gap, 1),
         ]
     return section
@@ -44,7 +44,7 @@ async def saturated(bench: Bench) -> Section:
     section = Section("Saturated", method, [comparison(rounds, rate | CPU_FIGURES | LOAD_FIGURES)], [], rounds)
     if bench.peer:
         gain = median_ratio(rounds[bench.segue.name], rounds[bench.peer.name], lambda run: run.tokens_per_cpu_s)
-        section.targets.append(Target.at_least("Saturated: tokens a CPU-second, Segue / Dynamo", gain, 4))
+        section.targets.append(Target.at_least("Saturated: tokens a CPU-second, Segue / Dynamo", gain, 10))
     return section
 
 

@@ -21,6 +21,7 @@ _ROUNDS = 5
 """For the kill with no prefill, whose pause depends on where in a step it falls."""
 _PEER_STREAM_TIMEOUT_S = 3
 _SIGNAL_AFTER_S = 0.7
+_ON_ITS_WAY_S = 0.15
 _TIME_LIMIT_S = 30.0
 _ANSWER_TOKENS = {signal.SIGTERM: 336, signal.SIGKILL: 80, signal.SIGSTOP: 80}
 """A draining Dynamo worker goes on for 5 s, and answers must outlast that to be moved."""
@@ -57,10 +58,25 @@ async def pauses(bench: Bench) -> Section:
     ours = bench.segue.name
     section.targets.append(Target.at_most("SIGKILL on three NATS servers, ms", pause[signal.SIGKILL, 0, 3, ours], 200))
     section.targets.append(Target.at_most("SIGSTOP, ms", pause[signal.SIGSTOP, 0, 1, ours], 1200))
+    section.targets.append(
+        Target.at_most("A message to a dying worker, ms", await _stray_wait_ms(bench, streams), 1000)
+    )
     for peer in systems[1:]:
         ratio = pause[signal.SIGKILL, 0, 1, ours] / pause[signal.SIGKILL, 0, 1, peer.name]
         section.targets.append(Target.at_most("SIGKILL: pause, Segue / Dynamo", ratio, 1))
     return section
+
+
+async def _stray_wait_ms(bench: Bench, streams: int) -> float:
+    """The longest wait for a first token, when half of the requests go to a worker that will never read them."""
+    load = Load(streams, max_tokens=4)
+    async with bench.segue.deploy(Setup(streams, STEP_MS)) as deployment:
+        await bench.burst(bench.segue, deployment, load, seed="warm-up")
+        victim = deployment.workers[0]
+        victim.signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(_ON_ITS_WAY_S, victim.signal, signal.SIGKILL)
+        alive = replace(deployment, workers=deployment.workers[1:])
+        return (await bench.burst(bench.segue, alive, load)).first_token_p99_ms
 
 
 def _longest(run: Measurement) -> float:

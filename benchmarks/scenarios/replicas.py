@@ -1,7 +1,7 @@
 """What it costs to keep three copies of every token."""
 
 from benchmarks.bench import STEP_MS, Bench, Rounds
-from benchmarks.report import CPU_FIGURES, Figure, Section, comparison
+from benchmarks.report import CPU_FIGURES, Figure, Section, Target, comparison, median_ratio
 from benchmarks.scenarios.headline import lone_requests
 from benchmarks.systems import Setup
 
@@ -33,4 +33,7 @@ async def replicas(bench: Bench) -> Section:
         section.tables.append(comparison(rounds, figures))
         section.tables[-1].head[0] = load
         section.measurements |= {f"{load}: {name}": runs for name, runs in rounds.items()}
+    three, one = paced.values()
+    cost = median_ratio(three, one, lambda run: run.us_per_token)
+    section.targets.append(Target.at_most("Paced: CPU a token, three replicas / one", cost, 1.3))
     return section

@@ -87,8 +87,8 @@ class FleetEffects:
     async def _enqueue(self, _: object, effect: fx.Enqueue) -> Queued:
         try:
             effect = await self._for_every_worker(effect) if effect.tenant or effect.envelope.rest else effect
-            put = self._broker.queue.put(effect.model, effect.lane, effect.envelope, _HAND_OFF_S, effect.tenant)
-            delivery = await put
+            message = effect.model, effect.lane, effect.envelope
+            delivery = await self._broker.queue.put(*message, _HAND_OFF_S, effect.tenant, effect.once)
         except (RequestError, Unavailable) as error:
             log.warning("could not hand off request %s: %s", effect.envelope.request.id, error)
             raise Unavailable(str(error)) from None
@@ -103,7 +103,7 @@ class FleetEffects:
         if rest and rest.format == FORMAT and rest.body.size <= broker.bus.max_payload - 2 * ENVELOPE_BYTES:
             request = await off_loop(rest.body.size, decode_body, await broker.bodies.get(rest.body), envelope.request)
             envelope = replace(envelope, request=request, rest=None)
-        return fx.Enqueue(effect.model, effect.lane, envelope)
+        return replace(effect, envelope=envelope, tenant="")
 
     async def _oldest_reader(self, model: str) -> int:
         workers = await self._broker.registry.workers()

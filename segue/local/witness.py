@@ -4,10 +4,12 @@ import random
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Unpack
 
 from tokenizers import Tokenizer
 
 from segue import Client, Frame, RequestError
+from segue.client import Options
 from segue_worker.engines.sim import follows_formula
 
 
@@ -23,9 +25,10 @@ class Witness:
     times: list[float] = field(default_factory=list)
     error: str | None = None
 
-    async def follow(self, client: Client, *, priority: int = 0) -> None:
+    async def follow(self, client: Client, **options: Unpack[Options]) -> None:
+        options = {"max_tokens": self.max_tokens, "temperature": 1, **options}
         try:
-            async for frame in client.stream(self.prompt, max_tokens=self.max_tokens, temperature=1, priority=priority):
+            async for frame in client.stream(self.prompt, **options):
                 self.frames.append(frame)
                 self.times.append(time.monotonic())
         except RequestError as error:

@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
@@ -124,3 +125,14 @@ def test_a_forbidden_token_is_an_error_and_no_ending(grammars: Grammars, tokeniz
 def test_importing_the_module_loads_no_torch() -> None:
     code = "import sys, segue_worker.engines.grammar; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_choices_of_a_call_compile_their_schema_once_and_go_their_own_ways(real_model, tokenizer, monkeypatch):
+    grammars, compiled, real = Grammars(real_model), [], Grammars._compile
+    monkeypatch.setattr(Grammars, "_compile", lambda *arguments: compiled.append(1) or real(*arguments))
+    with ThreadPoolExecutor(8) as threads:
+        first, *others = threads.map(lambda _: grammars.start(PERSON, []), range(128))
+    at_the_start = allowed(first)
+    first.accept(tokenizer.token_to_id("{"))
+    assert len(compiled) == 1
+    assert allowed(first) != allowed(others[-1]) == at_the_start

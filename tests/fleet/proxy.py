@@ -46,6 +46,7 @@ class Proxy:
         for writer in self._writers:
             writer.transport.abort()
         await asyncio.gather(*self._pumps)
+        self._writers, self._pumps = [], []
 
     async def _serve(self, reader, writer):
         if self.refusing:
@@ -54,7 +55,11 @@ class Proxy:
             return
         self._pumps.append(asyncio.current_task())
         self._writers.append(writer)
-        up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        try:
+            up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        except ConnectionError:
+            writer.close()
+            return
         self._writers.append(up_writer)
         await asyncio.gather(self._pump(reader, up_writer, bytes, 0), self._pump(up_reader, writer, self._rewrite, 1))
 

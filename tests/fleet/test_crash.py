@@ -71,6 +71,32 @@ async def test_more_streams_than_fit_one_journal_record_outlive_their_worker(fle
     assert streams.migrations == {1}
 
 
+@pytest.mark.parametrize("move", ["kill", "freeze"])
+async def test_a_message_that_never_reached_its_worker_does_not_wait_for_ack_wait(fleet, publisher, move):
+    async with Proxy(fleet.urls[0]) as proxy:
+        first = await fleet.worker("--nats", proxy.url, "--ack-wait", 600)
+        proxy.withhold = b"stray"
+        heard = await publisher.enqueue(id="stray", prompt=[300], max_tokens=4)
+        await proxy.withheld.wait()
+        first.signal(MOVES[move])
+        await fleet.worker()
+        (await heard.end()).check([300], 4)
+
+
+async def test_journals_spread_over_shards_and_streams_move_between_them(fleet, publisher, tokenizer):
+    workers = [await fleet.worker(*FLAGS, "--journal-shards", 3, "--ack-wait", 600)]
+    streams = await Streams(8, 900).start(publisher.enqueue)
+    workers += [await fleet.worker("--journal-shards", 3, "--sim-step-ms", step_ms) for step_ms in (20, 1)]
+    for shard in ("journal", "journal1", "journal2"):
+        info = await publisher.nc.jetstream().stream_info(f"segue_{shard}")
+        assert (info.state.num_subjects, info.config.num_replicas) == (1, len(fleet.servers))
+    for worker in workers[:2]:
+        worker.kill()
+        await streams.reach(max(len(heard.tokens) for heard in streams.heard) + 20)
+    await streams.end_whole(tokenizer)
+    assert min(streams.migrations) >= 1
+
+
 @one_server
 async def test_redelivery_rescues_what_no_watcher_knows_of(fleet, publisher, tokenizer):
     first = await fleet.worker(*FLAGS, "--ack-wait", 2)

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import huggingface_hub
+import numpy
 import pytest
+from safetensors.numpy import save_file
 from transformers import AutoConfig
 
 from segue_schemas.errors import RequestError, SetupError
@@ -111,6 +113,36 @@ def test_other_weights_are_another_revision(small):
         (small / "model.safetensors").write_bytes(weights)
         revisions.add(load_model(str(small), weights=True).revision)
     assert len(revisions) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "same"),
+    [
+        ("config.json", {"transformers_version": "9.9", "_name_or_path": "/a", "use_cache": False}, True),
+        ("config.json", {"attention_dropout": 0.1, "note": None}, True),
+        ("generation_config.json", {"transformers_version": "9.9", "temperature": 0.3}, True),
+        ("tokenizer_config.json", {"model_max_length": 7}, True),
+        ("config.json", {"rope_theta": 7}, False),
+        ("config.json", {"hidden_act": "gelu"}, False),
+        ("generation_config.json", {"eos_token_id": 7}, False),
+    ],
+)
+def test_a_revision_is_what_changes_the_output(small, name, change, same):
+    before = load(small)
+    edit(small, name, **change)
+    assert (load(small).output_revision == before.output_revision) is same
+    assert load(small).revision != before.revision
+
+
+def test_weights_are_the_same_revision_however_they_are_divided_among_files(small):
+    def revision(*files):
+        for file in small.glob("*.safetensors"):
+            file.unlink()
+        for number, tensors in enumerate(files):
+            save_file({name: numpy.full(64, value) for name, value in tensors.items()}, small / f"{number}.safetensors")
+        return load_model(str(small), weights=True).output_revision
+
+    assert revision({"a": 1, "b": 2}) == revision({"b": 2}, {"a": 1}) != revision({"a": 1, "b": 3})
 
 
 def test_a_flag_changes_the_revision_only_if_it_changes_prompts_or_sampling(small):

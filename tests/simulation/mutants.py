@@ -10,6 +10,7 @@ from segue_schemas.ownership import events as e
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.machine import TRANSITIONS
 from segue_schemas.ownership.rules import Step
+from segue_schemas.ownership.settling import ack
 from segue_schemas.ownership.state import Phase
 from segue_worker.tokens.journal import JournalWriter
 
@@ -110,10 +111,10 @@ MUTANTS = {
 }
 PLACING_MUTANTS = {
     "3: a passed message is acknowledged": rows(
-        e.Passed, [Phase.PREPARING], lambda state, effects: (*effects, fx.Ack(state.ack))
+        e.Passed, [Phase.PREPARING], lambda state, effects: (*effects, fx.Ack(state.goal.work.delivery.ack))
     ),
     "3: a misfiled message goes before its copy is stored": rows(
-        e.Written, [Phase.REFILING], lambda state, effects: (fx.Ack(state.ack), *effects)
+        e.Written, [Phase.REFILING], lambda state, effects: (*ack(state), *effects)
     ),
     "16: a passed message counts as a first delivery": rule("as_passed", lambda _, delivery: delivery),
 }

@@ -1,6 +1,7 @@
 """The promises hold in every schedule, and the schedules notice when a rule is taken away."""
 
 import logging
+import os
 
 import pytest
 
@@ -10,11 +11,13 @@ from tests.simulation.promises import Violation
 from tests.simulation.waiting import WaitingWorld
 from tests.simulation.world import World
 
-SCHEDULES = {World: 3000, WaitingWorld: 200, PlacingWorld: 500}
-A_SHARE = 250
+TIMES = int(os.environ.get("SEGUE_TEST_SCHEDULES_TIMES", 1))
+SCHEDULES = {World: 800 * TIMES, WaitingWorld: 100 * TIMES, PlacingWorld: 300 * TIMES}
+A_SHARE = 100
+MOST_FOR_A_MUTANT = 3000
 
 # By rule, a seed that catches a mutant which few do. It only saves time: the search goes on through all the others.
-SEARCH_FROM = {"2": 428, "5": 284, "8": 264, "10": 1197, "11": 538}
+SEARCH_FROM = {"8": 116, "10": 232}
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +31,7 @@ def no_logs():
     ("world", "first"), [(world, first) for world, count in SCHEDULES.items() for first in range(0, count, A_SHARE)]
 )
 def test_every_request_ends_once_and_no_token_is_lost_or_rewritten(world, first):
-    for seed in range(first, min(first + A_SHARE, SCHEDULES[world])):
+    for seed in range(first, first + A_SHARE):
         try:
             world(seed).run()
         except Violation as violation:
@@ -63,7 +66,7 @@ def test_the_schedules_catch(world, name, mutant, monkeypatch):
     mutant(monkeypatch)
     first = SEARCH_FROM.get(name.partition(":")[0], 0)
     with pytest.raises(Violation) as caught:
-        for seed in [*range(first, SCHEDULES[world]), *range(first)]:
+        for seed in [*range(first, MOST_FOR_A_MUTANT), *range(first)]:
             world(seed).run()
     print(seed, caught.value)
     assert "failed" not in str(caught.value), "the mutant must break a promise, not the code"

@@ -96,12 +96,14 @@ class Queue:
             complain(f"NATS's `max_ack_pending` lets only {most} requests of a lane run at once in the whole fleet")
         return float(min(each["ack_wait"] for each in configs) / NS)
 
-    async def put(self, model: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "") -> Delivery:
+    async def put(
+        self, model: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "", once: str = ""
+    ) -> Delivery:
         version = envelope.format
         data = encode_envelope(envelope, version, self._bus.max_payload)
         subject = self._subjects.queue(model, lane, tenant)
         # The message id only makes retries safe. One shared with an earlier message would be acknowledged unstored.
-        headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": secrets.token_hex(8)}
+        headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or secrets.token_hex(8)}
 
         async def attempt() -> int:
             try:

@@ -43,7 +43,8 @@ def serve(state: State, goal: Serve, now: float) -> Result:
 
 def judge(state: State, goal: Serve, now: float) -> Result:
     known, revision = state.stored or (None, 0)
-    state = replace(state, stored=Versioned(rules.claim_for(goal.work, known), revision))
+    claim = rules.claim_for(goal.work, known)
+    state = replace(state, stored=Versioned(claim, revision), unwritten=claim is not known)
     if state.epoch and rules.runs_on(state.claim, goal.worker.id, state.epoch):
         return owning.begin(state, now)  # The last write was stored, though its answer said otherwise or never came.
     if state.draining:

@@ -60,6 +60,8 @@ class Enqueue(Slow, frozen=True):
     lane: Lane
     envelope: Envelope
     tenant: str = ""
+    once: str = ""
+    """Names a message that several processes may send at the same time, so that only one is stored."""
 
 
 class Ack(Effect, frozen=True):

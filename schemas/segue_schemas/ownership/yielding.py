@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from segue_schemas.errors import RequestError
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.effects import Effect, Enqueue, ListWorkers, PassOn, Remove, WriteClaim
-from segue_schemas.ownership.events import Event, Listed, Queued, Refile, Serve, Written
+from segue_schemas.ownership.events import Event, Failed, Listed, Queued, Refile, Serve, Written
 from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
 from segue_schemas.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.records import Ending, Versioned
@@ -60,23 +60,28 @@ def refile_waiting(state: State, goal: Refile, now: float) -> Result:
     if state.stays or rules.decide(goal.work, known, now, state.retention_s) is not rules.Step.START:
         return done(state)
     claim = rules.claim_for(goal.work, known)
-    state = replace(state, stored=Versioned(claim, revision), message=goal.work.delivery.sequence)
+    state = replace(state, stored=Versioned(claim, revision), unwritten=claim is not known)
+    state = replace(state, message=goal.work.delivery.sequence)
     return refile(state) if claim.state == "queued" else done(state)
 
 
 def refile(state: State) -> Result:
     """Three writes: the claim, which a hand-off needs; the hand-off; and its sequence into the claim."""
-    return go(state, Phase.REFILING, WriteClaim(*state.versioned))
+    if state.unwritten:
+        return go(state, Phase.REFILING, WriteClaim(*state.versioned))
+    work, claim = state.goal.work if isinstance(state.goal, Refile) else state.aim(Serve).work, state.claim
+    envelope = work.handed_off(claim.epoch, [], claim.listeners)
+    lane = work.delivery.lane if work.envelope.priority is None else lane_for(work.priority)
+    return go(
+        state, Phase.REFILING, Enqueue(work.delivery.model, lane, envelope, work.tenant, work.delivery.default_id)
+    )
 
 
 def refiled(state: State, event: Written, now: float) -> Result:
-    work = state.goal.work if isinstance(state.goal, Refile) else state.aim(Serve).work
-    state, claim = replace(state, stored=event.stored), event.stored.claim
-    if claim.message != state.message:
-        return done(state, *(ack(state) or (Remove(state.message, state.id),)))
-    envelope = work.handed_off(claim.epoch, [], claim.listeners)
-    lane = work.delivery.lane if work.envelope.priority is None else lane_for(work.priority)
-    return state, (Enqueue(work.delivery.model, lane, envelope, work.tenant),)
+    state = replace(state, stored=event.stored, unwritten=False)
+    if state.claim.message == state.message:
+        return refile(state)
+    return done(state, *(ack(state) or (Remove(state.message, state.id),)))
 
 
 def name_message(state: State, event: Queued, now: float) -> Result:
@@ -84,6 +89,6 @@ def name_message(state: State, event: Queued, now: float) -> Result:
     return state, (WriteClaim(replace(claim, message=event.sequence), revision),)
 
 
-def not_refiled(state: State, _: Event, now: float) -> Result:
-    """It runs from where it is. If the hand-off was stored all the same, rule 4 deals with that."""
-    return read(replace(state, stays=True))
+def not_refiled(state: State, event: Failed, now: float) -> Result:
+    """Unless another was quicker, it runs from where it is. Rule 4 deals with a hand-off that was stored after all."""
+    return read(replace(state, stays=not event.conflict))

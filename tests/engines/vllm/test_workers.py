@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.engines.harness import prompt_of
-from tests.engines.vllm.rig import ON_CPU, engine_processes, options_file
+from tests.engines.vllm.rig import ON_CPU, STEP_TOKENS, engine_processes, options_file
 from tests.harness import metric, until, until_metric
 
 PATIENCE_S = 600
@@ -60,9 +60,20 @@ async def until_gone(processes):
     await until(lambda: all(map(gone, processes)))
 
 
+async def check_that_turns_find_their_cache(publisher):
+    """Workers pull in turn, so most of these are passed on."""
+    prompt, cached = prompt_of(STEP_TOKENS), []
+    for _ in range(4):
+        heard = await (await publisher.enqueue(prompt=prompt, max_tokens=1)).end(PATIENCE_S)
+        prompt = [*prompt, *heard.tokens, 300]
+        cached.append(heard.last.get("cached_tokens", 0))
+    assert cached == [0, *[STEP_TOKENS] * 3]
+
+
 async def test_answers_that_are_drained_and_killed_equal_undisturbed_ones(fleet, publisher):
     first, second, third = workers = await start(fleet, "--drain-timeout", PATIENCE_S, count=3)
     engines = {worker: engine_processes(worker.pid) for worker in workers}
+    await check_that_turns_find_their_cache(publisher)
     # Frozen workers take nothing, so each can be brought in the moment that it is needed.
     second.signal(signal.SIGSTOP), third.signal(signal.SIGSTOP)
 

@@ -35,6 +35,7 @@ _CLUSTER_DOUBT_S = 0.06
 _LAST_PING = 1 / 16
 """A share of the hang timeout."""
 _PROMOTE_AFTER_S = 1.0
+_Held = list[tuple[Hold, Versioned | None]]
 
 
 class _Echo(Enum):
@@ -162,36 +163,42 @@ class Peers:
     async def _rescue(self, worker: str) -> bool:
         broker = self._broker
         records = await broker.journals.read_needed(worker)
-        holds = _open_holds(records)
-        ids = list(dict.fromkeys(hold.id for hold in holds))
-        claims = dict(zip(ids, await asyncio.gather(*map(broker.claims.read, ids)), strict=True))
+        noted = await self._with_claims(_open_holds(records))
         # Those reads may have waited out a broker fault, which would explain the silence as well.
         echo = await self._ping(worker, _LAST_PING * self._settings.hang_timeout_s)
         if echo is _Echo.ANSWER or not self._calm:
             return False
-        running = [each for each in claims.values() if each and _runs_on(each, worker)]
-        await self._operations.evict(worker, running, "crash", records, [(hold, claims[hold.id]) for hold in holds])
-        if running:
-            log.warning("worker %s is dead or hung: its %d requests will resume", worker, len(running))
+        evicted = await self._evict(worker, noted, records)
+        evicted += await self._evict(worker, await self._strays(worker, {hold.message for hold, _ in noted}), {})
+        if evicted:
+            log.warning("worker %s is dead or hung: its %d requests will resume", worker, evicted)
             self._metrics.rescues.inc()
-            self._tasks.spawn(self._promote(running), f"promote-{worker}")
-        await self._free_strays(worker, {hold.message for hold in holds})
         await broker.registry.remove_worker(worker)
         if records:  # The rest stays until it ages out, for a claim whose hold never reached the journal.
             await broker.journals.trim(worker, min(records))
         return True
 
-    async def _free_strays(self, worker: str, freed: set[int]) -> None:
-        """Messages that were on their way to the worker, or not in its journal yet, would wait for `ack_wait`."""
-        broker = self._broker
-        for info in (each for each in await broker.registry.workers() if each.id == worker):
-            unknown = [each for each in await broker.queue.latest_taken(info) if each.sequence not in freed]
-            ids = [await off_loop(len(each.data), address_of, each) for each in unknown]
-            holds = [Hold(0, at.id or d.default_id, d.sequence, d.ack) for d, at in zip(unknown, ids, strict=True)]
-            claims = await asyncio.gather(*(broker.claims.read(hold.id) for hold in holds))
-            strays = [(h, c) for h, c in zip(holds, claims, strict=True) if rules.may_be_stray(c and c.claim, worker)]
-            running = {each.claim.id: each for _, each in strays if each and _runs_on(each, worker)}
-            await self._operations.evict(worker, list(running.values()), "crash", holds=strays)
+    async def _with_claims(self, holds: list[Hold]) -> _Held:
+        return list(zip(holds, await asyncio.gather(*(self._broker.claims.read(h.id) for h in holds)), strict=True))
+
+    async def _evict(self, worker: str, held: _Held, records: Records) -> int:
+        """Gives the number of requests that were running."""
+        running = list({each.claim.id: each for _, each in held if each and _runs_on(each, worker)}.values())
+        await self._operations.evict(worker, running, "crash", records, held)
+        if running:
+            self._tasks.spawn(self._promote(running), f"promote-{worker}")
+        return len(running)
+
+    async def _strays(self, worker: str, noted: set[int]) -> _Held:
+        """Messages that may have been on their way to the worker, or not in its journal yet."""
+        holds = []
+        for info in (each for each in await self._broker.registry.workers() if each.id == worker):
+            for each in await self._broker.queue.latest_taken(info):
+                if each.sequence not in noted:
+                    address = await off_loop(len(each.data), address_of, each)
+                    holds.append(Hold(0, address.id or each.default_id, each.sequence, each.ack))
+        held = await self._with_claims(holds)
+        return [(hold, each) for hold, each in held if rules.may_be_stray(each.claim if each else None, worker)]
 
     async def _promote(self, evicted: list[Versioned]) -> None:
         await asyncio.sleep(_PROMOTE_AFTER_S)

@@ -1,0 +1,65 @@
+"""Strikes one process at a time. It recovers in the background, so that faults overlap."""
+
+import asyncio
+import signal
+from collections import Counter
+
+from segue.local.nats_cluster import rejoin
+
+WEIGHTS = {
+    "drain": 24,
+    "kill": 24,
+    "freeze": 18,
+    "slow link": 12,
+    "cut link": 12,
+    "kill router": 7,
+    "restart broker": 3,
+}
+_GAP_S = 0.4, 0.9
+
+
+class Faults:
+    def __init__(self, kinds, rng, links, routers, servers):
+        """`links` has the proxy of each worker that may be struck."""
+        self._kinds, self._rng, self._links = kinds, rng, links
+        self._victims = {"kill router": routers, "restart broker": servers}
+        self._struck = set()
+        self.counts = Counter()
+
+    async def strike(self, tasks):
+        rng = self._rng
+        await asyncio.sleep(rng.uniform(*_GAP_S))
+        [kind] = rng.choices(self._kinds, [WEIGHTS[kind] for kind in self._kinds])
+        candidates = [each for each in self._victims.get(kind, self._links) if each not in self._struck]
+        if not candidates:
+            return
+        self.counts[kind] += 1
+        self._struck.add(victim := rng.choice(candidates))
+        blow = tasks.create_task(self._inflict(kind, victim, rng.uniform(0.1, 3.5)))
+        blow.add_done_callback(lambda _: self._struck.remove(victim))
+        if kind == "restart broker":  # A cluster outlasts the loss of only one server.
+            await blow
+
+    async def _inflict(self, kind, victim, seconds):
+        if kind == "freeze":
+            victim.signal(signal.SIGSTOP)
+            await asyncio.sleep(seconds)
+            victim.signal(signal.SIGCONT)
+        elif kind == "slow link":
+            link = self._links[victim]
+            link.bytes_a_s, link.lag_s = 500_000, 0.03
+            await asyncio.sleep(seconds)
+            link.bytes_a_s = link.lag_s = 0
+        elif kind == "cut link":
+            link = self._links[victim]
+            link.passing.clear()
+            await asyncio.sleep(seconds / 2)
+            await link.cut()
+            await asyncio.sleep(seconds / 2)
+            await link.open()
+            await victim.ready()
+        else:
+            victim.signal(signal.SIGTERM if kind == "drain" else signal.SIGKILL)
+            await victim.exited()
+            victim.start()
+            await (rejoin(victim) if kind == "restart broker" else victim.ready())

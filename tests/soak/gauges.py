@@ -1,0 +1,46 @@
+"""What must not grow: the memory of processes that are never struck, and NATS's files."""
+
+import json
+import statistics
+from collections import defaultdict
+from contextlib import suppress
+
+import psutil
+
+_FLAT_MEMORY, _FLAT_STORE = 1.1, 1.5
+_BLOCK_MB = 8.4
+"""NATS fills a file of this size before it frees any of it, so growth below that says nothing."""
+_STORES = ("journal", "claims", "queue", "bodies")
+"""Files and batches are kept for days."""
+
+
+class Gauges:
+    def __init__(self, fleet, steady):
+        self._server, self._folder, self._steady = fleet.servers[0], fleet.folder / fleet.servers[0].name, steady
+        self._memory, self._stores = defaultdict(list), defaultdict(list)
+
+    def sample(self):
+        for name, process in self._steady.items():
+            self._memory[f"{name}'s memory"].append(psutil.Process(process.pid).memory_info().rss / 1e6)
+        for name in _STORES:
+            with suppress(FileNotFoundError):  # The server removes files as it goes. One sample is lost.
+                files = self._folder.glob(f"jetstream/*/streams/segue_{name}*/msgs/*.blk")
+                self._stores[name].append(sum(file.stat().st_size for file in files) / 1e6)
+
+    async def leftovers(self):
+        """The messages in the streams that an idle fleet leaves empty."""
+        _, body = await self._server.get("/jsz?streams=true")
+        streams = (each for account in json.loads(body)["account_details"] for each in account.get("stream_detail", ()))
+        return sum(each["state"]["messages"] for each in streams if each["name"] in ("segue_queue", "segue_bodies"))
+
+    def report(self):
+        """Whether all are flat. It compares the last quarter of the run with the second, as the first is warm-up."""
+        flat = True
+        for gauges, limit, floor in ((self._memory, _FLAT_MEMORY, 0), (self._stores, _FLAT_STORE, 2 * _BLOCK_MB)):
+            for name, samples in gauges.items():
+                quarter = max(1, len(samples) // 4)
+                early = statistics.median(samples[quarter : 2 * quarter] or samples)
+                late = statistics.median(samples[-quarter:])
+                print(f"{name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last")
+                flat &= late <= max(early * limit, floor)
+        return flat
