@@ -82,13 +82,15 @@ def encode_columns(deltas: list[Delta]) -> bytes:
     return _encode_columns(_Columns(ids, offsets, ends, texts, parts, logprobs))
 
 
-def decode_for_router(data: bytes) -> Iterable[Delta]:
-    if data.startswith(_FRAMES_BEGIN):
-        return decode_frames(data)
+def has_columns(data: bytes) -> bool:
+    return not data.startswith(_FRAMES_BEGIN)
+
+
+def decode_columns(data: bytes) -> Iterable[tuple[str, int, int, str, list[Part] | None, list[Logprob] | None]]:
+    """For each delta: its id, offset, end, text, parts and logprobs."""
     step = _decode_columns(data)
-    if step.parts is None or step.logprobs is None:
-        return map(Delta, step.ids, step.offsets, step.ends, step.texts)
-    return map(Delta, step.ids, step.offsets, step.ends, step.texts, repeat(None), step.parts, step.logprobs)
+    parts, logprobs = step.parts or repeat(None), step.logprobs or repeat(None)
+    return zip(step.ids, step.offsets, step.ends, step.texts, parts, logprobs, strict=False)
 
 
 def _delta_of(f: Frame) -> Delta:

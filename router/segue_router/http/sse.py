@@ -100,7 +100,7 @@ class EventStream:
             self._held += self._writer.close()
         self._writer = None
         for index, subscription in enumerate(self.subscriptions):
-            subscription.deliver = self.receiver(index)
+            subscription.deliver, subscription.write_text = self.receiver(index), None
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
@@ -121,7 +121,9 @@ class EventStream:
         kind = part and (part.type, part.index)
         if self._writer and self._short.get(index, ()) != kind and (template := self._encoder.template(index, part)):
             self._short[index] = kind
-            self.subscriptions[index].deliver = _short_cut(self._writer, template, part, self.receiver(index))
+            subscription, otherwise = self.subscriptions[index], self.receiver(index)
+            subscription.write_text = None if part else _text_writer(self._writer, template)
+            subscription.deliver = _part_writer(self._writer, template, part, otherwise) if part else otherwise
 
     def _write(self, data: bytes) -> None:
         if not data:
@@ -170,20 +172,22 @@ class EventStream:
         return self._encoder.tail()
 
 
-def _short_cut(
-    writer: SocketWriter, template: bytes, like: Part | None, otherwise: Callable[[Delta], None]
-) -> Callable[[Delta], None]:
+def _text_writer(writer: SocketWriter, template: bytes) -> Callable[[str], None]:
     """An ordinary token's way, which touches as little memory as it can."""
-    kind, index = (like.type, like.index) if like else (None, None)
-    places = template.replace(b"%%", b"").count(b"%b") if like else 1
 
-    def deliver_text(delta: Delta) -> None:
-        if delta.finish_reason or delta.logprobs or delta.parts is not None:
-            otherwise(delta)
-        elif delta.text:
-            writer.write(template % _encode(delta.text))
+    def write_text(text: str) -> None:
+        if text:
+            writer.write(template % _encode(text))
 
-    def deliver_part(delta: Delta) -> None:
+    return write_text
+
+
+def _part_writer(
+    writer: SocketWriter, template: bytes, like: Part, otherwise: Callable[[Delta], None]
+) -> Callable[[Delta], None]:
+    kind, index, places = like.type, like.index, template.replace(b"%%", b"").count(b"%b")
+
+    def deliver(delta: Delta) -> None:
         parts = delta.parts
         if not parts or len(parts) > 1 or delta.finish_reason or delta.logprobs:
             otherwise(delta)
@@ -192,4 +196,4 @@ def _short_cut(
         else:
             otherwise(delta)
 
-    return deliver_part if like else deliver_text
+    return deliver

@@ -17,7 +17,7 @@ from segue_router.queueing.admission import Admission, Terms
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.errors import RequestError
-from segue_schemas.frames import decode_for_router
+from segue_schemas.frames import decode_columns, decode_frames, has_columns
 from segue_schemas.ownership.events import Attach
 from segue_schemas.ownership.state import Outcome
 from segue_schemas.ownership.steering import GONE
@@ -108,13 +108,23 @@ class Relay:
         if message.reply:  # A worker asks whether this router still lives.
             self._broker.bus.publish(message.reply, self._subject.encode())
             return
+        if not has_columns(message.data):
+            for delta in decode_frames(message.data):
+                self._deliver(delta)
+            return
         alone = self._alone
-        for delta in decode_for_router(message.data):
-            if only := alone.get(delta.id):
-                only.receive(delta)
-                continue
-            for subscription in self._subscriptions.get(delta.id, ()):
-                subscription.receive(delta)
+        for request_id, offset, end, text, parts, logprobs in decode_columns(message.data):
+            only = alone.get(request_id)
+            plain = parts is None and not logprobs
+            if only and plain and only.write_text and only.count == offset and not (only.paused or only.done):
+                only.count = end
+                only.write_text(text)
+            else:
+                (only.receive if only else self._deliver)(Delta(request_id, offset, end, text, None, parts, logprobs))
+
+    def _deliver(self, delta: Delta) -> None:
+        for subscription in self._subscriptions.get(delta.id, ()):
+            subscription.receive(delta)
 
     def _listener(self, subscription: Subscription) -> Listener:
         # A whole answer can begin in pieces, and one frame at offset 0 would then be dropped as a repeat.

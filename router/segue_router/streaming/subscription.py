@@ -10,7 +10,7 @@ from segue_schemas.request import Request
 
 
 class Subscription(Follower):
-    __slots__ = ("admitted", "request", "sent", "stream", "terms")
+    __slots__ = ("admitted", "request", "sent", "stream", "terms", "write_text")
 
     def __init__(
         self,
@@ -28,6 +28,8 @@ class Subscription(Follower):
         """None for one who only watches."""
         self.stream = stream
         self.terms = terms
+        self.write_text: Callable[[str], None] | None = None
+        """A short cut past `deliver`, for the next delta if that is plain text."""
         self.admitted = False
         self.sent = False
         """The broker may have it, even if the router never heard back."""

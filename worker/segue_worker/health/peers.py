@@ -30,10 +30,12 @@ _SECOND_IN_LINE_S = 0.5
 _RELIST_S = 10.0
 _DOUBT_S = 0.5
 """How long "no responders" is doubted of a worker that has never answered: it is often wrong after a subscription."""
-_CLUSTER_DOUBT_S = 0.06
+_CLUSTER_DOUBT_S = 0.04
 """On a cluster it is also said of a worker that is changing servers."""
 _LAST_PING = 1 / 16
 """A share of the hang timeout."""
+_STRAYS_AFTER_S = 0.2
+"""Reading the queue would slow down the streams that are resuming."""
 _PROMOTE_AFTER_S = 1.0
 _Held = list[tuple[Hold, Versioned | None]]
 
@@ -169,6 +171,7 @@ class Peers:
         if echo is _Echo.ANSWER or not self._calm:
             return False
         evicted = await self._evict(worker, noted, records)
+        await asyncio.sleep(_STRAYS_AFTER_S * bool(evicted))
         evicted += await self._evict(worker, await self._strays(worker, {hold.message for hold, _ in noted}), {})
         if evicted:
             log.warning("worker %s is dead or hung: its %d requests will resume", worker, evicted)
