@@ -12,6 +12,7 @@ from segue.local import process
 from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests share the cores, and idle threads of torch spin.
 pytest.register_assert_rewrite("tests.harness", "tests.http.batches", "tests.fleet.load", "tests.http.callers")
 
 from tests.forking import ForkingFleet  # noqa: E402

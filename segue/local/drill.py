@@ -35,7 +35,7 @@ class Fault:
 FAULTS = (
     Fault("drain", signal.SIGTERM, 4000, 250, 3 * STEP_MS),
     Fault("kill", signal.SIGKILL, 128, 0, 250),
-    Fault("freeze", signal.SIGSTOP, 128, 0, 3000),
+    Fault("freeze", signal.SIGSTOP, 128, 0, 1200),
 )
 
 

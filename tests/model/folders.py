@@ -1,6 +1,7 @@
 """Small model folders, with the kinds of vocabulary that models have."""
 
 import json
+from functools import lru_cache
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -67,4 +68,11 @@ def load(folder, **options):
 
 async def prepare(folder, options=None, /, **fields):
     request = decode(json.dumps(fields).encode(), Request)
-    return await Prompts(load(folder, **options or {})).prepare(request, 86400.0)
+    files = tuple((file.name, hash(file.read_bytes())) for file in sorted(folder.iterdir()) if file.is_file())
+    return await _prompts(folder, files, **options or {}).prepare(request, 86400.0)
+
+
+@lru_cache(maxsize=2)
+def _prompts(folder, files, **options):
+    """Reading a real tokenizer takes most of a second, so that is done again only when the `files` change."""
+    return Prompts(load(folder, **options))

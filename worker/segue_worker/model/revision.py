@@ -8,6 +8,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 _IDENTITY_FILES = [
     "config.json",
     "generation_config.json",
@@ -51,7 +53,7 @@ def of_files(path: Path, overrides: dict[str, Any], *, weights: bool) -> str:
 
 
 def of_tokenizer(path: Path) -> str:
-    stated = json.loads((path / "tokenizer.json").read_bytes())
+    stated = msgspec.json.decode((path / "tokenizer.json").read_bytes())
     return _hash({name: value for name, value in stated.items() if name not in ("version", "truncation", "padding")})
 
 
@@ -91,4 +93,4 @@ def _sample_tensors(path: Path) -> str:
 
 
 def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
