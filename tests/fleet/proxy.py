@@ -72,9 +72,9 @@ class Proxy:
                 await asyncio.sleep(self.lag_s)
                 await self.passing.wait()
                 self.sent[way] += len(data)
-                if self.bytes_a_s:
+                if rate := self.bytes_a_s:
                     async with self._wires[way]:
-                        await asyncio.sleep(len(data) / self.bytes_a_s)
+                        await asyncio.sleep(len(data) / rate)
                 if self.latency_s:
                     asyncio.get_running_loop().call_later(self.latency_s, _write, writer, rewrite(data))
                 else:

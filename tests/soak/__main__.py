@@ -57,11 +57,11 @@ def main(streams, faults, cluster, released, only, seed):
             await fleet.start_nats(3 if cluster else 1)
             rng, model = random.Random(seed), _long_model(fleet.folder)
             fleet.env["SEGUE_MODEL"] = str(model)
-            routers, steady, links = await _deploy(fleet, stack, released)
+            routers, steady, links, models = await _deploy(fleet, stack, released)
             client = await stack.enter_async_context(Client(fleet.url))
             tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
             traffic = Traffic(client, routers, tokenizer, random.Random(seed), mixed=released)
-            blows = Faults(only or list(WEIGHTS), rng, links, routers[1:], fleet.servers)
+            blows = Faults(only or list(WEIGHTS), rng, links, models, routers[1:], fleet.servers)
             gauges, began = Gauges(fleet, {"a worker": steady, "a router": routers[0]}), time.monotonic()
             await _play(traffic, blows, gauges, streams, faults)
             print(f"{time.monotonic() - began:.0f} s, {blows.counts.total()} faults: {dict(blows.counts)}")
@@ -90,19 +90,19 @@ def _long_model(folder):
 
 
 async def _deploy(fleet, stack, released):
-    """The routers, a worker that is never struck, and the other workers with their links."""
+    """The routers, a worker that is never struck, and the other workers with their links and models."""
     (tenants := fleet.folder / "tenants.yaml").write_text(yaml.safe_dump({"tenants": TENANTS}))
     routers = [await fleet.router("--tenants", tenants) for _ in range(2)]
     pools = [(PLAIN, ()), (PLAIN, ()), (SCRIPTED, ()), (SCRIPTED, ())]
     if released:
         pools[:0] = [(MIXED, (str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue")), (MIXED, ())]
-    links = {}
+    links, models = {}, {}
     for number, (name, program) in enumerate(pools):
         link = await stack.enter_async_context(Proxy(fleet.urls[number % len(fleet.urls)]))
         worker = fleet.launch("worker", "--served-model-name", name, *_FLAGS[name], "--nats", link.url, program=program)
         await worker.ready()
-        links[worker] = link
-    return routers, await fleet.worker("--served-model-name", PLAIN), links
+        links[worker], models[worker] = link, name
+    return routers, await fleet.worker("--served-model-name", PLAIN), links, models
 
 
 async def _play(traffic, blows, gauges, streams, faults):

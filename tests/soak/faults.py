@@ -1,4 +1,7 @@
-"""Strikes one process at a time. It recovers in the background, so that faults overlap."""
+"""Strikes one process at a time. It recovers in the background, so that faults overlap.
+
+A model has one struck worker at a time, as three failures within 16 tokens of each other rightly end a request.
+"""
 
 import asyncio
 import signal
@@ -15,28 +18,29 @@ WEIGHTS = {
     "kill router": 7,
     "restart broker": 3,
 }
-_GAP_S = 0.4, 0.9
+_GAP_S = 0.3, 0.6
 
 
 class Faults:
-    def __init__(self, kinds, rng, links, routers, servers):
-        """`links` has the proxy of each worker that may be struck."""
+    def __init__(self, kinds, rng, links, models, routers, servers):
+        """`links` has the proxy of each worker that may be struck, and `models` its model."""
         self._kinds, self._rng, self._links = kinds, rng, links
         self._victims = {"kill router": routers, "restart broker": servers}
-        self._struck = set()
+        self._models, self._struck = models, set()
         self.counts = Counter()
 
     async def strike(self, tasks):
         rng = self._rng
         await asyncio.sleep(rng.uniform(*_GAP_S))
         [kind] = rng.choices(self._kinds, [WEIGHTS[kind] for kind in self._kinds])
-        candidates = [each for each in self._victims.get(kind, self._links) if each not in self._struck]
+        pools = {each: self._models.get(each, each) for each in self._victims.get(kind, self._links)}
+        candidates = [each for each, pool in pools.items() if pool not in self._struck]
         if not candidates:
             return
         self.counts[kind] += 1
-        self._struck.add(victim := rng.choice(candidates))
+        self._struck.add(pool := pools[victim := rng.choice(candidates)])
         blow = tasks.create_task(self._inflict(kind, victim, rng.uniform(0.1, 3.5)))
-        blow.add_done_callback(lambda _: self._struck.remove(victim))
+        blow.add_done_callback(lambda _: self._struck.remove(pool))
         if kind == "restart broker":  # A cluster outlasts the loss of only one server.
             await blow
 
