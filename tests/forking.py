@@ -1,6 +1,7 @@
 """Starts routers and light workers by forking a process that has made their imports and read the default model.
 
-Each is a process of its own all the same, and runs the real command line. Whatever needs a real engine or another build is started afresh.
+Each is a process of its own all the same, and runs the real command line. Whatever needs a real engine or
+another build is started afresh.
 """
 
 import multiprocessing

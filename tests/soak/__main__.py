@@ -32,6 +32,7 @@ _SETTINGS = {
     "SEGUE_ENGINE": "sim",
     "SEGUE_SIM_STEP_MS": "10",
     "SEGUE_SIM_PREFILL_MS_PER_1K": "10",
+    "SEGUE_SIM_CACHE_TOKENS": "100000",  # It is full early, so that its growth hides no other.
     "SEGUE_MAX_CONCURRENCY": "40",
     "SEGUE_JOURNAL_SHARDS": "3",
     "SEGUE_RETENTION": "45",  # Short enough for claims and dead workers' journals to age out within the run.
