@@ -64,16 +64,20 @@ class Bench:
 
     async def paced(self, system: System, setup: Setup, load: Load) -> Measurement:
         """Measures a fresh fleet while all streams run. They start over the time of one answer: the warm-up."""
-        answer_s = load.max_tokens * setup.step_ms / 1000
         async with system.deploy(setup) as deployment:
             client = await self.client(deployment, load)
-            with collector_paused():
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(client.run(stagger_s=answer_s), name="load")
-                    await asyncio.sleep(answer_s)
-                    async with metered(deployment.pids) as window:
-                        await asyncio.sleep((load.waves - 1) * answer_s)
+            window = await self.pace(client, deployment, setup, load)
         return self.judge(system, client, window)
+
+    async def pace(self, client: HttpClient, deployment: Deployment, setup: Setup, load: Load) -> Window:
+        answer_s = load.max_tokens * setup.step_ms / 1000
+        with collector_paused():
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(client.run(stagger_s=answer_s), name="load")
+                await asyncio.sleep(answer_s)
+                async with metered(deployment.pids) as window:
+                    await asyncio.sleep((load.waves - 1) * answer_s)
+        return window
 
     async def saturated(self, system: System, setup: Setup, load: Load) -> Measurement:
         """Measures a fresh fleet after one wave as a warm-up."""

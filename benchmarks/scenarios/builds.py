@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 from benchmarks.bench import STEP_MS, Bench, Rounds
@@ -36,12 +37,27 @@ async def short_cuts(bench: Bench) -> Section:
 
 async def placing(bench: Bench) -> Section:
     anywhere = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--placement", "any"), name="`any`")
-    load = replace(bench.paced_load, waves=1)
-    rounds = await _bursts(bench, [bench.segue, anywhere], load, STEP_MS)
+    rounds = await _side_by_side(bench, [bench.segue, anywhere])
     cost = median_ratio(rounds[bench.segue.name], rounds[anywhere.name], lambda run: run.us_per_token)
-    method = "The paced load, which has nothing to reuse, beside `--placement any`."
+    method = "The paced load, which has nothing to reuse, beside `--placement any`. Both fleets run at the same time."
     target = Target.at_most("Paced: CPU a token, with placement / without", cost, 1.03)
     return Section("What placement costs", method, [comparison(rounds, CPU_FIGURES)], [target], rounds)
+
+
+async def _side_by_side(bench: Bench, builds: Sequence[Segue]) -> Rounds:
+    """The paced load on fresh fleets at once, for a difference that is smaller than the machine's drift in seconds."""
+    load, rounds = bench.paced_load, Rounds({build.name: [] for build in builds})
+    for turn in range(bench.rounds + 1):
+        async with AsyncExitStack() as stack:
+            order, setup = builds[::-1] if turn % 2 else builds, Setup(load.streams, STEP_MS)
+            fleets = [(build, await stack.enter_async_context(build.deploy(setup))) for build in order]
+            clients = [await bench.client(deployment, load) for _, deployment in fleets]
+            windows = await asyncio.gather(
+                *map(bench.pace, clients, (each for _, each in fleets), repeat(setup), repeat(load))
+            )
+        for build, client, window in zip(order, clients, windows, strict=True):
+            rounds[build.name].append(bench.judge(build, client, window))
+    return rounds
 
 
 async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue]) -> Section:
@@ -56,13 +72,11 @@ async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue
     return section
 
 
-async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load, step_ms: float = 0.0) -> Rounds:
+async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
     """The builds differ by less than the machine drifts in a minute, so their fleets stay up and take short turns."""
     rounds: Rounds = {build.name: [] for build in builds}
     async with AsyncExitStack() as stack:
-        fleets = [
-            (build, await stack.enter_async_context(build.deploy(Setup(load.streams, step_ms)))) for build in builds
-        ]
+        fleets = [(build, await stack.enter_async_context(build.deploy(Setup(load.streams)))) for build in builds]
         for turn in range(1 + _BURSTS_A_ROUND * bench.rounds):
             for build, deployment in reversed(fleets) if turn % 2 else fleets:
                 rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))

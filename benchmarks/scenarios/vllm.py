@@ -20,7 +20,7 @@ from benchmarks.workload import MODEL_NAME, Load
 from segue.local.fleet import LocalFleet
 from segue.local.process import Process, free_port
 
-_LOAD = Load(128, prompt_tokens=32, max_tokens=64)
+_LOAD = Load(128, prompt_tokens=32, max_tokens=32)
 _TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
 _TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 256}
 """So that even a CPU makes tokens quickly enough for the servers' idle cost not to be all that shows."""
