@@ -57,7 +57,12 @@ async def test_nothing_is_displaced_while_the_fleet_has_a_free_slot(fleet, publi
     full = await fleet.worker(*ONE_SLOT)
     await (await publisher.enqueue("segue.v1.queue.smol.low", prompt=[300], max_tokens=8000)).reach(1)
     await fleet.worker("--max-concurrency", 4)
+
+    async def pulling():
+        return (await publisher.nc.jetstream().consumer_info("segue_queue", "smol_high")).num_waiting
+
     for _ in range(10):
+        await until(pulling)
         await (await publisher.enqueue("segue.v1.queue.smol.high", prompt=[301], max_tokens=10)).end()
     assert await metric(full, "segue_num_preemptions_total") == 0
 

@@ -3,8 +3,14 @@
 from types import SimpleNamespace
 
 from segue_fleet.following import Follower, Healer
-from segue_router.http.sse import _short_cut
+from segue_fleet.nats.connection import Message
+from segue_router.http.sse import _text_writer
+from segue_router.queueing.admission import Terms
+from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.frames import encode_columns
+from segue_schemas.request import Request
+from segue_schemas.subjects import Subjects
 
 
 def tokens(offset, count=1, text="", **ending):
@@ -35,14 +41,22 @@ def test_an_error_counts_at_any_earlier_offset_and_repeats_no_token():
     assert [(delta.text, delta.error) for delta in seen] == [("a", None), ("", error.error)]
 
 
-def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
+async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     written, healed = [], []
-    healer = SimpleNamespace(heal=lambda each: healed.append(each.count))
-    follower = Follower(healer, "r", 0, _short_cut(SimpleNamespace(write=written.append), b"<%b>", None, None), None)
+    broker = SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[]))
+    relay = Relay(broker, None, None, None)
+    await relay.healer.close()
+    relay.healer.heal = lambda each: healed.append(each.count)
+    follower = relay.follow(Request(id="r"), 0, None, Terms(), stream=True)
+    follower.write_text = _text_writer(SimpleNamespace(write=written.append), b"<%b>")
+
+    def receive(*row):
+        relay._receive(Message("", "", encode_columns([Delta("r", *row)])))
+
     for row in [(0, 2, "a\n"), (0, 2, "a\n"), (3, 4, "early"), (2, 3, ""), (3, 4, "b")]:
-        follower.receive(Delta("r", *row))
+        receive(*row)
     follower.paused = True
-    follower.receive(Delta("r", 4, 5, "unread"))
+    receive(4, 5, "unread")
     assert (written, healed, follower.count) == ([b'<"a\\n">', b'<"b">'], [2], 4)
 
 
