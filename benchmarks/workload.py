@@ -47,13 +47,18 @@ class Question:
         return fields | {"ignore_eos": True, "stream": True} | ({"stop": self.stop} if self.stop else {})
 
 
+def copy_model(source: Path, folder: Path, context_tokens: int) -> None:
+    """Its JSON files, with another context length."""
+    for file in source.glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": context_tokens}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 class Workload:
     def __init__(self, source: Path, folder: Path) -> None:
-        """Copies the JSON files of the model in `source` to `folder`, with a context that fits every load."""
-        for file in source.glob("*.json"):
-            shutil.copyfile(file, folder / file.name)
-        config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": _CONTEXT_TOKENS}
-        (folder / "config.json").write_text(json.dumps(config))
+        """Copies the model in `source` to `folder`, with a context that fits every load."""
+        copy_model(source, folder, _CONTEXT_TOKENS)
         self.folder = folder
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._words = self._one_token_words()

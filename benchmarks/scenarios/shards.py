@@ -1,6 +1,5 @@
 """How journal shards spread a fleet's writes over its NATS servers."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from benchmarks.bench import Bench
 from benchmarks.report import Section, Table, number
 from benchmarks.systems import Deployment, Setup, metric
 from benchmarks.workload import Load
+from segue.local.nats_cluster import streams_on
 
 _SETUP = Setup(slots=4, step_ms=10, workers=6, nats_nodes=6)
 
@@ -47,8 +47,6 @@ async def _appends(deployment: Deployment) -> float:
 async def _leaders(deployment: Deployment) -> Counter[str]:
     leaders = Counter[str]()
     for server in deployment.fleet.servers:
-        _, body = await server.get("/jsz?streams=true")
-        for account in json.loads(body).get("account_details", ()):
-            journals = (each for each in account.get("stream_detail", ()) if "journal" in each["name"])
-            leaders[server.name] += sum(each["cluster"].get("leader") == server.name for each in journals)
+        journals = (each for each in await streams_on(server) if "journal" in each["name"])
+        leaders[server.name] = sum(each["cluster"].get("leader") == server.name for each in journals)
     return leaders

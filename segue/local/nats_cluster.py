@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from segue.local.process import Process
 from segue_schemas.errors import SetupError
@@ -65,12 +66,15 @@ async def diverged_streams(servers: Sequence[Process], within_s: float = _CATCH_
     return diverged
 
 
-async def _last_sequences(server: Process) -> dict[str, int]:
+async def streams_on(server: Process) -> list[dict[str, Any]]:
+    """As its monitoring port describes them. Empty if it does not answer."""
     status, body = await server.get("/jsz?streams=true")
     accounts = json.loads(body).get("account_details", []) if status == 200 else []
-    return {
-        each["name"]: each["state"]["last_seq"] for account in accounts for each in account.get("stream_detail", [])
-    }
+    return [each for account in accounts for each in account.get("stream_detail", [])]
+
+
+async def _last_sequences(server: Process) -> dict[str, int]:
+    return {each["name"]: each["state"]["last_seq"] for each in await streams_on(server)}
 
 
 async def _members(servers: Sequence[Process]) -> set[str]:

@@ -1,9 +1,7 @@
 """The soak: many streams under random faults, every one checked, with memory and stores watched."""
 
 import asyncio
-import json
 import random
-import shutil
 import subprocess
 import time
 from contextlib import AsyncExitStack, suppress
@@ -13,6 +11,7 @@ import click
 import yaml
 from tokenizers import Tokenizer
 
+from benchmarks.workload import copy_model
 from segue import Client
 from segue.cli.options import run
 from segue.local.fleet import DEFAULT_MODEL
@@ -83,10 +82,7 @@ def main(streams, faults, cluster, released, only, seed):
 def _long_model(folder):
     """The default model, with a context for the large prompts."""
     (model := folder / "model").mkdir()
-    for file in download(DEFAULT_MODEL, weights=False).glob("*.json"):
-        shutil.copyfile(file, model / file.name)
-    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1 << 18}
-    (model / "config.json").write_text(json.dumps(config))
+    copy_model(download(DEFAULT_MODEL, weights=False), model, 1 << 18)
     return model
 
 

@@ -1,11 +1,12 @@
 """What must not grow: the memory of processes that are never struck, and NATS's files."""
 
-import json
 import statistics
 from collections import defaultdict
 from contextlib import suppress
 
 import psutil
+
+from segue.local.nats_cluster import streams_on
 
 _FLAT_MEMORY, _FLAT_STORE = 1.1, 1.5
 _BLOCK_MB = 8.4
@@ -29,9 +30,8 @@ class Gauges:
 
     async def leftovers(self):
         """The messages in the streams that an idle fleet leaves empty."""
-        _, body = await self._server.get("/jsz?streams=true")
-        streams = (each for account in json.loads(body)["account_details"] for each in account.get("stream_detail", ()))
-        return sum(each["state"]["messages"] for each in streams if each["name"] in ("segue_queue", "segue_bodies"))
+        messages = {each["name"]: each["state"]["messages"] for each in await streams_on(self._server)}
+        return messages["segue_queue"] + messages["segue_bodies"]
 
     def report(self):
         """Whether all are flat. It compares the last quarter of the run with the second, as the first is warm-up."""

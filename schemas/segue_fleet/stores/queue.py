@@ -102,7 +102,7 @@ class Queue:
         version = envelope.format
         data = encode_envelope(envelope, version, self._bus.max_payload)
         subject = self._subjects.queue(model, lane, tenant)
-        # The message id only makes retries safe. One shared with an earlier message would be acknowledged unstored.
+        # A message with an earlier one's id is acknowledged unstored. That makes retries safe, and is all `once` needs.
         headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or secrets.token_hex(8)}
 
         async def attempt() -> int:

@@ -165,11 +165,8 @@ class Placer:
 
     def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None) -> Pass:
         """With no `worth` it is for a worker that is unlike this one, and must tokenize for itself."""
-        delivery, size, room = (
-            slot.delivery,
-            len(slot.delivery.data),
-            min(BULK_BYTES, self._broker.bus.max_payload // 2),
-        )
+        delivery, size = slot.delivery, len(slot.delivery.data)
+        room = min(BULK_BYTES, self._broker.bus.max_payload // 2)
         ids = slot.prepared.packed(slot.request, room) if slot.prepared and worth is not None else b""
         delivery = delivery if size + len(ids) <= room else replace(delivery, data=b"")
         return Pass(delivery, size, self._info.id, prefill, saved, worth, ids)
