@@ -143,6 +143,10 @@ class Load(Struct, frozen=True, omit_defaults=True):
     """By tenant."""
     prefixes: bytes = b""
     """Hashes of those that have entered its cache since its last report, eight bytes each."""
+    cache_clock: int = 1
+    """When they did. It counts the tokens that the worker has computed."""
+    evicted_until: int = 0
+    """Prefixes that it has not reported since then are gone."""
     open: bool = True
     """It takes passed requests."""
     leaving: bool = False

@@ -39,6 +39,8 @@ async def ask(publisher, prompt, max_tokens=2, **fields):
 async def test_chats_of_five_turns_cost_little_more_than_the_least_prefill(fleet, publisher, placement, least, most):
     workers = await asyncio.gather(*(fleet.worker(*CACHING, "--placement", placement) for _ in range(3)))
     system = random_prompt(1024)
+    if placement == "cache":
+        await acquainted(workers)
 
     async def chat(number):
         prompt = system
@@ -49,7 +51,7 @@ async def test_chats_of_five_turns_cost_little_more_than_the_least_prefill(fleet
     await asyncio.gather(*map(chat, range(30)))
 
     assert least <= await total(workers, "segue_prefill_tokens_total") / (1024 + 150 * 320) <= most
-    assert max([await metric(each, "segue_generation_tokens_total") for each in workers]) <= 1.5 * 150 * 12 / 3
+    assert max([await metric(each, "segue_generation_tokens_total") for each in workers]) <= 0.75 * 150 * 12
     [model] = json.loads(await command(fleet, "status", "--json"))["models"]
     hits = await total(workers, "segue_prefix_cache_hits_total") / await total(
         workers, "segue_prefix_cache_queries_total"

@@ -8,7 +8,7 @@ from segue_worker.placement.directory import Peer
 _PREFILL_WEIGHT = 4
 """A token to prefill counts as so many to wait behind, as it also delays every other request."""
 _PASS_TOKENS = 128
-_PASS_SHARE = 16
+_PASS_SHARE = 64
 """A pass counts as that many tokens of waiting, or as this part of the context, which is read again."""
 _LOAD_FACTOR = 1.25
 

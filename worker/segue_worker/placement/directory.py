@@ -1,16 +1,15 @@
 """The other workers of a model, as they last described themselves. It is a hint: bounded, lossy and late."""
 
+import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from segue_schemas.calls import Load
 from segue_worker.placement.prefixes import BLOCK_TOKENS
 
 MAX_PREFIXES = 1 << 19
-_MAX_OWN_PREFIXES = 1 << 16
 _MAX_HOLDERS = 8
 _V = TypeVar("_V")
 
@@ -39,12 +38,16 @@ class Recent(Generic[_V]):
 class Peer:
     load: Load
     heard_at: float
-    alone: tuple[str]
-    """Its id, as the one object that all prefixes share which only it holds."""
     held: int
     backlog_tokens: int
     open: bool
     """These three also count what this worker has done since the report."""
+    backlog_at: float
+
+
+class _Holder(NamedTuple):
+    worker: str
+    cache_clock: int
 
 
 class Directory:
@@ -52,22 +55,19 @@ class Directory:
         self.peers: dict[str, Peer] = {}
         self.held = Counter[tuple[str, str, str]]()
         """By role, tenant and lane."""
-        self.holders = Recent[tuple[str, ...]](MAX_PREFIXES)
-        self._own = Recent[bool](_MAX_OWN_PREFIXES)
+        self.holders = Recent[tuple[_Holder, ...]](MAX_PREFIXES)
 
     def hear(self, load: Load, now: float) -> None:
-        known = self.peers.get(load.worker)
-        alone = known.alone if known else (load.worker,)
         self.forget(load.worker)
         if load.leaving:
             return
-        self.peers[load.worker] = Peer(load, now, alone, load.held, load.backlog_tokens, load.open)
+        self.peers[load.worker] = Peer(load, now, load.held, load.backlog_tokens, load.open, now)
         for tenant, lane, count in load.lanes:
             self.held[load.role, tenant, lane] += count
-        holders, worker = self.holders, alone[0]
+        holders, alone = self.holders, (_Holder(sys.intern(load.worker), load.cache_clock),)
         for prefix in array("Q", load.prefixes):
-            others = holders.get(prefix) or alone
-            holders.put(prefix, others if worker in others else (worker, *others[: _MAX_HOLDERS - 1]))
+            others = [each for each in holders.get(prefix) or () if each.worker != load.worker]
+            holders.put(prefix, (*alone, *others[: _MAX_HOLDERS - 1]) if others else alone)
 
     def forget(self, worker: str) -> None:
         if peer := self.peers.pop(worker, None):
@@ -78,16 +78,11 @@ class Directory:
         for worker in [worker for worker, peer in self.peers.items() if peer.heard_at < since]:
             self.forget(worker)
 
-    def note_own(self, prefixes: Iterable[int]) -> None:
-        for prefix in prefixes:
-            self._own.put(prefix, True)
-
-    def matches(self, hashes: list[int]) -> tuple[int, dict[str, int]]:
-        """How many of a context's tokens this worker should have cached, and the others that should have more."""
-        longer: dict[str, int] = {}
-        for blocks in range(len(hashes), 0, -1):
-            if self._own.get(prefix := hashes[blocks - 1]):
-                return blocks * BLOCK_TOKENS, longer
-            for worker in self.holders.get(prefix) or ():
-                longer.setdefault(worker, blocks * BLOCK_TOKENS)
-        return 0, longer
+    def longer(self, hashes: list[int], than_tokens: int) -> dict[str, int]:
+        """The workers that should have more of a context cached, with their tokens."""
+        found: dict[str, int] = {}
+        for blocks in range(len(hashes), than_tokens // BLOCK_TOKENS, -1):
+            for worker, cache_clock in self.holders.get(hashes[blocks - 1]) or ():
+                if (peer := self.peers.get(worker)) and cache_clock > peer.load.evicted_until:
+                    found.setdefault(worker, blocks * BLOCK_TOKENS)
+        return found

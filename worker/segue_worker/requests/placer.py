@@ -4,6 +4,7 @@ A claim's compare-and-set still picks the one owner, so a pass that is lost, lat
 """
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -16,11 +17,12 @@ from segue_schemas.errors import Unavailable
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.events import Crowded, Passed
 from segue_schemas.records import WorkerInfo
-from segue_schemas.subjects import ROLE_LANES
+from segue_schemas.subjects import ROLE_LANES, Lane
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.placement.choice import Here, choose, room_for_waiting
-from segue_worker.placement.directory import Directory, Recent
+from segue_worker.placement.directory import Directory, Peer, Recent
+from segue_worker.placement.own_cache import Match, OwnCache
 from segue_worker.placement.pace import Pace
 from segue_worker.placement.prefixes import BLOCK_TOKENS, LEAST_TOKENS, landmarks, prefix_hashes
 from segue_worker.placement.reports import Reports
@@ -40,7 +42,10 @@ _INLINE_TOKENS = 1 << 16
 @dataclass(slots=True)
 class _Prefill:
     tokens: int
-    promised: int
+    asked_at: int
+    """By the cache's clock."""
+    match: Match | None = None
+    """If its hit or miss will tell something."""
 
 
 class Placer:
@@ -64,6 +69,8 @@ class Placer:
         self._metrics = metrics
         self._enabled = enabled
         self._pace = Pace()
+        self._cache = OwnCache()
+        self._prefilled_at = 0.0
         self._prefills: dict[Slot, _Prefill] = {}
         self._passes = Recent[int](_REMEMBERED)
         self._crowded_out = Recent[bool](_REMEMBERED)
@@ -80,13 +87,15 @@ class Placer:
         if not slot.placed and self._enabled and len(prompt) + len(output) >= LEAST_TOKENS:
             slot.placed, context = True, prompt + output
             hashes = await off_loop(_BYTES_A_TOKEN * len(context), prefix_hashes, context, slot.cache_salt)
-            cached, longer = self._directory.matches(hashes)
-            if self._may_pass(slot) and await self._pass(slot, hashes, cached, longer):
+            cached, match = self._cache.match(hashes)
+            if self._may_pass(slot) and await self._pass(slot, hashes, cached):
                 return Passed()
-            self._prefills[slot] = _Prefill(len(context) - cached, cached)
+            self._prefills.pop(slot, None)
+            computed = all(match.used_at <= each.asked_at for each in self._prefills.values())
+            self._prefills[slot] = _Prefill(len(context) - cached, self._cache.clock, match if computed else None)
             if not await self._seated(slot):
                 return Crowded()
-            self._announce(hashes)
+            self._announce(hashes, len(context) - cached)
         return None if await self._seated(slot) else Crowded()
 
     async def pass_to(self, slot: Slot, workers: tuple[str, ...]) -> Passed | Crowded:
@@ -102,14 +111,14 @@ class Placer:
             return None
         if slots.free > 0:
             return 0.0
-        saved_s, ahead = self._pace.saved_s(call.saved_tokens), len(slots.waiting)
+        saved_s, ahead = self._pace.prefill_s(call.saved_tokens), len(slots.waiting)
         if saved_s and call.delivery.pending:
             saved_s += min(_MOST_EXTRA_S, _EXTRA_SHARE * max(0, self._broker.now() - call.delivery.stored_at))
         hopeless = saved_s <= self._pace.wait_s(ahead, slots.capacity) or self._crowded_out.get(call.delivery.sequence)
         return None if hopeless or ahead >= room_for_waiting(slots.capacity) else saved_s
 
     def received(self, slot: Slot, call: Pass) -> None:
-        self._prefills[slot] = _Prefill(call.prefill_tokens, call.saved_tokens)
+        self._prefills[slot] = _Prefill(call.prefill_tokens, self._cache.clock)
         self._reports.soon()
 
     def began(self, slot: Slot) -> None:
@@ -120,15 +129,16 @@ class Placer:
     def spoke(self, slot: Slot, job: Job) -> None:
         """For a request's first token here."""
         if prefill := self._prefills.pop(slot, None):
-            computed = len(job.prompt) + len(job.prefix) - job.cached_tokens
-            seconds = self._broker.clock() - slot.began_at
-            self._pace.prefilled(computed, seconds, promised=prefill.promised, found=job.cached_tokens)
+            now = self._prefilled_at = self._broker.clock()
+            self._pace.prefilled(len(job.prompt) + len(job.prefix) - job.cached_tokens, now - slot.began_at)
+            if prefill.match and not (job.prefix or job.score_prompt):  # A warm-up or scoring would mislead.
+                self._cache.learn(prefill.match, prefill.asked_at, job.cached_tokens)
             self._reports.soon()
 
     def displaced(self, slot: Slot, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
         if self._enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
-            self._announce(prefix_hashes(job.prompt + output, slot.cache_salt))
+            self._announce(prefix_hashes(job.prompt + output, slot.cache_salt), 0)
 
     def vacated(self, slot: Slot) -> None:
         if slot.began_at:
@@ -142,11 +152,10 @@ class Placer:
             return False
         return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
 
-    async def _pass(self, slot: Slot, hashes: list[int], cached: int, longer: dict[str, int]) -> bool:
+    async def _pass(self, slot: Slot, hashes: list[int], cached: int) -> bool:
         slots, lane, tokens = self._slots, slot.delivery.lane, len(hashes) * BLOCK_TOKENS
         here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
-        alike = (each for each in self._directory.peers.values() if each.load.revision == self._revision)
-        choice = choose(tokens, here, (each for each in alike if lane in ROLE_LANES[each.load.role]), longer)
+        choice = choose(tokens, here, self._peers_for(lane), self._directory.longer(hashes, cached))
         if choice is None:
             return False
         peer, theirs = choice.peer, choice.cached_tokens
@@ -158,10 +167,18 @@ class Placer:
         peer.held += 1
         peer.backlog_tokens += tokens - theirs
         saved = max(0, theirs - cached)
-        timeout_s = max(_ANSWER_S[0], min(self._pace.saved_s(saved), _ANSWER_S[1]))
+        timeout_s = max(_ANSWER_S[0], min(self._pace.prefill_s(saved), _ANSWER_S[1]))
         return await self._ask(
             peer.load.worker, self._call(slot, tokens - theirs, saved, choice.worth_tokens), timeout_s
         )
+
+    def _peers_for(self, lane: Lane) -> Iterator[Peer]:
+        """Each with its backlog as it should be by now, if it is as quick as this worker."""
+        now = self._broker.clock()
+        for peer in self._directory.peers.values():
+            if peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
+                peer.backlog_tokens, peer.backlog_at = self._pace.left(peer.backlog_tokens, now - peer.backlog_at), now
+                yield peer
 
     def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None) -> Pass:
         """With no `worth` it is for a worker that is unlike this one, and must tokenize for itself."""
@@ -189,12 +206,16 @@ class Placer:
         self._metrics.passes.labels("expired").inc()
         return False
 
-    def _announce(self, hashes: list[int]) -> None:
-        self._directory.note_own(prefixes := landmarks(hashes))
+    def _announce(self, hashes: list[int], computed_tokens: int) -> None:
+        self._cache.note(prefixes := landmarks(hashes), computed_tokens)
         self._reports.announce(prefixes)
 
     def _backlog_tokens(self) -> int:
-        return sum(each.tokens for each in self._prefills.values())
+        """Without what the engine should have got through since its last first token."""
+        begun = {slot: each.tokens for slot, each in self._prefills.items() if slot.began_at}
+        since = max(self._prefilled_at, min((slot.began_at for slot in begun), default=0.0))
+        waiting = sum(each.tokens for slot, each in self._prefills.items() if slot not in begun)
+        return waiting + self._pace.left(sum(begun.values()), self._broker.clock() - since)
 
     def _describe(self) -> Load | None:
         info, slots, tenants = self._info, self._slots, self._broker.tenants
@@ -209,6 +230,8 @@ class Placer:
             self._backlog_tokens(),
             [(*lane, count) for lane, count in slots.by_lane.items() if count] if tenants else [],
             slots.displaceable() if tenants else {},
+            cache_clock=self._cache.clock,
+            evicted_until=self._cache.evicted_until,
             open=self._enabled,
             leaving=self._leaving,
         )
