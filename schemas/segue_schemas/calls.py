@@ -12,9 +12,6 @@ from segue_schemas.records import WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import Role
 
-KNOCK = b"."
-"""Gets no answer, except from NATS if the worker is gone."""
-
 
 class Sync(Struct, frozen=True, tag=True):
     """The claim has changed: read it."""

@@ -79,8 +79,6 @@ class Delta(Struct, frozen=True, omit_defaults=True, gc=False):
     """What the text means. None: all of it is content."""
     logprobs: list[Logprob] | None = None
     """One for each token, if they were asked for."""
-    lengths: list[int] | None = None
-    """How many characters of the text each token freed. Only the journal needs them, and only for several tokens."""
     finish_reason: FinishReason | None = None
     """Set on the last only, as are the fields below."""
     usage: Usage | None = None

@@ -40,7 +40,7 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
         return text_in(self.parts or (), "reasoning")
 
 
-class _Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     """As MessagePack, and without token ids. None is a last. A new column goes at the end, with a default."""
 
     ids: list[str]
@@ -53,8 +53,8 @@ class _Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=Tru
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder(Frame).decode_lines
-_encode_columns = msgspec.msgpack.Encoder().encode
-_decode_columns = msgspec.msgpack.Decoder(_Columns).decode
+encode_columns = msgspec.msgpack.Encoder().encode
+_decode_columns = msgspec.msgpack.Decoder(Columns).decode
 _FRAMES_BEGIN = b"{"
 """Format 1 has no other mark for which of the two a router is sent. Columns begin with an array's tag."""
 
@@ -73,15 +73,6 @@ def decode_frames(data: bytes) -> list[Delta]:
     return [_delta_of(frame) for frame in _decode_lines(data)]
 
 
-def encode_columns(deltas: list[Delta]) -> bytes:
-    ids, texts = [each.id for each in deltas], [each.text for each in deltas]
-    offsets, ends = [each.offset for each in deltas], [each.end for each in deltas]
-    if not [each for each in deltas if each.parts is not None or each.logprobs]:
-        return _encode_columns(_Columns(ids, offsets, ends, texts))
-    parts, logprobs = [each.parts for each in deltas], [each.logprobs for each in deltas]
-    return _encode_columns(_Columns(ids, offsets, ends, texts, parts, logprobs))
-
-
 def has_columns(data: bytes) -> bool:
     return not data.startswith(_FRAMES_BEGIN)
 
@@ -96,4 +87,4 @@ def decode_columns(data: bytes) -> Iterable[tuple[str, int, int, str, list[Part]
 def _delta_of(f: Frame) -> Delta:
     end = f.offset + len(f.token_ids)
     last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens, f.revision_changed
-    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, None, *last)
+    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, *last)

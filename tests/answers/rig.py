@@ -80,6 +80,6 @@ def run(layout, tokens, kind="added", *, steps=(), moves=(), **fields):
             stream = stream_for(claim, Job([1], sampling), request, layout, words_of(layout, kind)[1])
         stream.job.tokens += tokens[stream.made : stream.made + next(steps, 1)]
         while stream.job.tokens and not stream.ending:
-            deltas += filter(None, [stream.cut()])
+            deltas += map(stream.delta, filter(None, [stream.cut()]))
     claim = unpack(pack(replace(claim, output=stream.output, ending=stream.ending)), Claim)
     return Result([*deltas, last_delta(claim, claim.ending, deltas[-1].end if deltas else 0)], claim)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from segue_schemas.checks import MAX_STOP_CHARS
-from segue_schemas.output import Entry, Output
+from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim
 from segue_schemas.request import MAX_STOPS
 from segue_worker.engines.base import Job, Sampling
@@ -37,8 +37,7 @@ def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1, chat=Fa
         stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops), chat=chat))
         while not stream.ending and stream.made < min(until, len(tokens)):
             job.tokens += tokens[stream.made : min(until, stream.made + frame)]
-            if delta := stream.cut():
-                entry = Entry(0, delta.offset, delta.tokens, delta.text, delta.lengths)
+            if entry := stream.cut():
                 journalled.add_frame(entry.tokens, entry.pieces)
         output = stream.output
     assert journalled == output.part(0, output.starts[-1]), "the journal must give back every frame but the last"

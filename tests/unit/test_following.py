@@ -8,7 +8,7 @@ from segue_router.http.sse import _text_writer
 from segue_router.queueing.admission import Terms
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo
-from segue_schemas.frames import encode_columns
+from segue_schemas.frames import Columns, encode_columns
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
 
@@ -50,8 +50,8 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     follower = relay.follow(Request(id="r"), 0, None, Terms(), stream=True)
     follower.write_text = _text_writer(SimpleNamespace(write=written.append), b"<%b>")
 
-    def receive(*row):
-        relay._receive(Message("", "", encode_columns([Delta("r", *row)])))
+    def receive(offset, end, text):
+        relay._receive(Message("", "", encode_columns(Columns(["r"], [offset], [end], [text]))))
 
     for row in [(0, 2, "a\n"), (0, 2, "a\n"), (3, 4, "early"), (2, 3, ""), (3, 4, "b")]:
         receive(*row)

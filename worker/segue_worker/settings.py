@@ -16,7 +16,7 @@ class Settings:
     """How long a router may be silent before calls that depend on it are cancelled."""
 
     placement: Literal["cache", "any"] = "cache"
-    probe_interval_s: float = 0.02
+    probe_interval_s: float = 0.1
     calm_after_reconnect_s: float = 5.0
     """Others may need this long to reconnect too, so nobody is suspected meanwhile."""
     pull_s: float = 0.8

@@ -93,7 +93,7 @@ class Worker:
         self._rpc = Rpc(info, broker.bus, slots, transfers, self._chores, *calls, engine)
         self._peers.on_change = self._intake.note_tenants
         metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
-        journal.on_revoked, journal.before_append = self._dispatcher.revoke, self._peers.ride_along
+        journal.on_revoked, journal.before_append = self._dispatcher.revoke, self._rpc.beats.send
         metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
     def drain(self) -> None:

@@ -25,7 +25,6 @@ from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_KNOCKS = 4
 _SECOND_IN_LINE_S = 0.5
 _RELIST_S = 10.0
 _DOUBT_S = 0.5
@@ -34,6 +33,8 @@ _CLUSTER_DOUBT_S = 0.04
 """On a cluster it is also said of a worker that is changing servers."""
 _LAST_PING = 1 / 16
 """A share of the hang timeout."""
+_LEAST_PAUSE, _MOST_PAUSE = 0.03, 0.8
+"""Between the pings of an inquiry, in probe intervals."""
 _STRAYS_AFTER_S = 0.2
 """Reading the queue would slow down the streams that are resuming."""
 _PROMOTE_AFTER_S = 1.0
@@ -68,12 +69,11 @@ class Peers:
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
         self._probes = (
-            Probe(broker, settings.probe_interval_s, _KNOCKS, self._answered),
-            Probe(broker, _SECOND_IN_LINE_S, 0, self._answered),
+            Probe(broker, settings.probe_interval_s, self._answered, beats=True),
+            Probe(broker, _SECOND_IN_LINE_S, self._answered, beats=False),
         )
         self.on_change: Callable[[], None] = lambda: None
         """Called when the registry may have changed."""
-        self.ride_along = self._probes[0].ride_along
 
     @property
     def _calm(self) -> bool:
@@ -121,7 +121,7 @@ class Peers:
             await self._probes[rank].until_missed(worker)
             await asyncio.sleep(rank * _SECOND_IN_LINE_S)
             await self.investigate(worker)
-            await asyncio.sleep(self._settings.probe_interval_s)
+            await asyncio.sleep(self._settings.probe_interval_s / 4)
 
     async def _ping(self, worker: str, timeout_s: float) -> _Echo:
         try:
@@ -150,16 +150,16 @@ class Peers:
         settings = self._settings
         doubt_s = _CLUSTER_DOUBT_S * self._broker.bus.clustered if worker in self._answered else _DOUBT_S
         pings: list[asyncio.Task[_Echo]] = []
-        pause_s, silent_s, absent_s = settings.probe_interval_s / 4, 0.0, 0.0
+        pause_s, silent_s, absent_s = _LEAST_PAUSE * settings.probe_interval_s, 0.0, 0.0
         while silent_s + pause_s < (1 - _LAST_PING) * settings.hang_timeout_s and absent_s <= doubt_s:
             pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
-            await (asyncio.sleep(pause_s) if doubt_s or silent_s else asyncio.wait(pings, timeout=pause_s))
+            await (asyncio.sleep(pause_s) if doubt_s else asyncio.wait(pings[-1:], timeout=pause_s))
             echoes = [ping.result() for ping in pings if ping.done()]
             if _Echo.ANSWER in echoes or not self._calm:
                 return False
             silent_s += pause_s
             absent_s += pause_s * (_Echo.NOBODY in echoes)
-            pause_s = min(1.25 * pause_s, 4 * settings.probe_interval_s)
+            pause_s = min(1.25 * pause_s, _MOST_PAUSE * settings.probe_interval_s)
         return True
 
     async def _rescue(self, worker: str) -> bool:

@@ -1,71 +1,67 @@
-"""The routine check on another worker: frequent knocks, which find it dead, and a few pings, which find it hung.
-
-Waking up costs more than a message does, in both workers and in NATS. So a knock has no answer, and a busy worker's
-probes leave with its journal appends.
-"""
+"""The routine check on another worker. It is pinged when its next beat is late, and then less and less often."""
 
 import asyncio
 import math
+from collections.abc import Callable
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
-from segue_schemas.calls import KNOCK
+from segue_worker.tokens.beats import LEAST_BEAT_S, WANTS_BEATS
 
-_EARLIEST, _LATEST = 0.9, 1.3
-"""When the next probe may and must leave, in intervals."""
+_LATE = 1.2
+"""A beat is late after so many times the gap between the last two."""
+_PATIENCE = 0.25
+"""A ping's answer is late after this share of the wait before it."""
 
 
 class Probe:
-    def __init__(self, broker: Broker, interval_s: float, knocks: int, answered: set[str]) -> None:
-        """`knocks` come between two pings. Workers that answer are added to `answered`."""
+    def __init__(self, broker: Broker, interval_s: float, answered: set[str], *, beats: bool) -> None:
+        """Workers that answer are added to `answered`."""
         self._broker = broker
-        self._interval_s = interval_s
-        self._knocks = knocks
+        self._interval_s = self._wait_s = interval_s
         self._answered = answered
-        self._inbox = broker.bus.new_inbox()
+        self._inbox = broker.bus.new_inbox() + WANTS_BEATS * beats
         self._worker = ""
-        self._count = 0
-        self._unanswered = False
+        self._beat_at = -math.inf
         self._missed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._may_leave_at = math.inf
 
     async def open(self) -> None:
         await self._broker.bus.subscribe(self._inbox, self._hear)
 
     async def until_missed(self, worker: str) -> None:
-        """Returns when a probe finds nobody, or a ping is unanswered when the next probe is due."""
-        self._worker, self._count, self._unanswered = worker, 0, False
+        """Returns when a ping finds nobody, or its answer is late."""
+        self._worker = worker
         self._missed.clear()
         try:
-            self._send()
+            self._ping()
             await self._missed.wait()
         finally:
-            self._stop()
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
 
-    def ride_along(self, now: float) -> None:
-        if now >= self._may_leave_at:
-            self._send()
-
-    def _send(self) -> None:
-        self._stop()
-        if self._unanswered:
-            self._missed.set()
-            return
-        broker, self._unanswered = self._broker, self._count % (self._knocks + 1) == 0
-        self._count += 1
-        broker.bus.publish(broker.subjects.worker(self._worker), b"" if self._unanswered else KNOCK, self._inbox)
-        self._may_leave_at = broker.clock() + _EARLIEST * self._interval_s
-        self._timer = asyncio.get_running_loop().call_later(_LATEST * self._interval_s, self._send)
-
-    def _stop(self) -> None:
-        self._may_leave_at = math.inf
-        if self._timer:
-            self._timer.cancel()
+    def _ping(self) -> None:
+        self._broker.bus.publish(self._broker.subjects.worker(self._worker), b"", self._inbox)
+        self._after(_PATIENCE * self._wait_s, self._missed.set)
 
     def _hear(self, message: Message) -> None:
         if message.status == b"503":
             self._missed.set()
-        else:
-            self._unanswered = False
+        elif not message.data:
+            self._expect(2 * self._wait_s)
+        elif message.data == self._worker.encode():
+            before, self._beat_at = self._beat_at, self._broker.clock()
+            self._expect(_LATE * max(LEAST_BEAT_S, self._beat_at - before))
+
+    def _expect(self, within_s: float) -> None:
+        """The worker has just been heard."""
+        self._wait_s = min(self._interval_s, within_s)
+        if self._timer:
             self._answered.add(self._worker)
+            self._after(self._wait_s, self._ping)
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)

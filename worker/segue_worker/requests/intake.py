@@ -70,7 +70,7 @@ class Intake:
         self._names = ROLE_LANES[info.role]
         self._by_tenant: dict[str, list[_Lane]] = {}
         self._lanes: list[_Lane] = []
-        self._counted_at = 0.0
+        self._counted_at = self._pulls_end_at = 0.0
         self._tenants_changed = asyncio.Event()
         self._wake = slots.freed
         self._failed = self._closed = False
@@ -165,8 +165,12 @@ class Intake:
         return True
 
     def _wait_on(self, lane: _Lane) -> None:
-        # The oldest pull gets a message. In lockstep, a worker that cannot read one would get it every time.
-        self._open(lane, min(self._slots.free, _MAX_BATCH), self._settings.pull_s * random.uniform(0.75, 1))
+        """A worker's pulls expire together, which takes one wake-up for all."""
+        now, pull_s = self._broker.clock(), self._settings.pull_s
+        if self._pulls_end_at < now + pull_s / 4:
+            # The oldest pull gets a message. In lockstep, a worker that cannot read one would get it every time.
+            self._pulls_end_at = now + pull_s * random.uniform(0.75, 1)
+        self._open(lane, min(self._slots.free, _MAX_BATCH), self._pulls_end_at - now)
 
     async def _even_out(self) -> bool:
         """Takes requests of tenants that are below their share, to displace those of others."""

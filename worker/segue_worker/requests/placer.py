@@ -17,7 +17,7 @@ from segue_schemas.errors import Unavailable
 from segue_schemas.ownership import rules
 from segue_schemas.ownership.events import Crowded, Passed
 from segue_schemas.records import WorkerInfo
-from segue_schemas.subjects import ROLE_LANES, Lane
+from segue_schemas.subjects import ROLE_LANES
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.placement.choice import Here, choose, room_for_waiting
@@ -153,9 +153,9 @@ class Placer:
         return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
 
     async def _pass(self, slot: Slot, hashes: list[int], cached: int) -> bool:
-        slots, lane, tokens = self._slots, slot.delivery.lane, len(hashes) * BLOCK_TOKENS
+        slots, tokens = self._slots, len(hashes) * BLOCK_TOKENS
         here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
-        choice = choose(tokens, here, self._peers_for(lane), self._directory.longer(hashes, cached))
+        choice = choose(tokens, here, self._peers_for(slot), self._directory.longer(hashes, cached))
         if choice is None:
             return False
         peer, theirs = choice.peer, choice.cached_tokens
@@ -172,11 +172,12 @@ class Placer:
             peer.load.worker, self._call(slot, tokens - theirs, saved, choice.worth_tokens), timeout_s
         )
 
-    def _peers_for(self, lane: Lane) -> Iterator[Peer]:
+    def _peers_for(self, slot: Slot) -> Iterator[Peer]:
         """Each with its backlog as it should be by now, if it is as quick as this worker."""
-        now = self._broker.clock()
-        for peer in self._directory.peers.values():
-            if peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
+        now, lane, claim = self._broker.clock(), slot.delivery.lane, slot.state.claim
+        failed = claim.owner if claim.cause in ("crash", "fatal") else ""  # The directory would offer it its own again.
+        for worker, peer in self._directory.peers.items():
+            if worker != failed and peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
                 peer.backlog_tokens, peer.backlog_at = self._pace.left(peer.backlog_tokens, now - peer.backlog_at), now
                 yield peer
 

@@ -17,6 +17,7 @@ from segue_worker.engines.base import Engine
 from segue_worker.requests.generation import Generation
 from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.slots import Slot, Slots
+from segue_worker.tokens.beats import Beats
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +49,12 @@ class Rpc:
         self._draining = draining
         self._take_pass = take_pass
         self._engine = engine
+        self.beats = Beats(info.id, bus)
 
     def receive(self, message: Message) -> None:
-        if message.data == calls.KNOCK:
-            return
         if not message.data:
             self._reply(message, b"")
+            self.beats.pinged(message.reply)
             return
         try:
             answer = self._answer(calls.decode_call(message.data))

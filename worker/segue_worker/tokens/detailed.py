@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from segue_schemas.delta import Delta, Logprob
-from segue_schemas.output import Details, pack_logprob
+from segue_schemas.delta import Logprob
+from segue_schemas.output import Details, Entry, pack_logprob
 from segue_schemas.parts import CONTENT, Mark, part_in, parts_of
 from segue_schemas.records import Claim, Ending
 from segue_schemas.request import Request
@@ -52,9 +52,9 @@ class DetailedStream(Stream):
         self._scorer = scorer
         super().__init__(claim, job, transcript)
 
-    def cut(self) -> Delta | None:
+    def cut(self) -> Entry | None:
         job, offset, splitter = self.job, self.made, self._splitter
-        self.details = None
+        self.details = self.extras = None
         if splitter and not self._scorer and len(job.tokens) == 1 and offset + 1 < self._plain_below and not job.done:
             text = self._texts[token := job.tokens[0]]
             if text and token not in self._stop_ids:
@@ -62,8 +62,9 @@ class DetailedStream(Stream):
                     tokens, job.tokens = job.tokens, []
                     self._unfiled.append(token)
                     self.made = offset + 1
-                    parts = None if splitter.channel == CONTENT else [part_in(splitter.channel, text)]
-                    return Delta(self.id, offset, offset + 1, text, tokens, parts)
+                    if splitter.channel != CONTENT:
+                        self.extras = [part_in(splitter.channel, text)], None
+                    return Entry(self.slot, offset, tokens, text)
                 if not splitter.may_end:
                     return self._cut_one(splitter, text)
         return self._cut_frame()
@@ -81,7 +82,7 @@ class DetailedStream(Stream):
         parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason, self._before)
         return replace(ending, reason=reason, text=text, parts=parts, stop=stop)
 
-    def _cut_one(self, splitter: Splitter, text: str) -> Delta:
+    def _cut_one(self, splitter: Splitter, text: str) -> Entry:
         """An ordinary token that the splitter must read."""
         job, offset, channel = self.job, self.made, splitter.channel
         mark, state = splitter.read(offset, text, self._before), splitter.news()
@@ -91,14 +92,15 @@ class DetailedStream(Stream):
         tokens, job.tokens = job.tokens, []
         self._unfiled.extend(tokens)
         self.made = offset + 1
-        parts = mark.parts if mark else None if channel == CONTENT else [part_in(channel, text)]
-        return Delta(self.id, offset, offset + 1, text, tokens, parts)
+        if mark or channel != CONTENT:
+            self.extras = mark.parts if mark else [part_in(channel, text)], None
+        return Entry(self.slot, offset, tokens, text)
 
     def _before(self) -> Iterator[str]:
         yield from (self._texts[token] or "" for token in reversed(self._unfiled))
         yield from reversed(self._output.pieces)
 
-    def _cut_frame(self) -> Delta | None:
+    def _cut_frame(self) -> Entry | None:
         job, offset, splitter, transcript = self.job, self.made, self._splitter, self.transcript
         most = _MAX_SCORED_TOKENS if self._scorer else MAX_FRAME_TOKENS
         tokens, job.tokens = job.tokens[:most], job.tokens[most:]
@@ -111,22 +113,23 @@ class DetailedStream(Stream):
             transcript.reason = "stop"
         logprobs = self._scorer.score(tokens, pieces, job.scores[: len(tokens)]) if self._scorer else None
         del job.scores[: len(tokens)]
-        delta = self._add_frame(tokens, pieces, marks, channel, logprobs) if tokens else None
+        entry = self._add_frame(tokens, pieces, marks, channel, logprobs) if tokens else None
         self._plain_below = transcript.plain_below
         if transcript.reason or (job.done and not job.tokens):
             self._conclude(len(tokens))
-        return delta if self.live else None
+        return entry if self.live else None
 
     def _add_frame(
         self, tokens: list[int], pieces: list[str], marks: list[Mark], channel: int, logprobs: list[Logprob] | None
-    ) -> Delta:
+    ) -> Entry:
         offset, state = self.made, self._splitter.news() if self._splitter else b""
         if marks or logprobs or state:
             self.details = Details(marks, list(map(pack_logprob, logprobs or ())), state)
         self._output.add_frame(tokens, pieces, self.details)
         self.made = offset + len(tokens)
-        parts = parts_of(pieces, offset, marks, channel)
-        return Delta(self.id, offset, self.made, "".join(pieces), tokens, parts, logprobs, list(map(len, pieces)))
+        if (parts := parts_of(pieces, offset, marks, channel)) is not None or logprobs:
+            self.extras = parts, logprobs
+        return Entry(self.slot, offset, tokens, "".join(pieces), list(map(len, pieces)))
 
 
 class EchoStream(DetailedStream):
@@ -152,20 +155,20 @@ class EchoStream(DetailedStream):
         self._echo.resume(job.prompt[self._added : self.made])
         job.score_prompt = scorer is not None and self.made < len(job.prompt)
 
-    def cut(self) -> Delta | None:
+    def cut(self) -> Entry | None:
         job, offset = self.job, self.made
-        self.details = None
+        self.details = self.extras = None
         if offset >= len(job.prompt) or not job.tokens:
             return self._cut_frame()
         tokens = job.prompt[offset : offset + (_MAX_SCORED_TOKENS if self._scorer else MAX_FRAME_TOKENS)]
         silent = self._added if offset == 0 else 0
         pieces, last = [""] * silent + self._echo.feed(tokens[silent:]), offset + len(tokens) == len(job.prompt)
         pieces[-1] += self._echo.flush() if last else ""
-        delta = self._add_frame(tokens, pieces, [], CONTENT, self._score_echo(tokens, pieces))
+        entry = self._add_frame(tokens, pieces, [], CONTENT, self._score_echo(tokens, pieces))
         if last and self._only_echo:
             self._transcript.reason = "length"
             self._conclude(len(tokens))
-        return delta if self.live else None
+        return entry if self.live else None
 
     def seal(self) -> None:
         if self.made < len(self.job.prompt):

@@ -7,17 +7,17 @@ and what the engine makes meanwhile joins the next.
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Set
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist
-from segue_schemas.delta import Delta
 from segue_schemas.errors import Conflict, UnknownFormat
-from segue_schemas.frames import encode_columns, encode_frames
+from segue_schemas.frames import Columns, encode_columns, encode_frames
 from segue_schemas.output import Details, Entry
 from segue_schemas.ownership import rules
 from segue_schemas.records import FORMAT, Hold, JournalRecord, Revoke
@@ -34,6 +34,7 @@ _ENTRY_BYTES = 32
 _TOKEN_BYTES = 10
 _HOLD_BYTES = 640
 _MARK_BYTES = 64
+_ROUTES = attrgetter("routes")
 
 
 class JournalWriter:
@@ -45,7 +46,7 @@ class JournalWriter:
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
-        self._staged: dict[Stream, Delta] = {}
+        self._staged: dict[Stream, Entry] = {}
         self._details: dict[int, Details] = {}
         self._must_write = True
         self.position = 0
@@ -105,9 +106,9 @@ class JournalWriter:
             stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
-            if delta := stream.cut():
-                staged[stream] = delta
-                room -= _ENTRY_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + 4 * len(delta.text)
+            if entry := stream.cut():
+                staged[stream] = entry
+                room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(entry.text)
                 if stream.details:
                     self._details[stream.slot] = stream.details
                     room -= _size_of(stream.details)
@@ -122,9 +123,7 @@ class JournalWriter:
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False
         self.count += 1
-        started = self._broker.clock()
-        staged = self._staged.items()
-        entries = [Entry(s.slot, d.offset, d.tokens or [], d.text, d.lengths) for s, d in staged]
+        started, entries = self._broker.clock(), list(self._staged.values())
         details, self._details = self._details, {}
         now = self._broker.now()
         self._record = JournalRecord(FORMAT, self.count, now, self.needed_from, entries, holds, drops, [], details)
@@ -186,31 +185,39 @@ class JournalWriter:
 
     def publish(self) -> None:
         now, tokens = self.written_at, 0
-        streams: list[Stream] = []
-        by_subject: defaultdict[str, list[Delta]] = defaultdict(list)
-        for stream, delta in self._staged.items():
-            if stream.live:
-                streams.append(stream)
-                for subject in stream.routes:
-                    by_subject[subject].append(delta)
-        for subject, deltas in by_subject.items():
-            encode = encode_columns if self._broker.subjects.is_router(subject) else encode_frames
-            self._broker.bus.publish_all(subject, deltas, encode)
+        streams = [stream for stream in self._staged if stream.live]
+        by_subject: defaultdict[str, list[Stream]] = defaultdict(list)
+        for routes, neighbours in groupby(streams, _ROUTES):
+            speakers = list(neighbours)
+            for subject in routes:
+                by_subject[subject] += speakers
+        for subject, speakers in by_subject.items():
+            encode = self._columns if self._broker.subjects.is_router(subject) else self._frames
+            self._broker.bus.publish_all(subject, speakers, encode)
         self._staged.clear()
         self._record.entries.clear()  # Freeing them is cheaper now than a step later.
-        last_spoke: defaultdict[float, int] = defaultdict(int)
+        for spoke_at, frames_sent in Counter([stream.spoke_at for stream in streams]).items():
+            if spoke_at:
+                self._metrics.inter_token.observe(now - spoke_at, frames_sent)
         for stream in streams:
             tokens += stream.made - stream.sent
-            stream.sent = stream.made
-            last_spoke[stream.spoke_at] += 1
-            stream.spoke_at = now
+            stream.sent, stream.spoke_at = stream.made, now
             if stream.on_sent:
                 stream.on_sent()
         if tokens:
             self._metrics.generation_tokens.inc(tokens)
-        for spoke_at, frames_sent in last_spoke.items():
-            if spoke_at:
-                self._metrics.inter_token.observe(now - spoke_at, frames_sent)
+
+    def _frames(self, streams: list[Stream]) -> bytes:
+        return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
+
+    def _columns(self, streams: list[Stream]) -> bytes:
+        entries = list(map(self._staged.__getitem__, streams))
+        ids, ends = [each.id for each in streams], [each.made for each in streams]
+        plain = ids, [each.offset for each in entries], ends, [each.text for each in entries]
+        if not any(extras := [each.extras for each in streams]):
+            return encode_columns(Columns(*plain))
+        parts, logprobs = [each and each[0] for each in extras], [each and each[1] for each in extras]
+        return encode_columns(Columns(*plain, parts, logprobs))
 
 
 def _size_of(details: Details) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from segue_schemas.delta import Delta
-from segue_schemas.output import Details, Output
+from segue_schemas.delta import Delta, Logprob, Part
+from segue_schemas.output import Details, Entry, Output
 from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
@@ -30,6 +30,7 @@ class Stream:
         "details",
         "ending",
         "epoch",
+        "extras",
         "id",
         "job",
         "live",
@@ -59,7 +60,9 @@ class Stream:
         self.on_sent: Callable[[], None] | None = None
         """Called after each frame is published. It is None nearly always."""
         self.details: Details | None = None
-        """What the journal must store with the latest delta."""
+        """What the journal must store with the latest entry."""
+        self.extras: tuple[list[Part] | None, list[Logprob] | None] | None = None
+        """What listeners get with it. Both are None for plain text."""
         transcript.resume(claim.generated)
         self._transcript = transcript
         self._output = claim.output.copy()
@@ -79,8 +82,8 @@ class Stream:
         self._file()
         return self._transcript
 
-    def cut(self) -> Delta | None:
-        """Makes a delta of the new tokens. The last is not returned: it goes out after the claim is finished."""
+    def cut(self) -> Entry | None:
+        """Makes a frame of the new tokens. The last is not returned: it goes out after the claim is finished."""
         job, offset = self.job, self.made
         tokens, job.tokens = job.tokens, []
         if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
@@ -88,7 +91,7 @@ class Stream:
             if text is not None and token not in self._stop_ids:
                 self._unfiled.append(token)
                 self.made = offset + 1
-                return Delta(self.id, offset, offset + 1, text, tokens)
+                return Entry(self.slot, offset, tokens, text)
         if len(tokens) > MAX_FRAME_TOKENS:
             tokens, job.tokens = tokens[:MAX_FRAME_TOKENS], tokens[MAX_FRAME_TOKENS:]
         transcript = self.transcript if self._unfiled else self._transcript
@@ -101,7 +104,11 @@ class Stream:
             self._conclude(count)
         if not (count and self.live):
             return None
-        return Delta(self.id, offset, offset + count, "".join(pieces), tokens, None, None, [*map(len, pieces)])
+        return Entry(self.slot, offset, tokens, "".join(pieces), [*map(len, pieces)])
+
+    def delta(self, entry: Entry) -> Delta:
+        """For the latest entry."""
+        return Delta(self.id, entry.offset, self.made, entry.text, entry.tokens, *self.extras or ())
 
     def completed(self, ending: Ending) -> Ending:
         """The ending with all that was held back. Call it once."""

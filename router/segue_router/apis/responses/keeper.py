@@ -101,4 +101,4 @@ class Keeper:
 
 
 def _slimmed(deltas: list[Delta]) -> list[Delta]:
-    return [replace(delta, id="", tokens=None, lengths=None) for delta in deltas]
+    return [replace(delta, id="", tokens=None) for delta in deltas]
