@@ -2,20 +2,22 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from itertools import repeat
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 from benchmarks.bench import STEP_MS, Bench, Rounds
+from benchmarks.measurement import Measurement
 from benchmarks.report import CPU_FIGURES, Section, Target, comparison, median_ratio
-from benchmarks.systems import Segue, Setup
+from benchmarks.systems import Deployment, Segue, Setup
 from benchmarks.workload import Load
 from segue_schemas.errors import SetupError
 
 _ROOT = Path(__file__).parents[2]
-_BURSTS_A_ROUND = 3
+_BURSTS_A_ROUND = 2
 
 
 async def release(bench: Bench) -> Section:
@@ -25,59 +27,83 @@ async def release(bench: Bench) -> Section:
     program = (str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue")
     flags = (*bench.segue.engine_flags, "--no-fastokens")
     released = replace(bench.segue, engine_flags=flags, program=program, name="Released")
-    return await _compare(bench, "Beside the last release", "Both tokenize with Hugging Face's library.", [released])
+    builds, slow, fast = [bench.segue, released], bench.paced_load, bench.saturated_load
+    long_slow = Load(slow.streams, max_tokens=4 * slow.max_tokens)
+    long_fast = Load(fast.streams, max_tokens=16 * fast.max_tokens)
+    results = {
+        "Paced": await _side_by_side(bench, builds, partial(_paced, bench)),
+        f"Paced, {long_slow.max_tokens:,} tokens out": await _side_by_side(
+            bench, builds, lambda build, deployment: bench.burst(build, deployment, long_slow)
+        ),
+        "Saturated": await _bursts(bench, builds, fast),
+        f"Saturated, {long_fast.max_tokens:,} tokens out": await _bursts(bench, builds, long_fast),
+    }
+    method = "Both tokenize with Hugging Face's library. Long answers leave out most of what a request itself costs."
+    return _section("Beside the last release", method, results)
 
 
 async def short_cuts(bench: Bench) -> Section:
     plain = (sys.executable, "-P", str(_ROOT / "benchmarks/baselines/plain.py"))
     names = {"nats": "Through nats-py's own calls", "socket": "Through asyncio's transport"}
     builds = [replace(bench.segue, program=(*plain, part), name=name) for part, name in names.items()]
-    return await _compare(bench, "Short cuts", "Each other build lacks one piece of hand-written I/O.", builds)
+    builds, slow = [bench.segue, *builds], bench.paced_load
+    paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
+    results = {"Paced": paced, "Saturated": await _bursts(bench, builds, bench.saturated_load)}
+    return _section("Short cuts", "Each other build lacks one piece of hand-written I/O.", results)
 
 
 async def placing(bench: Bench) -> Section:
     anywhere = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--placement", "any"), name="`any`")
-    rounds = await _side_by_side(bench, [bench.segue, anywhere])
+    rounds = await _side_by_side(bench, [bench.segue, anywhere], partial(_paced, bench))
     cost = median_ratio(rounds[bench.segue.name], rounds[anywhere.name], lambda run: run.us_per_token)
     method = "The paced load, which has nothing to reuse, beside `--placement any`. Both fleets run at the same time."
     target = Target.at_most("Paced: CPU a token, with placement / without", cost, 1.03)
     return Section("What placement costs", method, [comparison(rounds, CPU_FIGURES)], [target], rounds)
 
 
-async def _side_by_side(bench: Bench, builds: Sequence[Segue]) -> Rounds:
-    """The paced load on fresh fleets at once, for a difference that is smaller than the machine's drift in seconds."""
-    load, rounds = bench.paced_load, Rounds({build.name: [] for build in builds})
-    for turn in range(bench.rounds + 1):
-        async with AsyncExitStack() as stack:
-            order, setup = builds[::-1] if turn % 2 else builds, Setup(load.streams, STEP_MS)
-            fleets = [(build, await stack.enter_async_context(build.deploy(setup))) for build in order]
-            clients = [await bench.client(deployment, load) for _, deployment in fleets]
-            windows = await asyncio.gather(
-                *map(bench.pace, clients, (each for _, each in fleets), repeat(setup), repeat(load))
-            )
-        for build, client, window in zip(order, clients, windows, strict=True):
-            rounds[build.name].append(bench.judge(build, client, window))
+async def _paced(bench: Bench, build: Segue, deployment: Deployment) -> Measurement:
+    client = await bench.client(deployment, load := bench.paced_load)
+    window = await bench.pace(client, deployment, Setup(load.streams, STEP_MS), load)
+    return bench.judge(build, client, window)
+
+
+async def _side_by_side(
+    bench: Bench, builds: Sequence[Segue], measure: Callable[[Segue, Deployment], Awaitable[Measurement]]
+) -> Rounds:
+    """Fresh fleets at a GPU's pace and at once, for a difference that is less than the machine's drift in seconds."""
+    rounds: Rounds = {build.name: [] for build in builds}
+    async for fleets in _fresh_fleets(bench, builds, Setup(bench.paced_load.streams, STEP_MS)):
+        for (build, _), run in zip(fleets, await asyncio.gather(*starmap(measure, fleets)), strict=True):
+            rounds[build.name].append(run)
     return rounds
 
 
-async def _compare(bench: Bench, title: str, method: str, others: Sequence[Segue]) -> Section:
-    builds, slow, fast = [bench.segue, *others], bench.paced_load, bench.saturated_load
-    paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
-    saturated = await _bursts(bench, builds, fast)
+async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
+    """Fleets at full speed would disturb each other, so they take short turns."""
+    rounds: Rounds = {build.name: [] for build in builds}
+    async for fleets in _fresh_fleets(bench, builds, Setup(load.streams)):
+        for build, deployment in fleets:
+            await bench.burst(build, deployment, Load(load.streams), "warm-up")
+        for turn in range(_BURSTS_A_ROUND):
+            for build, deployment in reversed(fleets) if turn % 2 else fleets:
+                rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))
+    return rounds
+
+
+async def _fresh_fleets(
+    bench: Bench, builds: Sequence[Segue], setup: Setup
+) -> AsyncIterator[list[tuple[Segue, Deployment]]]:
+    """Two fleets of one build differ by some per cent for as long as they run."""
+    for turn in range(bench.rounds + 1):
+        async with AsyncExitStack() as stack:
+            order = builds[::-1] if turn % 2 else builds
+            yield [(build, await stack.enter_async_context(build.deploy(setup))) for build in order]
+
+
+def _section(title: str, method: str, results: dict[str, Rounds]) -> Section:
     section = Section(title, f"The paced and the saturated load. {method}", [])
-    for load, rounds in (("Paced", paced), ("Saturated", saturated)):
+    for load, rounds in results.items():
         section.tables.append(comparison(rounds, CPU_FIGURES))
         section.tables[-1].head[0] = load
         section.measurements |= {f"{load}: {name}": runs for name, runs in rounds.items()}
     return section
-
-
-async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
-    """The builds differ by less than the machine drifts in a minute, so their fleets stay up and take short turns."""
-    rounds: Rounds = {build.name: [] for build in builds}
-    async with AsyncExitStack() as stack:
-        fleets = [(build, await stack.enter_async_context(build.deploy(Setup(load.streams)))) for build in builds]
-        for turn in range(1 + _BURSTS_A_ROUND * bench.rounds):
-            for build, deployment in reversed(fleets) if turn % 2 else fleets:
-                rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))
-    return {name: runs[1:] for name, runs in rounds.items()}  # The first is a warm-up.

@@ -1,20 +1,21 @@
 """What Segue spends around the real vLLM, beside vLLM's own API server. `.ci/vllm --bench` runs it."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.answers import read_answer
-from benchmarks.bench import Bench, Rounds
+from benchmarks.bench import STEP_MS, Bench, Rounds
 from benchmarks.client import HttpClient
 from benchmarks.measurement import Measurement, summarize
-from benchmarks.meter import collector_paused, metered
-from benchmarks.report import Figure, Section, Target, comparison, median_ratio
+from benchmarks.meter import Window, collector_paused, metered
+from benchmarks.report import CPU_FIGURES, Figure, Section, Target, comparison, median_ratio
 from benchmarks.systems import Deployment, Segue, Setup
 from benchmarks.workload import MODEL_NAME, Load
 from segue.local.fleet import LocalFleet
@@ -24,7 +25,7 @@ _LOAD = Load(128, prompt_tokens=32, max_tokens=32)
 _TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
 _TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 256}
 """So that even a CPU makes tokens quickly enough for the servers' idle cost not to be all that shows."""
-_OPTIONS = {
+_OPTIONS: dict[str, object] = {
     "load_format": "dummy",
     "dtype": "float32",
     "enforce_eager": True,
@@ -34,6 +35,10 @@ _OPTIONS = {
     "gpu_memory_utilization": 0.1,
     "kernel_config": {"enable_jit_warmup": False},
 }
+_PACED_MODEL = {name: value for name, value in _TINY.items() if name != "vocab_size"} | {"max_position_embeddings": 512}
+_PACED_OPTIONS = _OPTIONS | {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": 128 << 20}
+_FIGURES: dict[str, Figure] = {"Tokens a second": lambda run: run.tokens_per_s, "Failed": lambda run: run.failures}
+_Measure = Callable[[Bench, Deployment, int], Awaitable[Measurement]]
 
 
 @dataclass(frozen=True)
@@ -61,34 +66,50 @@ class _Served:
 
 
 async def vllm(bench: Bench) -> Section:
+    method = (
+        "CPU is that of every process but the engine's: for Segue the router, the worker and nats-server. The model is "
+        f"random and has one layer. It computes {_LOAD.streams} streams of {_LOAD.prompt_tokens} tokens in and "
+        f"{_LOAD.max_tokens} out. For the paced load, a sleep of {STEP_MS:g} ms takes the place of its step."
+    )
+    section, loads = Section("Around vLLM", method, []), {}
+    if os.environ.get("SEGUE_TEST_VLLM") == "cpu":
+        options = _PACED_OPTIONS | {"worker_cls": "vllm_on_cpu.paced.PacedWorker"}
+        loads["Paced"] = await _compare(bench, bench.paced_load, _PACED_MODEL, options, _paced)
+    loads["Computed"] = await _compare(bench, _LOAD, _TINY, _OPTIONS, _burst)
+    for load, rounds in loads.items():
+        section.tables.append(comparison(rounds, CPU_FIGURES | _FIGURES))
+        section.tables[-1].head[0] = load
+        section.measurements |= {f"{load}: {name}": runs for name, runs in rounds.items()}
+        ours, theirs = rounds.values()
+        share = median_ratio(ours, theirs, lambda run: run.us_per_token)
+        section.targets.append(Target.at_most(f"vLLM, {load.lower()}: CPU a token, Segue / `vllm serve`", share, 1))
+    return section
+
+
+async def _compare(
+    bench: Bench, load: Load, config: dict[str, int], options: dict[str, object], measure: _Measure
+) -> Rounds:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(shutil.copytree(bench.workload.folder, Path(folder) / "model"))
-        (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | _TINY))
-        (options := model / "options.yaml").write_text(json.dumps(_OPTIONS))
-        segue, peer = Segue(model, ("--engine", "vllm", "--engine-options", str(options))), _Served(model, options)
+        (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | config))
+        (file := model / "options.yaml").write_text(json.dumps(options))
+        segue, peer = Segue(model, ("--engine", "vllm", "--engine-options", str(file))), _Served(model, file)
         rounds: Rounds = {segue.name: [], peer.name: []}
-        setup = Setup(_LOAD.streams, workers=1)
+        setup = Setup(load.streams, workers=1)
         async with segue.deploy(setup) as ours, peer.deploy(setup) as theirs:
             for turn in range(1 + bench.rounds):
                 for name, deployment in ((segue.name, ours), (peer.name, theirs)):
-                    rounds[name].append(await _burst(bench, name, deployment, turn))
-    rounds = {name: runs[1:] for name, runs in rounds.items()}  # The first is a warm-up.
-    figures: dict[str, Figure] = {
-        "CPU a token, µs": lambda run: run.us_per_token,
-        "Tokens a second": lambda run: run.tokens_per_s,
-        "Failed requests": lambda run: run.failures,
-    }
-    method = (
-        f"{_LOAD.streams} streams of {_LOAD.prompt_tokens} tokens in and {_LOAD.max_tokens} out, on a random model "
-        "of one layer. CPU is that of every process but the engine's: for Segue the router, the worker and nats-server."
-    )
-    share = median_ratio(rounds[segue.name], rounds[peer.name], lambda run: run.us_per_token)
-    target = Target.at_most("vLLM: CPU a token outside the engine, Segue / `vllm serve`", share, 1)
-    return Section("Around vLLM", method, [comparison(rounds, figures)], [target], rounds)
+                    print(f"  turn {turn}: {name}", file=sys.stderr)
+                    rounds[name].append(await (measure if turn else _burst)(bench, deployment, turn))
+    return {name: runs[1:] for name, runs in rounds.items()}  # The first is a warm-up.
 
 
-async def _burst(bench: Bench, name: str, deployment: Deployment, turn: int) -> Measurement:
-    print(f"  turn {turn}: {name}", file=sys.stderr)
+async def _paced(bench: Bench, deployment: Deployment, turn: int) -> Measurement:
+    client = await bench.client(deployment, load := bench.paced_load, f"turn {turn}")
+    return _summarized(client, await bench.pace(client, deployment, Setup(load.streams, STEP_MS), load))
+
+
+async def _burst(bench: Bench, deployment: Deployment, turn: int) -> Measurement:
     workload, load = bench.workload, _LOAD if turn else replace(_LOAD, max_tokens=2)
     prompts = (workload.words((turn, each), load.prompt_tokens, _TINY["vocab_size"]) for each in range(load.streams))
     client = HttpClient(deployment.router.port, [workload.question(each, load.max_tokens) for each in prompts])
@@ -96,5 +117,9 @@ async def _burst(bench: Bench, name: str, deployment: Deployment, turn: int) -> 
     with collector_paused():
         async with metered(deployment.pids) as window:
             await client.run()
+    return _summarized(client, window)
+
+
+def _summarized(client: HttpClient, window: Window) -> Measurement:
     answers = [answer for answer in map(read_answer, client.exchanges) if not answer.fault(None)]
-    return summarize(answers, load.requests, window)
+    return summarize(answers, len(client.exchanges), window)

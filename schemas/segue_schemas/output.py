@@ -36,8 +36,9 @@ class Entry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
 
     @property
     def pieces(self) -> list[str]:
-        ends = accumulate(self.lengths or [len(self.text)], initial=0)
-        return [self.text[start:end] for start, end in pairwise(ends)]
+        if not self.lengths:
+            return [self.text]
+        return [self.text[start:end] for start, end in pairwise(accumulate(self.lengths, initial=0))]
 
 
 class Output(Struct, omit_defaults=True):

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.connection import Message
-from segue_router.http.sse import _text_writer
 from segue_router.queueing.admission import Terms
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo
@@ -48,7 +47,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     await relay.healer.close()
     relay.healer.heal = lambda each: healed.append(each.count)
     follower = relay.follow(Request(id="r"), 0, None, Terms(), stream=True)
-    follower.write_text = _text_writer(SimpleNamespace(write=written.append), b"<%b>")
+    follower.outlet = SimpleNamespace(write_text=lambda _, text: written.append(text))
 
     def receive(offset, end, text):
         relay._receive(Message("", "", encode_columns(Columns(["r"], [offset], [end], [text]))))
@@ -57,7 +56,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
         receive(*row)
     follower.paused = True
     receive(4, 5, "unread")
-    assert (written, healed, follower.count) == ([b'<"a\\n">', b'<"b">'], [2], 4)
+    assert (written, healed, follower.count) == (["a\n", "", "b"], [2], 4)
 
 
 async def test_a_larger_backlog_is_asked_after_no_more_often_but_at_once_after_a_reconnect():

@@ -1,4 +1,4 @@
-"""An writer writes past its transport, and must still keep order and stay on its own connection."""
+"""A writer writes past its transport, and must still keep order and stay on its own connection."""
 
 import asyncio
 import os
@@ -34,6 +34,15 @@ async def test_a_backlog_leaves_as_one_chunk(connection):
         writer.write(event)
     assert await read(client, 16) == b"b\r\nonetwothree\r\n"
     assert writer.close() == b""
+
+
+async def test_texts_go_into_their_template_in_order_and_an_empty_one_makes_no_event(connection):
+    (transport, client), due = connection, []
+    first, second = (SocketWriter(transport, due, pytest.fail, chunked=False) for _ in range(2))
+    for writer, text in ((first, "a\n"), (second, ""), (second, "%b"), (first, ""), (second, "c")):
+        writer.write_text(b"<%b>", text)
+    assert await read(client, 18) == b'<"a\\n"><"%b"><"c">'
+    assert first.close() == second.close() == b""
 
 
 async def test_closing_gives_back_what_has_not_left_and_lets_the_connection_end(connection):

@@ -5,8 +5,11 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 MAX_UNSENT_BYTES = 128 << 10
 _MAX_GATHERED_BYTES = 8 << 10
+_encode = msgspec.json.Encoder().encode
 
 
 class SocketWriter:
@@ -46,6 +49,14 @@ class SocketWriter:
             asyncio.get_running_loop().call_soon(self._send_due)
         self._due.append(self)
         self._gathered = data
+
+    def write_text(self, template: bytes, text: str) -> None:
+        """An event with the text in it as a JSON string. This is a token's way, so it spares the usual case a call."""
+        if text and self._due and not self._gathered:
+            self._due.append(self)
+            self._gathered = template % _encode(text)
+        elif text:
+            self.write(template % _encode(text))
 
     def close(self) -> bytes:
         """Gives what was written and has not been sent."""

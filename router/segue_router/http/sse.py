@@ -100,7 +100,7 @@ class EventStream:
             self._held += self._writer.close()
         self._writer = None
         for index, subscription in enumerate(self.subscriptions):
-            subscription.deliver, subscription.write_text = self.receiver(index), None
+            subscription.deliver, subscription.outlet = self.receiver(index), None
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
@@ -122,7 +122,7 @@ class EventStream:
         if self._writer and self._short.get(index, ()) != kind and (template := self._encoder.template(index, part)):
             self._short[index] = kind
             subscription, otherwise = self.subscriptions[index], self.receiver(index)
-            subscription.write_text = None if part else _text_writer(self._writer, template)
+            subscription.outlet, subscription.template = None if part else self._writer, template
             subscription.deliver = _part_writer(self._writer, template, part, otherwise) if part else otherwise
 
     def _write(self, data: bytes) -> None:
@@ -170,16 +170,6 @@ class EventStream:
             return self._encoder.error_event(self.error)
         await self._encoder.settle()
         return self._encoder.tail()
-
-
-def _text_writer(writer: SocketWriter, template: bytes) -> Callable[[str], None]:
-    """An ordinary token's way, which touches as little memory as it can."""
-
-    def write_text(text: str) -> None:
-        if text:
-            writer.write(template % _encode(text))
-
-    return write_text
 
 
 def _part_writer(

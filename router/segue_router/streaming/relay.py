@@ -115,10 +115,10 @@ class Relay:
         alone = self._alone
         for request_id, offset, end, text, parts, logprobs in decode_columns(message.data):
             only = alone.get(request_id)
-            plain = parts is None and not logprobs
-            if only and plain and only.write_text and only.count == offset and not (only.paused or only.done):
+            outlet = only.outlet if only and parts is None and not logprobs else None
+            if only and outlet and only.count == offset and not (only.paused or only.done):
                 only.count = end
-                only.write_text(text)
+                outlet.write_text(only.template, text)
             else:
                 (only.receive if only else self._deliver)(Delta(request_id, offset, end, text, None, parts, logprobs))
 

@@ -1,7 +1,7 @@
 """One request of one call, as its router follows it."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 from segue_fleet.following import Follower, Healer
 from segue_router.queueing.admission import Terms
@@ -9,8 +9,12 @@ from segue_schemas.delta import Delta
 from segue_schemas.request import Request
 
 
+class Outlet(Protocol):
+    def write_text(self, template: bytes, text: str) -> None: ...
+
+
 class Subscription(Follower):
-    __slots__ = ("admitted", "request", "sent", "stream", "terms", "write_text")
+    __slots__ = ("admitted", "outlet", "request", "sent", "stream", "template", "terms")
 
     def __init__(
         self,
@@ -28,8 +32,9 @@ class Subscription(Follower):
         """None for one who only watches."""
         self.stream = stream
         self.terms = terms
-        self.write_text: Callable[[str], None] | None = None
-        """A short cut past `deliver`, for the next delta if that is plain text."""
+        self.outlet: Outlet | None = None
+        self.template = b""
+        """A short cut past `deliver`, for the next delta if that is plain text. It touches little memory."""
         self.admitted = False
         self.sent = False
         """The broker may have it, even if the router never heard back."""

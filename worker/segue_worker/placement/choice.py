@@ -1,6 +1,6 @@
 """Where a request is best run: the longest cached prefix and the shortest wait, under a bound on load."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from segue_worker.placement.directory import Peer
@@ -32,9 +32,8 @@ def room_for_waiting(slots: int) -> int:
     return max(2, slots // 8)
 
 
-def choose(tokens: int, here: Here, peers: Iterable[Peer], longer: Mapping[str, int]) -> Choice | None:
+def choose(tokens: int, here: Here, peers: Collection[Peer], longer: Mapping[str, int]) -> Choice | None:
     """`longer` has the cached tokens of those peers that hold more than this worker."""
-    peers = list(peers)
     busy = (here.held + sum(each.held for each in peers)) / (here.slots + sum(each.load.slots for each in peers))
     best, margin = None, 0
     for peer in peers:

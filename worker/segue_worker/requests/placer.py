@@ -153,9 +153,11 @@ class Placer:
         return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
 
     async def _pass(self, slot: Slot, hashes: list[int], cached: int) -> bool:
+        if not (peers := list(self._peers_for(slot))):
+            return False
         slots, tokens = self._slots, len(hashes) * BLOCK_TOKENS
         here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
-        choice = choose(tokens, here, self._peers_for(slot), self._directory.longer(hashes, cached))
+        choice = choose(tokens, here, peers, self._directory.longer(hashes, cached))
         if choice is None:
             return False
         peer, theirs = choice.peer, choice.cached_tokens

@@ -18,6 +18,7 @@ class InterpretedPlatform(CpuPlatform):
     def check_and_update_config(cls, config):
         scheduling, parallel = config.scheduler_config, config.parallel_config
         as_on_a_gpu = scheduling.async_scheduling, parallel.distributed_executor_backend
+        worker = "vllm_on_cpu.worker.CPUWorker" if parallel.worker_cls == "auto" else parallel.worker_cls
         super().check_and_update_config(config)
         scheduling.async_scheduling, parallel.distributed_executor_backend = as_on_a_gpu
-        parallel.worker_cls = "vllm_on_cpu.worker.CPUWorker"
+        parallel.worker_cls = worker
