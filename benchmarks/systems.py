@@ -34,6 +34,8 @@ class Setup:
     like_a_gpu: bool = False
     """A prefill takes its time from the batch, and the cache has `cache_tokens`."""
     cache_tokens: int = 1 << 24
+    tenants: str = ""
+    """The text of Segue's --tenants."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,15 @@ class Segue:
         flags += ["--sim-prefill-blocks", "--sim-cache-tokens", setup.cache_tokens] if setup.like_a_gpu else []
         with LocalFleet() as fleet:
             await fleet.start_nats(setup.nats_nodes)
-            router = fleet.launch("router", program=self.program)
+            (file := fleet.folder / "tenants.yaml").write_text(setup.tenants)
+            router = fleet.launch("router", *(("--tenants", file) if setup.tenants else ()), program=self.program)
             flags += self.engine_flags
             workers = [fleet.launch("worker", *flags, program=self.program) for _ in range(setup.workers)]
             for process in (router, *workers):
                 await process.ready()
             yield Deployment(fleet, router, workers)
+            for worker in workers:
+                await _require_unrevoked(worker)
 
 
 @dataclass(frozen=True)
@@ -150,6 +155,12 @@ async def _discovered(frontend: Process, workers: int) -> None:
             if len(json.loads(health).get("instances", ())) >= workers and f'"{MODEL_NAME}"' in models:
                 return
             await asyncio.sleep(0.05)
+
+
+async def _require_unrevoked(worker: Process) -> None:
+    live = worker.exit_status is None and psutil.Process(worker.pid).status() != psutil.STATUS_STOPPED
+    if live and await metric(worker, "stale_appends_total"):
+        raise RuntimeError(f"{worker.name} was taken for hung, and its requests were revoked")
 
 
 def _require_loopback(process: Process) -> None:

@@ -49,6 +49,7 @@ class Question:
 
 def copy_model(source: Path, folder: Path, context_tokens: int) -> None:
     """Its JSON files, with another context length."""
+    folder.mkdir(exist_ok=True)
     for file in source.glob("*.json"):
         shutil.copyfile(file, folder / file.name)
     config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": context_tokens}

@@ -1,7 +1,7 @@
 """What an answer has gained.
 
-One type carries it from the engine's tokens to every API's encoder and to the client. Journal entries, frames and a
-router's columns are only its encodings, so a new part of an answer is a field here and one in each of those.
+One type carries it to every API's encoder and to the client. Journal entries, frames and a router's columns are only
+its encodings, so a new part of an answer is a field here and one in each of those.
 """
 
 from typing import Literal, cast

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from benchmarks.workload import copy_model
 from segue import RequestError
 from segue.local.witness import random_prompt
 from tests.fleet.load import MOVES, Streams
@@ -21,11 +22,7 @@ WORD = " responsibilities"
 def roomy(fleet, model_folder):
     """The model, with a context of two million tokens."""
     folder = fleet.folder / "model"
-    folder.mkdir()
-    for file in model_folder.glob("*.json"):
-        (folder / file.name).write_bytes(file.read_bytes())
-    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 1 << 21}
-    (folder / "config.json").write_text(json.dumps(config))
+    copy_model(model_folder, folder, 1 << 21)
     fleet.env["SEGUE_MODEL"] = str(folder)
 
 

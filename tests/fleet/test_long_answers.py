@@ -1,13 +1,12 @@
 """A very long answer moves and replays like a short one."""
 
 import asyncio
-import json
-import shutil
 import signal
 from functools import partial
 
 import pytest
 
+from benchmarks.workload import copy_model
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_worker.engines.sim import follows_formula
 from tests.fleet.load import Streams
@@ -19,9 +18,7 @@ STOPS = [f"\x07 never {number}" for number in range(64)]
 @pytest.fixture
 def roomy(fleet, model_folder):
     """The fleet's model, with a context of four million tokens, so that no answer ends before its test wants it to."""
-    folder = shutil.copytree(model_folder, fleet.folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 22}))
+    copy_model(model_folder, folder := fleet.folder / "model", 1 << 22)
     fleet.env["SEGUE_MODEL"] = str(folder)
 
 

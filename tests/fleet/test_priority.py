@@ -1,5 +1,7 @@
 """Lanes, pre-emption, and how work spreads."""
 
+import asyncio
+import json
 import signal
 
 from tests.fleet.load import Streams
@@ -57,12 +59,17 @@ async def test_nothing_is_displaced_while_the_fleet_has_a_free_slot(fleet, publi
     full = await fleet.worker(*ONE_SLOT)
     await (await publisher.enqueue("segue.v1.queue.smol.low", prompt=[300], max_tokens=8000)).reach(1)
     await fleet.worker("--max-concurrency", 4)
+    pulled = asyncio.Event()
 
-    async def pulling():
-        return (await publisher.nc.jetstream().consumer_info("segue_queue", "smol_high")).num_waiting
+    async def note(pull):
+        """A free worker's pull waits. Between two of them, a full worker would be right to take the request."""
+        if json.loads(pull.data).get("expires", 0) > 0.5e9:
+            pulled.set()
 
-    for _ in range(10):
-        await until(pulling)
+    await publisher.nc.subscribe("$JS.API.CONSUMER.MSG.NEXT.segue_queue.smol_high", cb=note)
+    for _ in range(8):
+        pulled.clear()
+        await pulled.wait()
         await (await publisher.enqueue("segue.v1.queue.smol.high", prompt=[301], max_tokens=10)).end()
     assert await metric(full, "segue_num_preemptions_total") == 0
 

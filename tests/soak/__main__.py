@@ -81,7 +81,7 @@ def main(streams, faults, cluster, released, only, seed):
 
 def _long_model(folder):
     """The default model, with a context for the large prompts."""
-    (model := folder / "model").mkdir()
+    model = folder / "model"
     copy_model(download(DEFAULT_MODEL, weights=False), model, 1 << 18)
     return model
 
