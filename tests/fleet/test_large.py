@@ -119,6 +119,7 @@ async def test_a_body_that_was_changed_ends_only_its_own_request(fleet, publishe
 
 @pytest.mark.parametrize("door", ["generate", "enqueue"])
 async def test_a_drain_over_a_slow_link_sends_no_prompt_twice(fleet, roomy, publisher, tokenizer, door):
+    fleet.env["SEGUE_HANG_TIMEOUT"] = "5"  # The link stands still whenever this process is busy.
     async with Proxy(fleet.url) as link:
         _, leaving = await asyncio.gather(
             fleet.router(), fleet.worker("--nats", link.url, "--sim-step-ms", 100, "--drain-timeout", 100)

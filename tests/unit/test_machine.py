@@ -67,6 +67,17 @@ def test_the_ending_and_the_acknowledgement_wait_for_the_finished_claim():
     assert machine.tell(e.Found(stored))[-4:] == [fx.Announce, fx.CountEnding, fx.NoteAttempt, fx.Ack]
 
 
+@pytest.mark.parametrize("goal", [e.Cancel(), e.Tend("check"), e.Attach(Listener("replies.b", True))])
+def test_a_waiting_requests_ending_goes_out_although_the_answer_to_its_write_is_lost(goal):
+    machine, late = Machine(), replace(WORK.first_claim(), state="released", deadline=NOW)
+    assert machine.tell(goal, e.Found(Versioned(late, 80))) == [fx.WriteClaim]
+    write, stored = machine.effects, machine.written(81).stored
+
+    assert machine.tell(e.Failed(conflict=False), now=NOW + 2) == [fx.WriteClaim] and machine.effects == write
+    assert fx.Announce in machine.tell(e.Failed(conflict=True), e.Found(stored), now=NOW + 3)
+    assert machine.tell(machine.written(82)) == [fx.Remove]
+
+
 def test_a_message_is_acknowledged_once_its_hand_off_is_stored_and_not_before():
     machine = owner()
     assert machine.tell(e.Drain(), PROGRESS) == [fx.Enqueue]

@@ -13,6 +13,8 @@ Transition = Callable[[State, Any, float], Result]
 
 
 def _found(state: State, event: e.Found, now: float) -> Result:
+    if event.stored and settling.is_own_ending(state, event.stored.claim):
+        return settling.settled(state, e.Written(event.stored), now)
     state = replace(state, stored=event.stored, unwritten=False)
     match state.goal:
         case e.Serve() as goal:
@@ -44,7 +46,7 @@ _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
     },
     Phase.READING: {e.Found: _found},
     Phase.FINDING: {e.Peeked: steering.peeked, e.Failed: steering.not_peeked},
-    Phase.SETTLING: {e.Written: settling.settled},
+    Phase.SETTLING: {e.Written: settling.settled, e.Failed: settling.not_settled},
     Phase.RETIRING: {e.Written: settling.retired, e.Failed: settling.retired},
     Phase.MARKING: {e.Written: settling.marked},
     Phase.POKING: {e.Answered: settling.poked},

@@ -62,7 +62,20 @@ def let_go(state: State, *then: Effect) -> Result:
 
 
 def settle(state: State, claim: Claim, *first: Effect) -> Result:
-    return go(state, Phase.SETTLING, *first, WriteClaim(claim, state.stored.revision if state.stored else 0))
+    write = WriteClaim(claim, state.stored.revision if state.stored else 0)
+    return go(replace(state, in_doubt=write if claim.ending else None), Phase.SETTLING, *first, write)
+
+
+def not_settled(state: State, event: Failed, now: float) -> Result:
+    """An ending is written until the answer is certain. If it was stored unnoticed, nobody would send it out."""
+    return (state, (state.in_doubt,)) if state.in_doubt and not event.conflict else read_again(state, event, now)
+
+
+def is_own_ending(state: State, found: Claim) -> bool:
+    if state.in_doubt is None or not found.ending or found.announced:
+        return False
+    mine = state.in_doubt.claim
+    return (found.ending, found.ended_at, found.listeners) == (mine.ending, mine.ended_at, mine.listeners)
 
 
 def end(state: State, ending: Ending, now: float) -> Result:
