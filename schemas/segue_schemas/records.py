@@ -109,6 +109,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     """Empty while only a cancel for this id has arrived."""
     message: int = 0
     """The queue message that stands for the request. It only moves to later hand-offs."""
+    disowned: int = 0
+    """Hand-offs up to this message came before the request had a claim, so no worker sent them."""
     listeners: tuple[Listener, ...] = ()
     queued_at: float = 0.0
     deadline: float | None = None

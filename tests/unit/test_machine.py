@@ -22,8 +22,8 @@ PROGRESS = e.Progress(Output([7], ["a"], [0]), 1, NOW, (LISTENER,), 0, False)
 
 
 class Machine:
-    def __init__(self, ack=""):
-        self.state, self.effects = State("r", 100.0, message=5, ack=ack), ()
+    def __init__(self, ack="", message=5):
+        self.state, self.effects = State("r", 100.0, message=message, ack=ack), ()
 
     def tell(self, *events, now=NOW):
         """Gives the kinds of the last step's effects."""
@@ -76,6 +76,24 @@ def test_a_waiting_requests_ending_goes_out_although_the_answer_to_its_write_is_
     assert machine.tell(e.Failed(conflict=False), now=NOW + 2) == [fx.WriteClaim] and machine.effects == write
     assert fx.Announce in machine.tell(e.Failed(conflict=True), e.Found(stored), now=NOW + 3)
     assert machine.tell(machine.written(82)) == [fx.Remove]
+
+
+def test_an_ending_is_sent_again_until_nats_is_known_to_be_reached_and_its_message_then_goes():
+    machine = Machine()
+    machine.tell(e.Cancel(), e.Found(Versioned(replace(WORK.first_claim(), state="released"), 80)))
+    assert fx.Announce in machine.tell(machine.written(81))
+    assert machine.tell(e.Failed(conflict=False)) == [fx.Announce, fx.WriteClaim]
+    assert machine.tell(e.Failed(conflict=True)) == [fx.Remove]
+
+
+def test_a_forged_hand_off_that_one_worker_has_refused_is_not_adopted_through_another():
+    forged = replace(WORK, delivery=replace(DELIVERY, sequence=6), envelope=WORK.handed_off(0, [7], (LISTENER,)))
+    refusing, serving, late = Machine("ack-6", 6), Machine("ack-5"), Machine("ack-6", 6)
+    assert refusing.tell(e.Serve(forged, ME), e.Found(None)) == [fx.SendError, fx.WriteClaim]
+    assert refusing.tell(refused := refusing.written(80)) == [fx.Ack]
+    assert serving.tell(e.Serve(WORK, ME), e.Found(refused.stored), e.Ready(1, 1, 10, True)) == [fx.WriteClaim]
+
+    assert late.tell(e.Serve(forged, replace(ME, id="other")), e.Found(serving.written(81).stored)) == [fx.Ack]
 
 
 def test_a_message_is_acknowledged_once_its_hand_off_is_stored_and_not_before():

@@ -25,7 +25,7 @@ from segue_schemas.ownership.effects import (
 )
 from segue_schemas.ownership.events import Answered, Drain, Failed, Listed, Ready, Rejected, Serve, Stop, Warm, Written
 from segue_schemas.ownership.rules import Step
-from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak
+from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak, settle
 from segue_schemas.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.records import Ending, Versioned
 from segue_schemas.subjects import shard_of
@@ -71,11 +71,12 @@ def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
         return end(state, rules.not_resumable("the request's saved state has expired"), now)
     if step is Step.END and (ending := rules.verdict(claim, now)):
         return end(state, ending, now)
-    if step in (Step.CONFLICT, Step.DISOWN):
+    if step is Step.DISOWN:  # Rule 3: another worker may have the message too, and must not stake the request on it.
+        blank = replace(rules.blank(claim), disowned=max(claim.disowned, state.message))
+        return settle(state, blank, SendError(state.id, senders, _NOT_HANDED_OFF))
+    if step is Step.CONFLICT:
         taken = RequestError("id_conflict", f"a different request has the id {state.id!r}")
-        return done(
-            state, SendError(state.id, senders, taken if step is Step.CONFLICT else _NOT_HANDED_OFF), *ack(state)
-        )
+        return done(state, SendError(state.id, senders, taken), *ack(state))
     if step is Step.JOIN and senders:
         present = {(each.subject, each.stream) for each in claim.listeners if claim.state != "finished"}
         if (senders[0].subject, senders[0].stream) not in present:

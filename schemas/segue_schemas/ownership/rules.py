@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError
 from segue_schemas.ownership.events import Journal
-from segue_schemas.records import Cause, Claim, Ending, JournalRecord, Listener, Revoke, WorkerInfo
+from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 
 MAX_CRASHES = 3
@@ -51,7 +51,7 @@ def decide(work: Work, stored: Claim | None, now: float, retention_s: float) -> 
         return Step.JOIN
     if claim.state == "finished":
         return Step.DISCARD if claim.announced else Step.REPEAT_ENDING
-    if delivery.sequence < claim.message:
+    if delivery.sequence < claim.message or (hand_off and delivery.sequence <= claim.disowned):
         return Step.DISCARD
     if claim.state == "running":
         return Step.TAKE_OVER if hand_off and hand_off.epoch == claim.epoch else Step.ASK_OWNER
@@ -171,7 +171,15 @@ def claim_for(work: Work, stored: Claim | None) -> Claim:
     """The claim that governs a message: the stored one, or its first, with a cancel that came ahead of it."""
     if stored is None:
         return work.first_claim()
-    return stored if stored.digest else replace(work.first_claim(), cancelled=stored.cancelled, unknown=stored.unknown)
+    if stored.digest:
+        return stored
+    return replace(work.first_claim(), cancelled=stored.cancelled, disowned=stored.disowned, unknown=stored.unknown)
+
+
+def blank(claim: Claim) -> Claim:
+    """It leaves the id free, and keeps only what is known of the id itself."""
+    empty = Claim(v=FORMAT, id=claim.id, state="queued", unknown=claim.unknown)
+    return replace(empty, cancelled=claim.cancelled, disowned=claim.disowned)
 
 
 def with_listener(claim: Claim, listener: Listener) -> Claim:

@@ -93,16 +93,17 @@ def settled(state: State, event: Written, now: float) -> Result:
 
 
 def retire(state: State, *first: Effect) -> Result:
-    """Tidies up after an ending. If this fails, whoever takes the message repeats the ending."""
+    """Tidies up after an ending. If it is given up, whoever takes the message repeats the ending."""
     claim, revision = state.versioned
     return go(state, Phase.RETIRING, *first, WriteClaim(replace(claim, announced=True), revision))
 
 
 def retired(state: State, event: Written | Failed, now: float) -> Result:
+    if isinstance(event, Failed) and not event.conflict:  # The ending may not have got through either.
+        return retire(state, Announce(state.claim))
     message = state.hand_off or state.claim.message
-    reached = isinstance(event, Written) or event.conflict
     anothers = message and not (state.ack and message == state.message)
-    return let_go(state, *((Remove(message, state.id),) if reached and anothers else ()), *keep_pages(state.claim))
+    return let_go(state, *((Remove(message, state.id),) if anothers else ()), *keep_pages(state.claim))
 
 
 def join(state: State, listener: Listener, now: float) -> Result:

@@ -44,7 +44,8 @@ def cancel(state: State, _: Cancel, now: float) -> Result:
     if claim is None:
         if not state.looked_twice:
             return go(state, Phase.FINDING, FindMessage(state.id))
-        return settle(state, replace(state.claim if state.stored else _blank(state.id), cancelled=True))
+        blank = state.claim if state.stored else Claim(v=FORMAT, id=state.id, state="queued")
+        return settle(state, replace(blank, cancelled=True))
     if claim.state == "finished":
         return done(state)
     if claim.state != "running":
@@ -122,7 +123,7 @@ def peeked(state: State, event: Peeked, now: float) -> Result:
     if event.present:
         return pursue(replace(state, looked_twice=True), now)
     # The write shows that no worker has taken it meanwhile, and leaves the id free for another try.
-    blank = WriteClaim(replace(_blank(state.id), cancelled=claim.cancelled), state.versioned.revision)
+    blank = WriteClaim(rules.blank(claim), state.versioned.revision)
     return go(state, Phase.WITHDRAWING, blank)
 
 
@@ -146,7 +147,3 @@ def _from_message(state: State, work: Work, now: float) -> Result:
 def _claim(state: State) -> Claim | None:
     """None also while only a cancel for the id has arrived."""
     return state.stored.claim if state.stored and state.stored.claim.digest else None
-
-
-def _blank(request_id: str) -> Claim:
-    return Claim(v=FORMAT, id=request_id, state="queued")
