@@ -1,5 +1,6 @@
 """KEDA's queries, as rendered, on a real Prometheus that scrapes a real fleet."""
 
+import asyncio
 import json
 import time
 from contextlib import suppress
@@ -74,7 +75,7 @@ async def test_demand_holds_with_two_routers_while_the_streams_leader_changes(no
 
     async def one_more():
         with suppress(Error, TimeoutError):
-            return await enqueue(1)
+            return await asyncio.wait_for(enqueue(1), 3)  # One that went to the killed server is never answered.
 
     await leader.begin_deletion()
     await until(lambda: "Entering lame duck mode" in leader.log.read_text())
