@@ -33,7 +33,6 @@ def lane_for(priority: int) -> Lane:
     return "high" if priority > 0 else "low" if priority < 0 else "normal"
 
 
-@lru_cache(maxsize=64)
 def shard_of(worker: str) -> int:
     """Which of the journal's streams a worker writes to. Its id says so, as that is all that a claim has of it."""
     return int(worker.partition(SHARD_MARK)[2] or 0)

@@ -37,7 +37,7 @@ async def test_streams_take_turns_although_all_have_news_for_every_record():
 
     broker = Mock(bus=Mock(max_payload=1 << 20), now=lambda: 1.0, clock=lambda: 1.0, journals=Mock(append=append))
     step()
-    writing = asyncio.create_task(JournalWriter("w", broker, batch, Mock()).run())
+    writing = asyncio.create_task(JournalWriter("w", broker, batch, Mock(generation_tokens=0)).run())
     written = [(await records.get()).entries for _ in range(6)]
     writing.cancel()
     assert [len(entries) for entries in written] == [MAX_ENTRIES] * 6

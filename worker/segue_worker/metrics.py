@@ -77,8 +77,9 @@ class WorkerMetrics(ProcessMetrics):
         super().__init__(bus, "segue-worker", model=model, role=role)
         self.tenants = TenantMetrics(self.registry, {} if tenants is None else tenants)
         counter, histogram = self.counter, self._histogram
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that started here.")
-        self.generation_tokens = counter("generation_tokens", "Tokens generated here and kept.")
+        self.prompt_tokens = self.generation_tokens = 0
+        """Plain numbers, as they change at every step or request."""
+        self.registry.register(Sampled(self._tokens))
         self.recomputed_tokens = counter("recomputed_tokens", "Context tokens of requests resumed without their KV.")
         self.handoffs = counter("handoffs", "Requests resumed here, by why they moved.", cause=get_args(Cause))
         self.preemptions = counter("num_preemptions", "Requests displaced from here by more urgent ones.")
@@ -100,6 +101,11 @@ class WorkerMetrics(ProcessMetrics):
         self.pause = histogram("handoff_pause", "Between the last token before a move and the next.", _INTER_TOKEN)
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
+
+    def _tokens(self) -> Iterator[Metric]:
+        total = CounterMetricFamily
+        yield total("segue_prompt_tokens", "Prompt tokens of requests that started here.", self.prompt_tokens)
+        yield total("segue_generation_tokens", "Tokens generated here and kept.", self.generation_tokens)
 
     def watch(self, engine: Engine, capacity: int, count: Callable[[], tuple[int, int]]) -> None:
         """`count` gives the requests that run, and those that have a slot."""

@@ -8,6 +8,7 @@ module that relies on its private names, and the reason why its version is cappe
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, cast
 
 from msgspec import Struct
@@ -131,7 +132,7 @@ class Connection(Client):
     def server_info(self) -> dict[str, Any]:
         return self._server_info
 
-    @property
+    @cached_property
     def _socket(self) -> asyncio.Transport:
         return self._transport._io_writer.transport  # type: ignore[union-attr,no-any-return]
 
@@ -150,7 +151,7 @@ class Connection(Client):
 
     def send(self, commands: list[bytes]) -> None:
         """Writes at once, after what the library has yet to write. Drops all if the server has stopped reading."""
-        if isinstance(self._transport, WebSocketTransport):
+        if type(self._transport) is WebSocketTransport:  # `isinstance` would go through its abstract base.
             self._send_in_frames(b"".join(commands))
             return
         socket = self._socket

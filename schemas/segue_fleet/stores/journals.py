@@ -1,5 +1,7 @@
 """The journal store: one subject for each worker process, in one of several streams."""
 
+from functools import lru_cache
+
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stored, Stream
 from segue_schemas.errors import Unavailable
@@ -18,7 +20,8 @@ class Journals:
     def __init__(self, bus: Bus, subjects: Subjects) -> None:
         self._subjects = subjects
         self._bus = bus
-        self._shards: dict[int, Stream] = {}
+        self._stream = lru_cache(maxsize=16)(lambda worker: self._shard(shard_of(worker)))
+        self._subject = lru_cache(maxsize=16)(lambda worker: subjects.journal(worker, shard_of(worker)))
 
     async def ensure(self, replicas: int | None, retention_s: float, shard: int = 0) -> None:
         # Live workers trim their own journals. The age limit clears up after dead ones, once no claim can name them.
@@ -68,13 +71,5 @@ class Journals:
     async def trim(self, worker: str, keep_from: int) -> None:
         await self._stream(worker).purge(self._subject(worker), before=keep_from)
 
-    def _subject(self, worker: str) -> str:
-        return self._subjects.journal(worker, shard_of(worker))
-
-    def _stream(self, worker: str) -> Stream:
-        return self._shard(shard_of(worker))
-
     def _shard(self, shard: int) -> Stream:
-        if shard not in self._shards:
-            self._shards[shard] = Stream(self._bus, self._subjects.stream(f"journal{shard or ''}"), urgent=True)
-        return self._shards[shard]
+        return Stream(self._bus, self._subjects.stream(f"journal{shard or ''}"), urgent=True)

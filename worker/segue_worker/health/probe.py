@@ -46,13 +46,13 @@ class Probe:
         self._after(_PATIENCE * self._wait_s, self._missed.set)
 
     def _hear(self, message: Message) -> None:
-        if message.status == b"503":
+        if message.data == self._worker.encode():
+            before, self._beat_at = self._beat_at, self._broker.clock()
+            self._expect(_LATE * max(LEAST_BEAT_S, self._beat_at - before))
+        elif message.status == b"503":
             self._missed.set()
         elif not message.data:
             self._expect(2 * self._wait_s)
-        elif message.data == self._worker.encode():
-            before, self._beat_at = self._beat_at, self._broker.clock()
-            self._expect(_LATE * max(LEAST_BEAT_S, self._beat_at - before))
 
     def _expect(self, within_s: float) -> None:
         """The worker has just been heard."""

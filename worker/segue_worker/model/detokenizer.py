@@ -79,7 +79,8 @@ class Transcript:
         """The text that each token frees. Shorter than `tokens` if the answer ends before the last."""
         count = self._count + len(tokens)
         if count < self.plain_below:
-            texts, stop_ids = [*map(self.texts.__getitem__, tokens)], self._sampling.stop_token_ids
+            table, stop_ids = self.texts, self._sampling.stop_token_ids
+            texts = [table[token] for token in tokens]
             if all(texts) and (not stop_ids or stop_ids.isdisjoint(tokens)):
                 self._count = count
                 return texts  # type: ignore[return-value]

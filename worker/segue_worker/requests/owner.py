@@ -157,7 +157,7 @@ class Owner:
         generation.closed.set()
         if claim is None:
             return
-        self._metrics.generation_tokens.inc(max(0, len(claim.output.tokens) - generation.stream.sent))
+        self._metrics.generation_tokens += max(0, len(claim.output.tokens) - generation.stream.sent)
         if claim.ending:
             self._transfers.free(claim.id, claim.epoch)
             generation.note_output(len(claim.output.tokens))
@@ -168,7 +168,7 @@ class Owner:
     def _count_start(self, claim: Claim, job: Job) -> None:
         metrics = self._metrics
         if claim.cause is None:
-            metrics.prompt_tokens.inc(claim.prompt_tokens)
+            metrics.prompt_tokens += claim.prompt_tokens
             metrics.queue_time.observe(wait_s := self._broker.now() - claim.queued_at)
             metrics.tenants.started(claim, wait_s)
         else:

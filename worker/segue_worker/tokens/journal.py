@@ -7,8 +7,9 @@ and what the engine makes meanwhile joins the next.
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Set
+from functools import lru_cache
 from itertools import groupby, islice
 from operator import attrgetter
 
@@ -34,7 +35,7 @@ _ENTRY_BYTES = 32
 _TOKEN_BYTES = 10
 _HOLD_BYTES = 640
 _MARK_BYTES = 64
-_ROUTES = attrgetter("routes")
+_ROUTES, _SPOKE_AT = attrgetter("routes"), attrgetter("spoke_at")
 
 
 class JournalWriter:
@@ -43,6 +44,7 @@ class JournalWriter:
         self._broker = broker
         self._batch = batch
         self._metrics = metrics
+        self._is_router = lru_cache(maxsize=256)(broker.subjects.is_router)
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
@@ -89,7 +91,7 @@ class JournalWriter:
             if self._staged or self._holds or self._must_write:
                 await self.commit()
                 self.publish()
-            if batch.changed or len(self._holds) > self._holds_a_record:
+            if batch.changed or (self._holds and len(self._holds) > self._holds_a_record):
                 await asyncio.sleep(0)  # The frames leave at the loop's next turn, and should not wait for a record.
             else:
                 await batch.news.wait()
@@ -119,7 +121,7 @@ class JournalWriter:
 
     async def commit(self) -> None:
         limit = self._holds_a_record
-        holds = [self._holds.pop(number) for number in list(self._holds)[:limit]]
+        holds = [self._holds.pop(number) for number in list(self._holds)[:limit]] if self._holds else []
         drops, self._drops = self._drops[: 64 * limit], self._drops[64 * limit :]
         self._must_write = False
         self.count += 1
@@ -192,32 +194,35 @@ class JournalWriter:
             for subject in routes:
                 by_subject[subject] += speakers
         for subject, speakers in by_subject.items():
-            encode = self._columns if self._broker.subjects.is_router(subject) else self._frames
+            encode = self._columns if self._is_router(subject) else self._frames
             self._broker.bus.publish_all(subject, speakers, encode)
         self._staged.clear()
         self._record.entries.clear()  # Freeing them is cheaper now than a step later.
-        for spoke_at, frames_sent in Counter([stream.spoke_at for stream in streams]).items():
+        for spoke_at, neighbours in groupby(streams, _SPOKE_AT):
             if spoke_at:
-                self._metrics.inter_token.observe(now - spoke_at, frames_sent)
+                self._metrics.inter_token.observe(now - spoke_at, len(list(neighbours)))
         for stream in streams:
             tokens += stream.made - stream.sent
             stream.sent, stream.spoke_at = stream.made, now
             if stream.on_sent:
                 stream.on_sent()
-        if tokens:
-            self._metrics.generation_tokens.inc(tokens)
+        self._metrics.generation_tokens += tokens
 
     def _frames(self, streams: list[Stream]) -> bytes:
         return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
 
     def _columns(self, streams: list[Stream]) -> bytes:
-        entries = list(map(self._staged.__getitem__, streams))
-        ids, ends = [each.id for each in streams], [each.made for each in streams]
-        plain = ids, [each.offset for each in entries], ends, [each.text for each in entries]
-        if not any(extras := [each.extras for each in streams]):
-            return encode_columns(Columns(*plain))
+        ids, offsets, ends, texts, extras, staged = [], [], [], [], [], self._staged
+        for stream in streams:
+            ids.append(stream.id)
+            offsets.append((entry := staged[stream]).offset)
+            ends.append(stream.made)
+            texts.append(entry.text)
+            extras.append(stream.extras)
+        if not any(extras):
+            return encode_columns(Columns(ids, offsets, ends, texts))
         parts, logprobs = [each and each[0] for each in extras], [each and each[1] for each in extras]
-        return encode_columns(Columns(*plain, parts, logprobs))
+        return encode_columns(Columns(ids, offsets, ends, texts, parts, logprobs))
 
 
 def _size_of(details: Details) -> int:
