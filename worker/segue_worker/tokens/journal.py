@@ -203,7 +203,7 @@ class JournalWriter:
                 self._metrics.inter_token.observe(now - spoke_at, len(list(neighbours)))
         for stream in streams:
             tokens += stream.made - stream.sent
-            stream.sent, stream.spoke_at = stream.made, now
+            stream.sent, stream.spoke_at, stream.extras = stream.made, now, None
             if stream.on_sent:
                 stream.on_sent()
         self._metrics.generation_tokens += tokens
