@@ -165,10 +165,10 @@ async def test_a_very_long_prefill_causes_no_takeover_and_no_stall(fleet, publis
 
 @one_server
 async def test_crashed_work_that_finds_no_room_goes_ahead_of_new_work(fleet, publisher):
-    first = await fleet.worker("--max-concurrency", 1)
-    moved = await (await publisher.enqueue(prompt=[300], max_tokens=8000)).reach(1)
     await fleet.worker("--max-concurrency", 1)
     await (await publisher.enqueue("segue.v1.queue.smol.high", id="blocker", prompt=[301], max_tokens=8000)).reach(1)
+    first = await fleet.worker("--max-concurrency", 1)
+    moved = await (await publisher.enqueue(prompt=[300], max_tokens=8000)).reach(1)
     first.kill()
     urgent = await publisher.enqueue("segue.v1.queue.smol.high", prompt=[302], max_tokens=1)
 

@@ -123,10 +123,11 @@ async def test_a_prefill_pool_finds_its_caches_and_a_salt_keeps_them_apart(fleet
     assert [await ask(publisher, prompt) for prompt in prompts] == [0] * 6
     await acquainted(workers)
 
-    found = [await ask(publisher, [*prompt, 300]) for prompt in reversed(prompts)]
+    # Workers pull in turn, so they cannot all happen to have the one that is asked for again and again.
+    found = [await ask(publisher, [*prompt, 300]) for prompt in (*reversed(prompts), *[prompts[1]] * 4)]
 
-    assert found.count(8000) >= 5
-    assert await total(workers, "segue_passes_total", result="taken") >= 2
+    assert found[:6].count(8000) >= 5
+    assert await total(workers, "segue_passes_total", result="taken") >= 1
     assert await ask(publisher, prompts[0], cache_salt="other") == 0
 
 
