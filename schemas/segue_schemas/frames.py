@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Part, Usage
-from segue_schemas.parts import spelt_out, text_in
+from segue_schemas.parts import Meaning, spelt_out, text_in
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -47,7 +47,7 @@ class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     offsets: list[int]
     ends: list[int]
     texts: list[str]
-    parts: list[list[Part] | None] | None = None
+    meanings: list[Meaning] | None = None
     logprobs: list[list[Logprob] | None] | None = None
 
 
@@ -77,11 +77,11 @@ def has_columns(data: bytes) -> bool:
     return not data.startswith(_FRAMES_BEGIN)
 
 
-def decode_columns(data: bytes) -> Iterable[tuple[str, int, int, str, list[Part] | None, list[Logprob] | None]]:
-    """For each delta: its id, offset, end, text, parts and logprobs."""
+def decode_columns(data: bytes) -> Iterable[tuple[str, int, int, str, Meaning, list[Logprob] | None]]:
+    """For each delta: its id, offset, end, text, meaning and logprobs."""
     step = _decode_columns(data)
-    parts, logprobs = step.parts or repeat(None), step.logprobs or repeat(None)
-    return zip(step.ids, step.offsets, step.ends, step.texts, parts, logprobs, strict=False)
+    meanings, logprobs = step.meanings or repeat(None), step.logprobs or repeat(None)
+    return zip(step.ids, step.offsets, step.ends, step.texts, meanings, logprobs, strict=False)
 
 
 def _delta_of(f: Frame) -> Delta:

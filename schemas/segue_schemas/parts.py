@@ -16,6 +16,9 @@ from segue_schemas.delta import Part
 CONTENT, REASONING = -2, -1
 """The channels. That of a call is its index."""
 
+Meaning = list[Part] | int | None
+"""A delta's parts, or only the channel if all of its text goes into that. The content's is None."""
+
 
 class Mark(Struct, frozen=True, array_like=True, gc=False):
     """A token whose parts are not just its text in the open channel, or which opens another."""
@@ -38,6 +41,20 @@ def part_in(channel: int, text: str) -> Part:
     if channel >= 0:
         return Part("tool_call", text, channel)
     return Part("content" if channel == CONTENT else "reasoning", text)
+
+
+def parts_in(meaning: Meaning, text: str) -> list[Part] | None:
+    return [part_in(meaning, text)] if isinstance(meaning, int) else meaning
+
+
+def meaning_of(channel: int) -> int | None:
+    return None if channel == CONTENT else channel
+
+
+def channel_of(part: Part) -> int:
+    if part.index is not None:
+        return part.index
+    return CONTENT if part.type == "content" else REASONING
 
 
 def parts_of(pieces: Sequence[str], offset: int, marks: Sequence[Mark], channel: int) -> list[Part] | None:

@@ -40,7 +40,7 @@ async def test_texts_go_into_their_template_in_order_and_an_empty_one_makes_no_e
     (transport, client), due = connection, []
     first, second = (SocketWriter(transport, due, pytest.fail, chunked=False) for _ in range(2))
     for writer, text in ((first, "a\n"), (second, ""), (second, "%b"), (first, ""), (second, "c")):
-        writer.write_text(b"<%b>", text)
+        writer.write_text((b"<", b">"), text)
     assert await read(client, 18) == b'<"a\\n"><"%b"><"c">'
     assert first.close() == second.close() == b""
 

@@ -66,7 +66,7 @@ class BlockEncoder(ABC):
             self._close_last(cut_short=delta.finish_reason not in ("stop", "tool_calls"))
         return self._take()
 
-    def template(self, index: int, part: Part | None) -> None:
+    def template(self, index: int, meaning: int | None) -> None:
         return None
 
     async def settle(self) -> None:

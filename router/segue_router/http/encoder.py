@@ -6,7 +6,8 @@ from typing import Protocol
 
 from aiohttp import web
 
-from segue_schemas.delta import Delta, ErrorInfo, Part
+from segue_router.streaming.subscription import Template
+from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.request import Request
 
 ErrorResponse = Callable[[ErrorInfo], web.Response]
@@ -25,11 +26,8 @@ class Encoder(Protocol):
     def event(self, index: int, delta: Delta) -> bytes:
         """The events for a delta, if any."""
 
-    def template(self, index: int, part: Part | None) -> bytes | None:
-        """The event for deltas that only add text to that part, or to the content, if it need not see those.
-
-        It has `%b` wherever the text goes as a JSON string.
-        """
+    def template(self, index: int, meaning: int | None) -> Template | None:
+        """The event for deltas that are only text with that meaning, if it need not see those."""
 
     async def settle(self) -> None:
         """Awaited when it has seen every ending, and before the client learns of the last."""

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
+from segue_router.streaming.subscription import Template
+
 MAX_UNSENT_BYTES = 128 << 10
 _MAX_GATHERED_BYTES = 8 << 10
 _encode = msgspec.json.Encoder().encode
@@ -50,13 +52,13 @@ class SocketWriter:
         self._due.append(self)
         self._gathered = data
 
-    def write_text(self, template: bytes, text: str) -> None:
-        """An event with the text in it as a JSON string. This is a token's way, so it spares the usual case a call."""
+    def write_text(self, template: Template, text: str) -> None:
+        """This is a token's way, so it spares the usual case a call."""
         if text and self._due and not self._gathered:
             self._due.append(self)
-            self._gathered = template % _encode(text)
+            self._gathered = _encode(text).join(template)
         elif text:
-            self.write(template % _encode(text))
+            self.write(_encode(text).join(template))
 
     def close(self) -> bytes:
         """Gives what was written and has not been sent."""

@@ -9,20 +9,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
 from aiohttp import web
 
 from segue_router.http.encoder import Encoder
 from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
 from segue_router.streaming.subscription import Subscription
-from segue_schemas.delta import Delta, ErrorInfo, Part
+from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.parts import channel_of, meaning_of
 
 _MAX_UNREAD_S = 300.0
 _POLL_S = 0.05
 _KEEP_ALIVE = b": keep-alive\n"
 """With a blank line after it, the Python SDK would raise once it has seen an event id."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_encode = msgspec.json.Encoder().encode
 
 
 class _Response(web.StreamResponse):
@@ -42,8 +41,6 @@ class EventStream:
         self._writer: SocketWriter | None = None
         self._held = bytearray()
         """Events that come before the headers have left, or wait for the tail."""
-        self._short: dict[int, object] = {}
-        """For the choices that take a short cut, the kind of part that it is for."""
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
@@ -99,8 +96,8 @@ class EventStream:
         if self._writer:
             self._held += self._writer.close()
         self._writer = None
-        for index, subscription in enumerate(self.subscriptions):
-            subscription.deliver, subscription.outlet = self.receiver(index), None
+        for subscription in self.subscriptions:
+            subscription.outlet = None
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
@@ -117,13 +114,11 @@ class EventStream:
             if len(self.endings) == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
         self._write(self._encoder.event(index, delta))
-        part = delta.parts[-1] if delta.parts else None
-        kind = part and (part.type, part.index)
-        if self._writer and self._short.get(index, ()) != kind and (template := self._encoder.template(index, part)):
-            self._short[index] = kind
-            subscription, otherwise = self.subscriptions[index], self.receiver(index)
-            subscription.outlet, subscription.template = None if part else self._writer, template
-            subscription.deliver = _part_writer(self._writer, template, part, otherwise) if part else otherwise
+        meaning = meaning_of(channel_of(delta.parts[-1])) if delta.parts else None
+        subscription = self.subscriptions[index]
+        known = subscription.outlet and subscription.meaning == meaning
+        if self._writer and not known and (template := self._encoder.template(index, meaning)):
+            subscription.outlet, subscription.template, subscription.meaning = self._writer, template, meaning
 
     def _write(self, data: bytes) -> None:
         if not data:
@@ -170,20 +165,3 @@ class EventStream:
             return self._encoder.error_event(self.error)
         await self._encoder.settle()
         return self._encoder.tail()
-
-
-def _part_writer(
-    writer: SocketWriter, template: bytes, like: Part, otherwise: Callable[[Delta], None]
-) -> Callable[[Delta], None]:
-    kind, index, places = like.type, like.index, template.replace(b"%%", b"").count(b"%b")
-
-    def deliver(delta: Delta) -> None:
-        parts = delta.parts
-        if not parts or len(parts) > 1 or delta.finish_reason or delta.logprobs:
-            otherwise(delta)
-        elif (part := parts[0]).index == index and part.type == kind:
-            writer.write(template % ((_encode(part.text),) * places))
-        else:
-            otherwise(delta)
-
-    return deliver

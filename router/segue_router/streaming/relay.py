@@ -21,6 +21,7 @@ from segue_schemas.frames import decode_columns, decode_frames, has_columns
 from segue_schemas.ownership.events import Attach
 from segue_schemas.ownership.state import Outcome
 from segue_schemas.ownership.steering import GONE
+from segue_schemas.parts import parts_in
 from segue_schemas.records import Listener
 from segue_schemas.request import Request
 
@@ -113,14 +114,15 @@ class Relay:
                 self._deliver(delta)
             return
         alone = self._alone
-        for request_id, offset, end, text, parts, logprobs in decode_columns(message.data):
+        for request_id, offset, end, text, meaning, logprobs in decode_columns(message.data):
             only = alone.get(request_id)
-            outlet = only.outlet if only and parts is None and not logprobs else None
+            outlet = only.outlet if only and only.meaning == meaning and not logprobs else None
             if only and outlet and only.count == offset and not (only.paused or only.done):
                 only.count = end
                 outlet.write_text(only.template, text)
             else:
-                (only.receive if only else self._deliver)(Delta(request_id, offset, end, text, None, parts, logprobs))
+                delta = Delta(request_id, offset, end, text, None, parts_in(meaning, text), logprobs)
+                (only.receive if only else self._deliver)(delta)
 
     def _deliver(self, delta: Delta) -> None:
         for subscription in self._subscriptions.get(delta.id, ()):

@@ -8,13 +8,16 @@ from segue_router.queueing.admission import Terms
 from segue_schemas.delta import Delta
 from segue_schemas.request import Request
 
+Template = tuple[bytes, ...]
+"""An event, cut wherever a text goes into it as a JSON string."""
+
 
 class Outlet(Protocol):
-    def write_text(self, template: bytes, text: str) -> None: ...
+    def write_text(self, template: Template, text: str) -> None: ...
 
 
 class Subscription(Follower):
-    __slots__ = ("admitted", "outlet", "request", "sent", "stream", "template", "terms")
+    __slots__ = ("admitted", "meaning", "outlet", "request", "sent", "stream", "template", "terms")
 
     def __init__(
         self,
@@ -33,8 +36,9 @@ class Subscription(Follower):
         self.stream = stream
         self.terms = terms
         self.outlet: Outlet | None = None
-        self.template = b""
-        """A short cut past `deliver`, for the next delta if that is plain text. It touches little memory."""
+        self.template: Template = ()
+        self.meaning: int | None = None
+        """A short cut past `deliver`, for deltas that are only text with this meaning. It touches little memory."""
         self.admitted = False
         self.sent = False
         """The broker may have it, even if the router never heard back."""

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from segue_schemas.delta import Logprob
 from segue_schemas.output import Details, Entry, pack_logprob
-from segue_schemas.parts import CONTENT, Mark, part_in, parts_of
+from segue_schemas.parts import CONTENT, Mark, meaning_of, parts_of
 from segue_schemas.records import Claim, Ending
 from segue_schemas.request import Request
 from segue_worker.answers.layout import Layout
+from segue_worker.answers.reader import Search
 from segue_worker.answers.splitter import Splitter, splits
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript
@@ -43,30 +44,29 @@ def stream_for(claim: Claim, job: Job, request: Request, layout: Layout, vocabul
 
 
 class DetailedStream(Stream):
-    __slots__ = ("_scorer", "_splitter")
+    __slots__ = ("_scorer", "_splitter", "_trigger")
 
     def __init__(
         self, claim: Claim, job: Job, transcript: Transcript, splitter: Splitter | None, scorer: Scorer | None
     ) -> None:
         self._splitter = splitter
         self._scorer = scorer
+        self._trigger: Search | None = None
+        """The splitter's, while the latest entry was only text in its channel. The next is most likely the same."""
         super().__init__(claim, job, transcript)
 
     def cut(self) -> Entry | None:
-        job, offset, splitter = self.job, self.made, self._splitter
-        self.details = self.extras = None
-        if splitter and not self._scorer and len(job.tokens) == 1 and offset + 1 < self._plain_below and not job.done:
-            text = self._texts[token := job.tokens[0]]
+        job, offset = self.job, self.made
+        tokens = job.tokens
+        if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
+            text = self._texts[token := tokens[0]]
             if text and token not in self._stop_ids:
-                if not splitter.trigger(text):
-                    tokens, job.tokens = job.tokens, []
+                trigger = self._trigger
+                if (trigger and not trigger(text)) or self._split_one(text):
+                    job.tokens = []
                     self._unfiled.append(token)
                     self.made = offset + 1
-                    if splitter.channel != CONTENT:
-                        self.extras = [part_in(splitter.channel, text)], None
                     return Entry(self.slot, offset, tokens, text)
-                if not splitter.may_end:
-                    return self._cut_one(splitter, text)
         return self._cut_frame()
 
     def seal(self) -> None:
@@ -82,19 +82,23 @@ class DetailedStream(Stream):
         parts, reason = splitter.finish(text, "stop" if splitter.ended else ending.reason, self._before)
         return replace(ending, reason=reason, text=text, parts=parts, stop=stop)
 
-    def _cut_one(self, splitter: Splitter, text: str) -> Entry:
-        """An ordinary token that the splitter must read."""
-        job, offset, channel = self.job, self.made, splitter.channel
-        mark, state = splitter.read(offset, text, self._before), splitter.news()
-        if mark or state:
-            self.details = Details([mark] if mark else [], [], state)
-            self._output.add_details(self.details)
-        tokens, job.tokens = job.tokens, []
-        self._unfiled.extend(tokens)
-        self.made = offset + 1
-        if mark or channel != CONTENT:
-            self.extras = mark.parts if mark else [part_in(channel, text)], None
-        return Entry(self.slot, offset, tokens, text)
+    def _split_one(self, text: str) -> bool:
+        """For an ordinary token. False if it needs all that a frame gets."""
+        splitter = self._splitter
+        if splitter is None or self._scorer:
+            return False
+        self.details, self.meaning = None, meaning_of(splitter.channel)
+        if splitter.trigger(text):
+            if splitter.may_end:
+                return False
+            mark, state = splitter.read(self.made, text, self._before), splitter.news()
+            if mark or state:
+                self.details = Details([mark] if mark else [], [], state)
+                self._output.add_details(self.details)
+            if mark:
+                self.meaning = mark.parts
+        self._trigger = None if self.details else splitter.trigger
+        return True
 
     def _before(self) -> Iterator[str]:
         yield from (self._texts[token] or "" for token in reversed(self._unfiled))
@@ -123,12 +127,13 @@ class DetailedStream(Stream):
         self, tokens: list[int], pieces: list[str], marks: list[Mark], channel: int, logprobs: list[Logprob] | None
     ) -> Entry:
         offset, state = self.made, self._splitter.news() if self._splitter else b""
-        if marks or logprobs or state:
-            self.details = Details(marks, list(map(pack_logprob, logprobs or ())), state)
+        packed = list(map(pack_logprob, logprobs or ()))
+        self.details = Details(marks, packed, state) if marks or packed or state else None
         self._output.add_frame(tokens, pieces, self.details)
         self.made = offset + len(tokens)
-        if (parts := parts_of(pieces, offset, marks, channel)) is not None or logprobs:
-            self.extras = parts, logprobs
+        alike = not marks and any(pieces)
+        self.meaning = meaning_of(channel) if alike else parts_of(pieces, offset, marks, channel)
+        self.logprobs, self._trigger = logprobs or None, None
         return Entry(self.slot, offset, tokens, "".join(pieces), list(map(len, pieces)))
 
 
@@ -157,7 +162,6 @@ class EchoStream(DetailedStream):
 
     def cut(self) -> Entry | None:
         job, offset = self.job, self.made
-        self.details = self.extras = None
         if offset >= len(job.prompt) or not job.tokens:
             return self._cut_frame()
         tokens = job.prompt[offset : offset + (_MAX_SCORED_TOKENS if self._scorer else MAX_FRAME_TOKENS)]

@@ -203,7 +203,7 @@ class JournalWriter:
                 self._metrics.inter_token.observe(now - spoke_at, len(list(neighbours)))
         for stream in streams:
             tokens += stream.made - stream.sent
-            stream.sent, stream.spoke_at, stream.extras = stream.made, now, None
+            stream.sent, stream.spoke_at = stream.made, now
             if stream.on_sent:
                 stream.on_sent()
         self._metrics.generation_tokens += tokens
@@ -212,17 +212,16 @@ class JournalWriter:
         return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
 
     def _columns(self, streams: list[Stream]) -> bytes:
-        ids, offsets, ends, texts, extras, staged = [], [], [], [], [], self._staged
+        ids, offsets, ends, texts, meanings, staged = [], [], [], [], [], self._staged
         for stream in streams:
             ids.append(stream.id)
             offsets.append((entry := staged[stream]).offset)
             ends.append(stream.made)
             texts.append(entry.text)
-            extras.append(stream.extras)
-        if not any(extras):
-            return encode_columns(Columns(ids, offsets, ends, texts))
-        parts, logprobs = [each and each[0] for each in extras], [each and each[1] for each in extras]
-        return encode_columns(Columns(ids, offsets, ends, texts, parts, logprobs))
+            meanings.append(stream.meaning)
+        scored = any(details.logprobs for details in self._record.details.values())
+        logprobs = [stream.logprobs for stream in streams] if scored else None
+        return encode_columns(Columns(ids, offsets, ends, texts, meanings, logprobs))
 
 
 def _size_of(details: Details) -> int:

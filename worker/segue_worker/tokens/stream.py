@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from segue_schemas.delta import Delta, Logprob, Part
+from segue_schemas.delta import Delta, Logprob
 from segue_schemas.output import Details, Entry, Output
+from segue_schemas.parts import Meaning, parts_in
 from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
@@ -30,11 +31,12 @@ class Stream:
         "details",
         "ending",
         "epoch",
-        "extras",
         "id",
         "job",
         "live",
+        "logprobs",
         "made",
+        "meaning",
         "on_done",
         "on_sent",
         "routes",
@@ -61,8 +63,9 @@ class Stream:
         """Called after each frame is published. It is None nearly always."""
         self.details: Details | None = None
         """What the journal must store with the latest entry."""
-        self.extras: tuple[list[Part] | None, list[Logprob] | None] | None = None
-        """What listeners get with it. Both are None for plain text."""
+        self.meaning: Meaning = None
+        self.logprobs: list[Logprob] | None = None
+        """What listeners get with it."""
         transcript.resume(claim.generated)
         self._transcript = transcript
         self._output = claim.output.copy()
@@ -108,7 +111,8 @@ class Stream:
 
     def delta(self, entry: Entry) -> Delta:
         """For the latest entry."""
-        return Delta(self.id, entry.offset, self.made, entry.text, entry.tokens, *self.extras or ())
+        parts = parts_in(self.meaning, entry.text)
+        return Delta(self.id, entry.offset, self.made, entry.text, entry.tokens, parts, self.logprobs)
 
     def completed(self, ending: Ending) -> Ending:
         """The ending with all that was held back. Call it once."""

@@ -7,8 +7,9 @@ from msgspec import Raw
 from segue_router.apis.openai.cursor import Cursor
 from segue_router.apis.openai.errors import error_body, error_response
 from segue_router.apis.replies import Json, encode
+from segue_router.streaming.subscription import Template
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Part
-from segue_schemas.parts import calls_in, joined, spelt_out, text_in
+from segue_schemas.parts import calls_in, joined, parts_in, spelt_out, text_in
 
 _TEXT = "\0"
 _DONE = b"data: [DONE]\n\n"
@@ -50,12 +51,13 @@ class OpenAiEncoder:
         cursor.counts[index] = delta.end
         return cursor.line() + event if self._with_ids else event
 
-    def template(self, index: int, part: Part | None) -> bytes | None:
+    def template(self, index: int, meaning: int | None) -> Template | None:
         if self._with_ids or not self._cursor.counts[index]:
             return None
-        delta = Delta("", 0, 0, _TEXT, parts=[Part(part.type, _TEXT, part.index)] if part else None)
-        before, choices, after = self._chunk(index, delta, first=False).rpartition(b'"choices":')
-        return before.replace(b"%", b"%%") + choices + after.replace(encode(_TEXT), b"%b")
+        event = self._chunk(index, Delta("", 0, 0, _TEXT, parts=parts_in(meaning, _TEXT)), first=False)
+        head, key, choices = event.rpartition(b'"choices":')
+        first, *rest = choices.split(encode(_TEXT))
+        return head + key + first, *rest
 
     async def settle(self) -> None:
         """Nothing is stored."""
