@@ -17,7 +17,7 @@ from segue_worker.settings import Settings
 
 _PROMPT_TOKENS = 1000
 _PREFILLS_MS = (0, 500)
-_ROUNDS = 5
+_ROUNDS = 9
 """For the kill with no prefill, whose pause depends on where in a step it falls."""
 _PEER_STREAM_TIMEOUT_S = 3
 _SIGNAL_AFTER_S = 0.7

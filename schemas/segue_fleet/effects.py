@@ -19,13 +19,14 @@ from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.ownership import effects as fx
 from segue_schemas.ownership.events import Answered, Found, Listed, Peeked, Queued, Written
 from segue_schemas.ownership.rules import with_journal
-from segue_schemas.records import FORMAT, Claim, Ending
+from segue_schemas.records import FORMAT, Claim, Ending, Versioned
 from segue_schemas.subjects import subject_token
 
 log = logging.getLogger(__name__)
 
 _HAND_OFF_S = 1.0
 _REMOVE_S = 10.0
+_RESCUED_S = 0.2
 
 
 class Observer:
@@ -50,6 +51,8 @@ class FleetEffects:
         self._broker = broker
         self._index = index
         self._replayer = replayer
+        self._rescued: dict[str, Versioned] = {}
+        """Each spares one read, as a watcher is often the successor too. If it is out of date, the next write fails."""
         self.performers: Performers = {
             fx.ReadClaim: self._read_claim,
             fx.WriteClaim: self._write_claim,
@@ -75,10 +78,17 @@ class FleetEffects:
         }
 
     async def _read_claim(self, _: object, effect: fx.ReadClaim) -> Found:
+        if effect.known is None and (rescued := self._rescued.pop(effect.id, None)):
+            return Found(rescued)
         return Found(await self._broker.claims.read(effect.id, effect.known.claim if effect.known else None))
 
     async def _write_claim(self, _: object, effect: fx.WriteClaim) -> Written:
-        return Written(await self._broker.claims.write(effect.claim, effect.revision))
+        stored = await self._broker.claims.write(effect.claim, effect.revision)
+        if stored.claim.state == "released" and stored.claim.cause == "crash":
+            if not self._rescued:
+                asyncio.get_running_loop().call_later(_RESCUED_S, self._rescued.clear)
+            self._rescued[stored.claim.id] = stored
+        return Written(stored)
 
     async def _find_message(self, _: object, effect: fx.FindMessage) -> Peeked:
         delivery = await self._index.find(effect.id, effect.sequence)

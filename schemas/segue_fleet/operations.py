@@ -7,6 +7,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Driver
 from segue_fleet.effects import FleetEffects, Observer
@@ -20,7 +22,7 @@ from segue_schemas.ownership import rules
 from segue_schemas.ownership.effects import Evict
 from segue_schemas.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Tend
 from segue_schemas.ownership.state import Outcome, State
-from segue_schemas.records import Cause, Claim, Hold, JournalRecord, Versioned
+from segue_schemas.records import Cause, Claim, Hold, Versioned
 
 PATIENCE_S = 10.0
 """How long a caller's write is retried: longer than a leader election takes."""
@@ -111,7 +113,5 @@ async def _by_slot(records: Records, slots: set[int]) -> defaultdict[int, Record
     async for sequence, record in in_turns(records.items(), _RECORDS_A_TURN):
         for entry in record.entries:
             if entry.slot in slots:
-                split[entry.slot][sequence] = JournalRecord(
-                    record.v, at=record.at, entries=[entry], details=record.details
-                )
+                split[entry.slot][sequence] = replace(record, entries=[entry])
     return split

@@ -63,7 +63,7 @@ def _limit_faults(request: Request) -> _Faults:
         yield f"`min_tokens` ({request.min_tokens}) is above `max_tokens` ({request.max_tokens})"
     if request.seed is not None and not -(2**63) <= request.seed < 2**64:
         yield "`seed` must fit in 64 bits"
-    if any(not 0 < len(stop) <= MAX_STOP_CHARS for stop in request.stops):
+    if request.stop is not None and any(not 0 < len(stop) <= MAX_STOP_CHARS for stop in request.stops):
         yield f"each `stop` string must have 1 to {MAX_STOP_CHARS} characters"
     if request.routing and len({request.priority, request.routing.priority} - {None}) > 1:
         yield "`priority` and `routing.priority` disagree"
@@ -121,14 +121,18 @@ def _tool_faults(request: Request) -> _Faults:
     if request.ignore_eos and choice != "none" and (demands_a_call(choice) or any(each.strict for each in functions)):
         yield "`ignore_eos` cannot be combined with a required, named or strict tool call"
     for index, function in enumerate(functions):
-        yield from _size_faults(f"`tools[{index}].function.parameters`", function.parameters)
+        yield from _length_faults(f"`tools[{index}].function.parameters`", function.parameters)
 
 
 def _size_faults(what: str, document: object) -> _Faults:
     if document:
         yield from _depth_faults(what, document)
-        if len(msgspec.json.encode(document)) > MAX_SCHEMA_BYTES:
-            yield f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
+        yield from _length_faults(what, document)
+
+
+def _length_faults(what: str, document: object) -> _Faults:
+    if len(msgspec.json.encode(document)) > MAX_SCHEMA_BYTES:
+        yield f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
 
 
 def _depth_faults(what: str, document: object) -> _Faults:

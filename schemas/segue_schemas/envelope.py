@@ -28,6 +28,7 @@ LATEST_FORMAT = 2
 MAX_TRACE_CHARS = 600
 _SECOND_FIELDS = sorted({*Request.__struct_fields__} - {*FirstRequest.__struct_fields__, "tenant"})
 _second_fields = attrgetter(*_SECOND_FIELDS)
+_is_plain = attrgetter("plain")
 _READABLE = frozenset(str(each) for each in range(FORMAT, LATEST_FORMAT + 1))
 _ENVELOPE_LISTENERS = 16
 ENVELOPE_BYTES = 16384
@@ -183,7 +184,7 @@ class Work(Struct, frozen=True):
 
 def format_of(request: Request) -> int:
     unset = _second_fields(request).count(None) == len(_SECOND_FIELDS)
-    return FORMAT if unset and all(message.plain for message in request.messages or ()) else LATEST_FORMAT
+    return FORMAT if unset and all(map(_is_plain, request.messages or ())) else LATEST_FORMAT
 
 
 def encode_envelope(envelope: Envelope, version: int, max_payload: int) -> bytes:

@@ -9,6 +9,9 @@ from msgspec import Struct
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Part, Usage
 from segue_schemas.parts import Meaning, spelt_out, text_in
 
+LEAST_BEAT_S, MOST_BEAT_S = 0.015, 0.1
+"""The gap between two beats: a worker keeps to the first, and a router waits no longer than the second."""
+
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
@@ -40,6 +43,12 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
         return text_in(self.parts or (), "reasoning")
 
 
+class Beat(Struct, frozen=True, gc=False, array_like=True):
+    worker: str
+    watcher: str
+    """The subject to tell if the worker's next is late."""
+
+
 class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     """As MessagePack, and without token ids. None is a last. A new column goes at the end, with a default."""
 
@@ -49,12 +58,17 @@ class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     texts: list[str]
     meanings: list[Meaning] | None = None
     logprobs: list[list[Logprob] | None] | None = None
+    beat: Beat | None = None
+
+    def rows(self) -> Iterable[tuple[str, int, int, str, Meaning, list[Logprob] | None]]:
+        meanings, logprobs = self.meanings or repeat(None), self.logprobs or repeat(None)
+        return zip(self.ids, self.offsets, self.ends, self.texts, meanings, logprobs, strict=False)
 
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder(Frame).decode_lines
 encode_columns = msgspec.msgpack.Encoder().encode
-_decode_columns = msgspec.msgpack.Decoder(Columns).decode
+decode_columns = msgspec.msgpack.Decoder(Columns).decode
 _FRAMES_BEGIN = b"{"
 """Format 1 has no other mark for which of the two a router is sent. Columns begin with an array's tag."""
 
@@ -75,13 +89,6 @@ def decode_frames(data: bytes) -> list[Delta]:
 
 def has_columns(data: bytes) -> bool:
     return not data.startswith(_FRAMES_BEGIN)
-
-
-def decode_columns(data: bytes) -> Iterable[tuple[str, int, int, str, Meaning, list[Logprob] | None]]:
-    """For each delta: its id, offset, end, text, meaning and logprobs."""
-    step = _decode_columns(data)
-    meanings, logprobs = step.meanings or repeat(None), step.logprobs or repeat(None)
-    return zip(step.ids, step.offsets, step.ends, step.texts, meanings, logprobs, strict=False)
 
 
 def _delta_of(f: Frame) -> Delta:

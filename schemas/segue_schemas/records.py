@@ -4,6 +4,7 @@ Records outlive a release, and releases run side by side. Fields are encoded by 
 A reader ignores fields that it does not know, and keeps those at the top of a record that it rewrites.
 """
 
+from functools import cache
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -273,6 +274,9 @@ class WorkerInfo(Record, frozen=True):
 _R = TypeVar("_R", bound=Record)
 _encode = msgspec.msgpack.Encoder().encode
 _split = msgspec.msgpack.Decoder(dict[str, Raw]).decode
+_decoder = cache(msgspec.msgpack.Decoder)
+for _kind in (Claim, JournalRecord):  # It takes milliseconds, and the first use may be the rescue of a worker.
+    _decoder(_kind)
 
 
 def pack(record: object) -> bytes:
@@ -283,7 +287,7 @@ def pack(record: object) -> bytes:
 
 def unpack(data: bytes, kind: type[_R]) -> _R:
     try:
-        record = msgspec.msgpack.decode(data, type=kind)
+        record: _R = _decoder(kind).decode(data)
     except msgspec.DecodeError as error:
         raise UnknownFormat(f"cannot read a stored {kind.__name__}: {error}") from None
     if record.v > kind.version:

@@ -33,6 +33,11 @@ def lane_for(priority: int) -> Lane:
     return "high" if priority > 0 else "low" if priority < 0 else "normal"
 
 
+def is_printable(subject: str) -> bool:
+    """Whether it can stand in a command to NATS."""
+    return len(subject) <= _MAX_REPLY_CHARS and _PRINTABLE.fullmatch(subject) is not None
+
+
 def shard_of(worker: str) -> int:
     """Which of the journal's streams a worker writes to. Its id says so, as that is all that a claim has of it."""
     return int(worker.partition(SHARD_MARK)[2] or 0)
@@ -111,7 +116,7 @@ class Subjects:
 
     def _reply_fault(self, subject: str) -> str | None:
         tokens = subject.split(".")
-        if len(subject) > _MAX_REPLY_CHARS or not _PRINTABLE.fullmatch(subject) or "" in tokens:
+        if not is_printable(subject) or "" in tokens:
             return f"must be a NATS subject of at most {_MAX_REPLY_CHARS} printable ASCII characters"
         if "*" in tokens or ">" in tokens:
             return "must not hold a wildcard"

@@ -67,9 +67,9 @@ def load(folder, **options):
 
 
 async def prepare(folder, options=None, /, **fields):
-    request = decode(json.dumps(fields).encode(), Request)
+    request = decode(data := json.dumps(fields).encode(), Request)
     files = tuple((file.name, hash(file.read_bytes())) for file in sorted(folder.iterdir()) if file.is_file())
-    return await _prompts(folder, files, **options or {}).prepare(request, 86400.0)
+    return await _prompts(folder, files, **options or {}).prepare(request, 86400.0, size=len(data))
 
 
 @lru_cache(maxsize=2)

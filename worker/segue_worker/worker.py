@@ -90,10 +90,10 @@ class Worker:
         )
         self._intake = Intake(info, broker, slots, dispatcher, fairness, settings, self._repair_due.set)
         calls = self.drain, lambda: self.draining, dispatcher.take_pass
-        self._rpc = Rpc(info, broker.bus, slots, transfers, self._chores, *calls, engine)
+        self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine, journal.beats)
         self._peers.on_change = self._intake.note_tenants
         metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
-        journal.on_revoked, journal.before_append = self._dispatcher.revoke, self._rpc.beats.send
+        journal.on_revoked, journal.before_append = dispatcher.revoke, reports.send_changes
         metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
     def drain(self) -> None:

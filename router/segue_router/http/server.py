@@ -2,8 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -82,21 +81,28 @@ class HttpServer:
         lasting = lasting or caller.keyed
         resumes = call.stream and bool(caller.last_event_id)
         terms = Terms(caller.name, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
-        with self._answering(http, call.encoder, stream=call.stream) as answer:
+        answer = EventStream(http, call.encoder, self._due) if call.stream else WholeAnswer(call.encoder)
+        self.calls.add(answer)
+        try:
             self.note(http, call, answer)
             for index, (request, offset) in enumerate(zip(call.requests, call.encoder.offsets, strict=True)):
                 receiver = answer.receiver(index)
                 answer.subscriptions.append(self._relay.follow(request, offset, receiver, terms, stream=call.stream))
             await self._relay.submit(answer.subscriptions)
             return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
+        finally:
+            self._end(answer)
 
     async def stream_again(
         self, http: web.Request, request_id: str, encoder: Encoder, kept: list[Delta] | None
     ) -> web.StreamResponse:
         """Streams an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
-        with self._answering(http, encoder, stream=True) as answer:
+        self.calls.add(answer := EventStream(http, encoder, self._due))
+        try:
             answer.subscriptions.append(self._relay.watch(request_id, answer.receiver(0), kept))
             return await answer.respond({"X-Request-Id": request_id, **_own_id(http)})
+        finally:
+            self._end(answer)
 
     def note(self, http: web.Request, call: Call, answer: EventStream | WholeAnswer | None = None) -> None:
         if self._visits:
@@ -110,16 +116,10 @@ class HttpServer:
             await asyncio.sleep(period_s)
             self._tick(period_s)
 
-    @contextmanager
-    def _answering(self, http: web.Request, encoder: Encoder, *, stream: bool) -> Iterator[EventStream | WholeAnswer]:
-        answer = EventStream(http, encoder, self._due) if stream else WholeAnswer(encoder)
-        self.calls.add(answer)
-        try:
-            yield answer
-        finally:
-            self.calls.discard(answer)
-            for subscription in answer.subscriptions:
-                self._relay.leave(subscription)
+    def _end(self, answer: EventStream | WholeAnswer) -> None:
+        self.calls.discard(answer)
+        for subscription in answer.subscriptions:
+            self._relay.leave(subscription)
 
     def _tick(self, period_s: float) -> None:
         for call in self.calls:
@@ -153,7 +153,9 @@ async def read_body(request: web.Request) -> bytes:
     if (request.content_length or 0) > request.client_max_size:
         raise RequestError("too_large", too_large)
     try:
-        async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_S):
+        if request.content.is_eof() and request.content.total_bytes <= request.client_max_size:
+            return request.content.read_nowait()
+        async with asyncio.timeout(BODY_S):
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise RequestError("too_large", too_large) from None

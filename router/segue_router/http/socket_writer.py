@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
@@ -11,7 +12,8 @@ from segue_router.streaming.subscription import Template
 
 MAX_UNSENT_BYTES = 128 << 10
 _MAX_GATHERED_BYTES = 8 << 10
-_encode = msgspec.json.Encoder().encode
+encode_text = msgspec.json.Encoder().encode
+_chunk_head = lru_cache(maxsize=1024)(b"%x\r\n".__mod__)
 
 
 class SocketWriter:
@@ -56,9 +58,9 @@ class SocketWriter:
         """This is a token's way, so it spares the usual case a call."""
         if text and self._due and not self._gathered:
             self._due.append(self)
-            self._gathered = _encode(text).join(template)
+            self._gathered = encode_text(text).join(template)
         elif text:
-            self.write(_encode(text).join(template))
+            self.write(encode_text(text).join(template))
 
     def close(self) -> bytes:
         """Gives what was written and has not been sent."""
@@ -79,7 +81,7 @@ class SocketWriter:
             return
         self._gathered, self.used = b"", True
         if self._chunked:
-            data = b"%x\r\n%b\r\n" % (len(data), data)
+            data = _chunk_head(len(data)) + data + b"\r\n"
         if self._socket and not (self._backed_up and self._transport.get_write_buffer_size()):
             self._backed_up = False
             try:  # noqa: SIM105

@@ -12,8 +12,8 @@ from functools import partial
 from aiohttp import web
 
 from segue_router.http.encoder import Encoder
-from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
-from segue_router.streaming.subscription import Subscription
+from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter, encode_text
+from segue_router.streaming.subscription import Subscription, Template
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.parts import channel_of, meaning_of
 
@@ -48,6 +48,11 @@ class EventStream:
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, index)
+
+    def write_text(self, template: Template, text: str) -> None:
+        """The outlet while there is no writer."""
+        if text:
+            self._write(encode_text(text).join(template))
 
     def fail(self, error: ErrorInfo) -> None:
         self.error = self.error or error
@@ -86,6 +91,8 @@ class EventStream:
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has left")
         self._writer = SocketWriter(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
+        for subscription in self.subscriptions:
+            subscription.outlet = subscription.outlet and self._writer
         if self._held:
             self._write(self._take_held())
         while self.error is None and len(self.endings) < len(self.subscriptions):
@@ -117,8 +124,8 @@ class EventStream:
         meaning = meaning_of(channel_of(delta.parts[-1])) if delta.parts else None
         subscription = self.subscriptions[index]
         known = subscription.outlet and subscription.meaning == meaning
-        if self._writer and not known and (template := self._encoder.template(index, meaning)):
-            subscription.outlet, subscription.template, subscription.meaning = self._writer, template, meaning
+        if not (known or delta.finish_reason) and (template := self._encoder.template(index, meaning)):
+            subscription.outlet, subscription.template, subscription.meaning = self._writer or self, template, meaning
 
     def _write(self, data: bytes) -> None:
         if not data:

@@ -14,6 +14,7 @@ from segue_fleet.operations import Operations
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_fleet.tasks import Tasks, in_turns
 from segue_router.queueing.admission import Admission, Terms
+from segue_router.streaming.late_beats import LateBeats
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.errors import RequestError
@@ -39,6 +40,7 @@ class Relay:
         self._subscriptions: dict[str, tuple[Subscription, ...]] = {}
         self._alone: dict[str, Subscription] = {}
         """A quicker way to those that do not share their id."""
+        self._late_beats = LateBeats(broker.bus)
         self.healer = Healer(broker.bus)
 
     async def open(self) -> None:
@@ -113,8 +115,10 @@ class Relay:
             for delta in decode_frames(message.data):
                 self._deliver(delta)
             return
-        alone = self._alone
-        for request_id, offset, end, text, meaning, logprobs in decode_columns(message.data):
+        alone, step = self._alone, decode_columns(message.data)
+        if step.beat:
+            self._late_beats.hear(step.beat)
+        for request_id, offset, end, text, meaning, logprobs in step.rows():
             only = alone.get(request_id)
             outlet = only.outlet if only and only.meaning == meaning and not logprobs else None
             if only and outlet and only.count == offset and not (only.paused or only.done):

@@ -14,7 +14,7 @@ from segue_schemas.errors import Conflict, OverLimit, SetupError, StoreFull, Una
 
 _TIMEOUT_S = 2.0
 _SMALLEST_STORE_BYTES = 1 << 18
-_SHORTEST_STRETCH = 16
+_SHORTEST_STRETCH = 8
 OLDEST_FOR_REPLICAS = (2, 10, 26)
 NS = 1_000_000_000
 

@@ -8,7 +8,7 @@ from segue_schemas.errors import Unavailable
 from segue_schemas.records import FORMAT, JournalRecord, Revoke, pack, unpack
 from segue_schemas.subjects import Subjects, shard_of
 
-_PARALLEL_READS = 8
+_PARALLEL_READS = 16
 _SIZE = 4 << 30
 _REVOKES_A_RECORD = 256
 

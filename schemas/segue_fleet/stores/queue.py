@@ -1,6 +1,7 @@
 """The queue: it holds the fact that work exists. A message stays unacknowledged while its request runs."""
 
 import asyncio
+import itertools
 import re
 import secrets
 import time
@@ -64,6 +65,7 @@ class Queue:
         self._stream = Stream(bus, subjects.stream("queue"))
         self._lanes_at = subjects.any_queue.count(".")
         """Where the model stands among a subject's tokens."""
+        self._message_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self.max_batch = 1 << 16
         """The most messages that the server lets one pull ask for."""
 
@@ -103,7 +105,7 @@ class Queue:
         data = encode_envelope(envelope, version, self._bus.max_payload)
         subject = self._subjects.queue(model, lane, tenant)
         # A message with an earlier one's id is acknowledged unstored. That makes retries safe, and is all `once` needs.
-        headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or secrets.token_hex(8)}
+        headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or next(self._message_ids)}
 
         async def attempt() -> int:
             try:

@@ -44,6 +44,8 @@ def decide(work: Work, stored: Claim | None, now: float, retention_s: float) -> 
     delivery, hand_off = work.delivery, work.envelope.hand_off
     if (stored is None or not stored.digest) and not may_begin(work, now, retention_s):
         return Step.DISOWN if now - delivery.stored_at < retention_s / 2 else Step.ABANDON
+    if stored is None and work.request.timeout_s is None:
+        return Step.START
     claim = claim_for(work, stored)
     if claim.digest != work.digest:
         return Step.DISCARD if hand_off else Step.CONFLICT

@@ -79,6 +79,9 @@ class Place(Struct, array_like=True):
 class _Undecided(Exception):
     """Only more text can tell."""
 
+    def __init__(self, pattern: str = NEVER, at: int = 0) -> None:
+        self.pattern, self.at = pattern, at
+
 
 def first_place(layout: Layout) -> Place:
     keys = layout.thoughts.key if layout.thoughts else "", layout.calls.key if layout.calls else ""
@@ -103,6 +106,8 @@ class Reader:
         self._in_content = self._in_thought if calls or self._noise != NEVER else _any_of(())
         self._parts: list[Part] = []
         self._last = self._cut_short = False
+        self._awaited = NEVER, 0
+        """The pattern that the held text may yet match, and where. Those before it have failed for good."""
 
     @property
     def channel(self) -> int:
@@ -135,10 +140,12 @@ class Reader:
         place, at = self.place, 0
         text, self._parts = place.held + more, []
         try:
+            self._match(self._awaited[0], text, self._awaited[1])
             while at < len(text):
                 at = _READERS[place.mode](self, text, at)
-        except _Undecided:
-            pass
+            self._awaited = NEVER, 0
+        except _Undecided as undecided:
+            self._awaited = undecided.pattern, undecided.at - at
         place.held = text[at:]
         return self._parts
 
@@ -301,7 +308,7 @@ class Reader:
         if found is None or not found.partial:
             return found
         if self._may_wait(text, at):
-            raise _Undecided
+            raise _Undecided(pattern, at)
         return found if or_begun and self._last and at < len(text) else None
 
     def _may_wait(self, text: str, at: int) -> bool:

@@ -19,7 +19,7 @@ from segue_schemas.envelope import address_of
 from segue_schemas.errors import NoResponders, Unavailable, UnknownFormat
 from segue_schemas.ownership import rules
 from segue_schemas.records import Hold, Versioned, WorkerInfo
-from segue_worker.health.probe import Probe
+from segue_worker.health.probe import SELDOM_S, Probe
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.settings import Settings
 
@@ -69,8 +69,8 @@ class Peers:
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
         self._probes = (
-            Probe(broker, settings.probe_interval_s, self._answered, beats=True),
-            Probe(broker, _SECOND_IN_LINE_S, self._answered, beats=False),
+            Probe(broker, settings.probe_interval_s, self._answered, first=True),
+            Probe(broker, SELDOM_S, self._answered, first=False),
         )
         self.on_change: Callable[[], None] = lambda: None
         """Called when the registry may have changed."""

@@ -1,28 +1,27 @@
-"""The routine check on another worker. It is pinged when its next beat is late, and then less and less often."""
+"""The routine check on another worker. One whose beats a router follows is pinged less often."""
 
 import asyncio
-import math
 from collections.abc import Callable
+from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
-from segue_worker.tokens.beats import LEAST_BEAT_S, WANTS_BEATS
+from segue_worker.tokens.beats import BEATING, FIRST_WATCHER
 
-_LATE = 1.2
-"""A beat is late after so many times the gap between the last two."""
+SELDOM_S = 0.5
 _PATIENCE = 0.25
-"""A ping's answer is late after this share of the wait before it."""
+"""A ping's answer is late after this share of the interval."""
 
 
 class Probe:
-    def __init__(self, broker: Broker, interval_s: float, answered: set[str], *, beats: bool) -> None:
+    def __init__(self, broker: Broker, interval_s: float, answered: set[str], *, first: bool) -> None:
         """Workers that answer are added to `answered`."""
         self._broker = broker
-        self._interval_s = self._wait_s = interval_s
+        self._interval_s = interval_s
         self._answered = answered
-        self._inbox = broker.bus.new_inbox() + WANTS_BEATS * beats
+        self._inbox = broker.bus.new_inbox() + FIRST_WATCHER * first
         self._worker = ""
-        self._beat_at = -math.inf
+        self._routine = False
         self._missed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -41,25 +40,24 @@ class Probe:
                 self._timer.cancel()
             self._timer = None
 
-    def _ping(self) -> None:
+    def _ping(self, *, routine: bool = False) -> None:
+        self._routine = routine
         self._broker.bus.publish(self._broker.subjects.worker(self._worker), b"", self._inbox)
-        self._after(_PATIENCE * self._wait_s, self._missed.set)
+        self._after(_PATIENCE * self._interval_s, self._missed.set)
 
     def _hear(self, message: Message) -> None:
-        if message.data == self._worker.encode():
-            before, self._beat_at = self._beat_at, self._broker.clock()
-            self._expect(_LATE * max(LEAST_BEAT_S, self._beat_at - before))
-        elif message.status == b"503":
+        if self._timer is None:
+            return
+        if message.status == b"503":
             self._missed.set()
-        elif not message.data:
-            self._expect(2 * self._wait_s)
-
-    def _expect(self, within_s: float) -> None:
-        """The worker has just been heard."""
-        self._wait_s = min(self._interval_s, within_s)
-        if self._timer:
+        elif message.data == self._worker.encode():  # A router says that its beat is late.
+            self._ping()
+            self._after(_PATIENCE**2 * self._interval_s, self._missed.set)
+        elif message.data in (b"", BEATING):
             self._answered.add(self._worker)
-            self._after(self._wait_s, self._ping)
+            # Only then is it sure to speak of a beat whose router still waits for the next.
+            followed = message.data and self._routine
+            self._after(SELDOM_S if followed else self._interval_s, partial(self._ping, routine=True))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         if self._timer:

@@ -91,6 +91,11 @@ class Transcript:
         self.plain_below = self._sampling.max_tokens if plain else 0
         return pieces
 
+    def feed_plain(self, tokens: list[int]) -> list[str]:
+        """For those that are known to simply free their texts."""
+        self._count += len(tokens)
+        return list(map(self.texts.__getitem__, tokens))  # type: ignore[arg-type]
+
     def flush(self) -> str:
         """What is still held back when the answer ends."""
         return self._held + self._utf8.decode(b"", final=True)

@@ -3,12 +3,13 @@
 import asyncio
 import dataclasses
 import json
+import math
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, chain
 
 from msgspec.structs import replace
 
+from segue_schemas.chat import demands_a_call
 from segue_schemas.checks import check_fits
 from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.request import Request
@@ -28,8 +29,8 @@ _LEAST_PACKED_TOKENS = 256
 _MOST_TOKENIZED = 1 << 20
 _UNSURE_TOKENS = 4096
 """Those just after a cut may differ from the whole text's."""
-_INLINE_CHARS = 2000
-"""Longer texts are tokenized on a thread, so that they hold up no stream."""
+_INLINE_BYTES = 2400
+"""A larger request, or one that needs a grammar, is read on a thread, so that it holds up no stream."""
 _PLAIN = Layout()
 
 
@@ -38,11 +39,13 @@ class Prepared:
     prompt: list[int]
     sampling: Sampling
     layout: Layout = _PLAIN
+    ids: bytes = b""
+    """The prompt, if it came packed."""
 
     def packed(self, request: Request, most_bytes: int) -> bytes:
         """The prompt's ids for another worker. Empty if they are too many, or if it gets them as quickly itself."""
         worth_it = _LEAST_PACKED_TOKENS <= len(self.prompt) <= most_bytes // 4 and not isinstance(request.prompt, list)
-        return struct.pack(f"<{len(self.prompt)}i", *self.prompt) if worth_it else b""
+        return self.ids or struct.pack(f"<{len(self.prompt)}i", *self.prompt) if worth_it else b""
 
 
 class Prompts:
@@ -58,9 +61,11 @@ class Prompts:
         """For an engine that takes less than the model's whole context."""
         self._model = dataclasses.replace(self._model, context_length=context_length)
 
-    async def prepare(self, request: Request, queued_at: float, known_tokens: int = 0, ids: bytes = b"") -> Prepared:
+    async def prepare(
+        self, request: Request, queued_at: float, known_tokens: int = 0, ids: bytes = b"", size: float = math.inf
+    ) -> Prepared:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
-        if _is_short(request) or (ids and request.prompt and not request.structured_outputs):
+        if _is_quick(request, size) or (ids and request.prompt and not request.structured_outputs):
             return self._prepare(request, queued_at, known_tokens, ids)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self._prepare, request, queued_at, known_tokens, ids)
@@ -90,7 +95,8 @@ class Prompts:
             raise RequestError("invalid_request", "the prompt is empty once it is tokenized")
         check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         grammar = grammar_for(request, layout, self.vocabulary.added_ids)
-        return Prepared(prompt, self._sampling(request, model.context_length - len(prompt), grammar), layout)
+        sampling = self._sampling(request, model.context_length - len(prompt), grammar)
+        return Prepared(prompt, sampling, layout, b"" if most else ids)
 
     def _sampling(self, request: Request, room: int, grammar: str | None) -> Sampling:
         model, special_ids = self._model, self.vocabulary.special_ids
@@ -141,19 +147,10 @@ def sampling_for(request: Request, room: int, eos_token_ids: frozenset[int], gra
     )
 
 
-def _is_short(request: Request) -> bool:
-    """Reads no more of a long request than it takes to tell."""
-    messages = request.messages or ()
-    if (
-        request.tools
-        or request.chat_template_kwargs
-        or request.structured_outputs
-        or len(messages) * 20 > _INLINE_CHARS
-    ):
+def _is_quick(request: Request, size: float) -> bool:
+    if request.chat_template_kwargs or request.structured_outputs:
         return False
-    if request.prompt is not None:
-        return isinstance(request.prompt, list) or len(request.prompt) <= _INLINE_CHARS
-    contents = (message.content or "" for message in messages)
-    texts = chain.from_iterable([each] if isinstance(each, str) else (part.text for part in each) for each in contents)
-    sizes = accumulate(len(text) + 20 for text in texts)
-    return all(message.plain for message in messages) and all(size <= _INLINE_CHARS for size in sizes)
+    if size > _INLINE_BYTES:
+        return isinstance(request.prompt, list)
+    strict = request.tools and any(tool["function"].get("strict") for tool in request.tools)
+    return not (strict or demands_a_call(request.tool_choice))

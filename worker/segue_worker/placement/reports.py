@@ -1,6 +1,7 @@
 """Tells the other workers of the model about this one, and listens to them."""
 
 import asyncio
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -30,7 +31,10 @@ class Reports:
         self._worker, self._model = info.id, subject_token(info.model)
         self._broker = broker
         self._directory = directory
-        self._news = asyncio.Event()
+        self._changed = False
+        self._held_back = asyncio.Event()
+        self._sent_at = math.inf
+        """Nothing is sent before the worker listens to the answers."""
         self._unsent: deque[int] = deque(maxlen=_PREFIXES_A_REPORT)
         self._latest: deque[int] = deque(maxlen=4 * _PREFIXES_A_REPORT)
         self.describe: Callable[[], Load | None] = lambda: None
@@ -38,26 +42,44 @@ class Reports:
         self.heard = 0
 
     def soon(self) -> None:
-        self._news.set()
+        """At once if it may, so that it leaves in one packet with what the caller writes next."""
+        self._changed = True
+        self.send_changes()
+        if self._changed:
+            self._held_back.set()
+
+    def with_next_step(self) -> None:
+        """For a change that is not worth waking every worker for."""
+        self._changed = True
 
     def announce(self, prefixes: Iterable[int]) -> None:
         self._unsent.extend(prefixes)
-        self._news.set()
+        self.soon()
+
+    def send_changes(self) -> None:
+        if self._changed and self._broker.clock() >= self._sent_at + self._gap_s:
+            self._report()
 
     async def run(self) -> None:
-        bus, subjects, directory = self._broker.bus, self._broker.subjects, self._directory
+        bus, subjects, clock = self._broker.bus, self._broker.subjects, self._broker.clock
         for subject in (subjects.loads(self._model), subjects.loads(self._model, self._worker)):
             await bus.subscribe(subject, self._hear)
         while True:
-            self._news.clear()
-            self._latest.extend(self._unsent)
-            self._send(list(self._unsent))
-            self._unsent.clear()
-            gap_s = max(_LEAST_GAP_S, _GAP_A_PEER_S * len(directory.peers))
-            directory.forget_silent(self._broker.clock() - _MISSED_REPORTS * (gap_s + _ROUTINE_S))
-            sent_at = self._broker.clock()
-            await wait_for_event(self._news, _ROUTINE_S)
-            await asyncio.sleep(max(0, sent_at + gap_s - self._broker.clock()))
+            self._report()
+            await wait_for_event(self._held_back, _ROUTINE_S)
+            await asyncio.sleep(max(0, self._sent_at + self._gap_s - clock()))
+            self._directory.forget_silent(clock() - _MISSED_REPORTS * (self._gap_s + _ROUTINE_S))
+
+    @property
+    def _gap_s(self) -> float:
+        return max(_LEAST_GAP_S, _GAP_A_PEER_S * len(self._directory.peers))
+
+    def _report(self) -> None:
+        self._changed, self._sent_at = False, self._broker.clock()
+        self._held_back.clear()
+        self._latest.extend(self._unsent)
+        self._send(list(self._unsent))
+        self._unsent.clear()
 
     def _send(self, prefixes: list[int], to: str = "") -> None:
         if load := self.describe():

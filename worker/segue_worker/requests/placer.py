@@ -37,6 +37,8 @@ _EXTRA_SHARE, _MOST_EXTRA_S = 0.5, 1.0
 _REMEMBERED = 4096
 _BYTES_A_TOKEN = 16
 _INLINE_TOKENS = 1 << 16
+_LATER_TOKENS = 4096
+"""A lone survivor of a crash takes all its streams at once, so it hashes such contexts only when they end."""
 
 
 @dataclass(slots=True)
@@ -72,6 +74,7 @@ class Placer:
         self._cache = OwnCache()
         self._prefilled_at = 0.0
         self._prefills: dict[Slot, _Prefill] = {}
+        self._unannounced: dict[Slot, list[int]] = {}
         self._passes = Recent[int](_REMEMBERED)
         self._crowded_out = Recent[bool](_REMEMBERED)
         """The messages that have waited here in vain."""
@@ -86,6 +89,9 @@ class Placer:
         """None if the request is to run here, and has a slot."""
         if not slot.placed and self._enabled and len(prompt) + len(output) >= LEAST_TOKENS:
             slot.placed, context = True, prompt + output
+            if slot.state.claim.cause == "crash" and len(context) <= _LATER_TOKENS and not any(self._peers_for(slot)):
+                self._unannounced[slot] = context
+                return None if await self._seated(slot) else Crowded()
             hashes = await off_loop(_BYTES_A_TOKEN * len(context), prefix_hashes, context, slot.cache_salt)
             cached, match = self._cache.match(hashes)
             if self._may_pass(slot) and await self._pass(slot, hashes, cached):
@@ -133,7 +139,7 @@ class Placer:
             self._pace.prefilled(len(job.prompt) + len(job.prefix) - job.cached_tokens, now - slot.began_at)
             if prefill.match and not (job.prefix or job.score_prompt):  # A warm-up or scoring would mislead.
                 self._cache.learn(prefill.match, prefill.asked_at, job.cached_tokens)
-            self._reports.soon()
+            self._reports.with_next_step()
 
     def displaced(self, slot: Slot, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
@@ -143,8 +149,12 @@ class Placer:
     def vacated(self, slot: Slot) -> None:
         if slot.began_at:
             self._pace.finished(self._broker.clock() - slot.began_at)
-        if self._prefills.pop(slot, None) or slot.placed or self._broker.tenants:
+        if (context := self._unannounced.pop(slot, None)) and slot.first_token_at:
+            self._announce(prefix_hashes(context, slot.cache_salt), len(context))
+        if self._prefills.pop(slot, None) or self._broker.tenants or (slot.placed and not self._slots):
             self._reports.soon()
+        elif slot.placed:
+            self._reports.with_next_step()
 
     def _may_pass(self, slot: Slot) -> bool:
         broker = self._broker

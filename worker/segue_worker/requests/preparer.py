@@ -40,7 +40,8 @@ class Preparer:
             else:
                 request, ids = work.request, slot.passed.prompt if slot.passed else b""
                 ids = claim.prompt if claim.prompt and rules.same_revision(self._info, claim) else ids
-                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, ids)
+                size = len(work.delivery.data)
+                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, ids, size)
             slot.request, slot.prepared = request, prepared
             slot.cache_salt = self._broker.tenants.get(work.tenant, DEFAULT_TENANT).salted(request.cache_salt)
         prompt, made = slot.prepared.prompt, len(claim.output.tokens) - claim.echo * claim.prompt_tokens

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from segue_fleet.nats.bus import Bus
+from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import Tasks
 from segue_schemas import calls
@@ -31,7 +31,7 @@ class Rpc:
     def __init__(
         self,
         info: WorkerInfo,
-        bus: Bus,
+        broker: Broker,
         slots: Slots,
         transfers: Transfers,
         tasks: Tasks,
@@ -39,9 +39,10 @@ class Rpc:
         draining: Callable[[], bool],
         take_pass: Callable[[calls.Pass], bool],
         engine: Engine,
+        beats: Beats,
     ) -> None:
         self._info = info
-        self._bus = bus
+        self._broker = broker
         self._slots = slots
         self._transfers = transfers
         self._tasks = tasks
@@ -49,12 +50,11 @@ class Rpc:
         self._draining = draining
         self._take_pass = take_pass
         self._engine = engine
-        self.beats = Beats(info.id, bus)
+        self._beats = beats
 
     def receive(self, message: Message) -> None:
         if not message.data:
-            self._reply(message, b"")
-            self.beats.pinged(message.reply)
+            self._reply(message, self._beats.answer_ping(message.reply, self._broker.clock()))
             return
         try:
             answer = self._answer(calls.decode_call(message.data))
@@ -115,4 +115,4 @@ class Rpc:
 
     def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
-            self._bus.publish_bulk(message.reply, data)
+            self._broker.bus.publish_bulk(message.reply, data)

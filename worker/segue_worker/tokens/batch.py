@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Engine, Job
 from segue_worker.tokens.stream import Stream
+
+_ERROR = attrgetter("error")
 
 
 class Batch:
@@ -69,6 +72,6 @@ class Batch:
         for job in news if self._trials else ():
             if job.done and job in self._trials:
                 self._trials[job].set()
-        self.reports += any(job.error is None for job in news)
+        self.reports += not all(map(_ERROR, news))
         self.changed.update(news)
         self.news.set()

@@ -1,27 +1,32 @@
-"""A beat is the answer to a watcher's ping, sent again unasked with each journal append.
+"""A beat goes with a step's deltas to one router, and says whom to tell if the next is late.
 
-So the watcher knows within a step that this worker has gone quiet, and a busy worker is not woken to say that it lives.
+So a watcher knows within a step that this worker has gone quiet, and nobody is woken to hear that it has not.
 """
 
-from segue_fleet.nats.bus import Bus
+import math
 
-WANTS_BEATS = ".beats"
+from segue_schemas.frames import LEAST_BEAT_S, MOST_BEAT_S, Beat
+
+FIRST_WATCHER = ".first"
 """It ends the ping's reply subject, which a worker of format 1 does not look at."""
-LEAST_BEAT_S = 0.015
+BEATING = b"beating"
 
 
 class Beats:
-    def __init__(self, worker: str, bus: Bus) -> None:
-        self._worker = worker.encode()
-        self._bus = bus
-        self._watcher = ""
-        self._due_at = 0.0
+    def __init__(self, worker: str) -> None:
+        self._worker = worker
+        self._beat: Beat | None = None
+        self._sent_at = -math.inf
 
-    def pinged(self, reply: str) -> None:
-        if reply.endswith(WANTS_BEATS):
-            self._watcher = reply
+    def answer_ping(self, reply: str, now: float) -> bytes:
+        if not reply.endswith(FIRST_WATCHER):
+            return b""
+        self._beat = Beat(self._worker, reply)
+        return BEATING if now < self._sent_at + MOST_BEAT_S else b""
 
-    def send(self, now: float) -> None:
-        if self._watcher and now >= self._due_at:
-            self._due_at = now + LEAST_BEAT_S
-            self._bus.publish(self._watcher, self._worker)
+    def take(self, now: float) -> Beat | None:
+        """If one is due."""
+        if self._beat is None or now < self._sent_at + LEAST_BEAT_S:
+            return None
+        self._sent_at = now
+        return self._beat

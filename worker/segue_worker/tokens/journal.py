@@ -24,6 +24,7 @@ from segue_schemas.ownership import rules
 from segue_schemas.records import FORMAT, Hold, JournalRecord, Revoke
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.tokens.batch import Batch
+from segue_worker.tokens.beats import Beats
 from segue_worker.tokens.stream import Stream
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class JournalWriter:
         self._staged: dict[Stream, Entry] = {}
         self._details: dict[int, Details] = {}
         self._must_write = True
+        self.beats = Beats(worker)
         self.position = 0
         """The last record that is known to be in the journal."""
         self.count = self.needed_from = 0
@@ -59,7 +61,7 @@ class JournalWriter:
         """Set while there is a record for claims to name."""
         self.floor = 0
         """Positions below this were lost with the journal."""
-        self.before_append: Callable[[float], None] = lambda now: None
+        self.before_append: Callable[[], None] = lambda: None
         """What this publishes leaves in one packet with the record."""
         self.on_revoked: Callable[[Set[Revoke] | None], None] = lambda revokes: None
         """It must mute those streams before it returns. None says that the revokes cannot be known."""
@@ -103,9 +105,10 @@ class JournalWriter:
     def _collect(self) -> None:
         changed, streams, staged = self._batch.changed, self._batch.streams, self._staged
         room = self._broker.bus.max_payload // 2
-        for job in list(islice(changed, MAX_ENTRIES)):
+        jobs = list(islice(changed, MAX_ENTRIES))
+        # In one go, the processor fetches the streams side by side.
+        for job, stream in zip(jobs, list(map(streams.get, jobs)), strict=True):
             del changed[job]
-            stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
             if entry := stream.cut():
@@ -129,7 +132,7 @@ class JournalWriter:
         details, self._details = self._details, {}
         now = self._broker.now()
         self._record = JournalRecord(FORMAT, self.count, now, self.needed_from, entries, holds, drops, [], details)
-        self.before_append(started)
+        self.before_append()
         await persist(self._append)
         self.written_at = self._broker.clock()
         self._metrics.append_time.observe(self.written_at - started)
@@ -212,16 +215,18 @@ class JournalWriter:
         return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
 
     def _columns(self, streams: list[Stream]) -> bytes:
-        ids, offsets, ends, texts, meanings, staged = [], [], [], [], [], self._staged
-        for stream in streams:
-            ids.append(stream.id)
-            offsets.append((entry := staged[stream]).offset)
-            ends.append(stream.made)
-            texts.append(entry.text)
-            meanings.append(stream.meaning)
+        entries, meanings = list(map(self._staged.__getitem__, streams)), [each.meaning for each in streams]
         scored = any(details.logprobs for details in self._record.details.values())
-        logprobs = [stream.logprobs for stream in streams] if scored else None
-        return encode_columns(Columns(ids, offsets, ends, texts, meanings, logprobs))
+        columns = Columns(
+            [each.id for each in streams],
+            [each.offset for each in entries],
+            [each.made for each in streams],
+            [each.text for each in entries],
+            meanings if meanings.count(None) < len(meanings) else None,
+            [each.logprobs for each in streams] if scored else None,
+            self.beats.take(self.written_at),
+        )
+        return encode_columns(columns)
 
 
 def _size_of(details: Details) -> int:

@@ -131,7 +131,7 @@ class Stream:
     def _file(self) -> None:
         if tokens := self._unfiled.tolist():
             del self._unfiled[:]
-            self._output.add_single_tokens(tokens, self._transcript.feed(tokens))
+            self._output.add_single_tokens(tokens, self._transcript.feed_plain(tokens))
 
     def _conclude(self, last_tokens: int) -> None:
         job, transcript = self.job, self._transcript

@@ -102,11 +102,15 @@ class OpenAiEncoder:
         }
 
     def _usage(self, endings: list[Delta]) -> Json:
-        prompt = sum(each.usage.prompt_tokens for each in endings[:: self._n] if each.usage)
-        completion = sum(each.usage.completion_tokens for each in endings if each.usage)
+        prompt = cached = completion = reasoning = 0
+        for index, ending in enumerate(endings):
+            if used := ending.usage:
+                completion, reasoning = completion + used.completion_tokens, reasoning + used.reasoning_tokens
+                if index % self._n == 0:
+                    prompt, cached = prompt + used.prompt_tokens, cached + ending.cached_tokens
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        usage["prompt_tokens_details"] = {"cached_tokens": sum(each.cached_tokens for each in endings[:: self._n])}
-        if reasoning := sum(each.usage.reasoning_tokens for each in endings if each.usage):
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        if reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
 
