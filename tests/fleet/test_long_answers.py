@@ -46,9 +46,15 @@ async def test_an_answer_of_110000_tokens_with_64_stop_strings_survives_a_kill(f
 
 
 async def test_64_streams_of_4500_tokens_with_stop_strings_cross_a_drain(fleet, roomy, publisher):
-    first = await fleet.worker("--max-concurrency", 64, "--sim-step-ms", 0, "--drain-timeout", 100)
     second = await fleet.worker("--max-concurrency", 64, "--sim-step-ms", 50, "--role", "decode")
-    streams = await Streams(64, 500_000).start(partial(publisher.enqueue, stop=STOPS[:4]), tokens=4500)
+    # All are queued first, and the drain does not wait for the listener, which cannot keep up with this engine.
+    streams = await Streams(64, 500_000).start(partial(publisher.enqueue, stop=STOPS[:4]), tokens=0)
+    first = await fleet.worker("--max-concurrency", 64, "--sim-step-ms", 0, "--drain-timeout", 100)
+
+    async def long_enough():
+        return await metric(first, "segue_generation_tokens_total") >= 64 * 4500
+
+    await until(long_enough)
     first.signal(signal.SIGTERM)
     assert await first.exited() == 0
     await until_metric(second, "segue_handoffs_total", 64, cause="drain")

@@ -6,7 +6,8 @@ import signal
 import openai
 import pytest
 
-from tests.harness import metric, until_metric
+from segue_worker.tokens.beats import BEATING
+from tests.harness import PATIENCE_S, metric, until_metric
 from tests.http.callers import ENDLESS, greedy, greedy_text, read_text, start, texts, until_unready
 
 RUNNING, OPEN = "segue_num_requests_running", "segue_http_requests_open"
@@ -27,6 +28,22 @@ async def test_a_worker_that_goes_does_not_show_in_a_call(fleet, callers, tokeni
     assert text + await read_text(stream) == greedy_text(tokenizer, 600)
     assert (await whole.json())["choices"][0]["text"] == greedy_text(tokenizer, 600)
     assert await metric(second, "segue_handoffs_total", cause=cause) == 2
+
+
+async def test_a_router_tells_the_watcher_when_a_step_does_not_come(fleet, callers, publisher):
+    router, first = await start(fleet)
+    await callers.post(router, greedy(ENDLESS, stream=True))
+    await until_metric(first, RUNNING, 1)
+    to_watchers = await publisher.nc.subscribe("segue.internal.inbox.*.first")
+    await fleet.worker()
+
+    async def heard(wanted):
+        while not wanted((await to_watchers.next_msg(PATIENCE_S)).data):
+            pass
+
+    await heard(lambda data: data == BEATING)
+    first.signal(signal.SIGSTOP)
+    await heard(lambda data: data and data in first.log.read_bytes())  # Its id.
 
 
 async def test_a_broker_restart_is_503_for_new_calls_and_invisible_to_open_ones(fleet, callers, tokenizer):

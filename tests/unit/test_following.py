@@ -6,8 +6,9 @@ from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.connection import Message
 from segue_router.queueing.admission import Terms
 from segue_router.streaming.relay import Relay
-from segue_schemas.delta import Delta, ErrorInfo
+from segue_schemas.delta import Delta, ErrorInfo, Part
 from segue_schemas.frames import Columns, encode_columns
+from segue_schemas.parts import REASONING
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
 
@@ -57,6 +58,21 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     follower.paused = True
     receive(4, 5, "unread")
     assert (written, healed, follower.count) == (["a\n", "", "b"], [2], 4)
+
+
+async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
+    written, delivered = [], []
+    relay = Relay(SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[])), None, None, None)
+    await relay.healer.close()
+    follower = relay.follow(Request(id="r"), 0, delivered.append, Terms(), stream=True)
+    follower.outlet, follower.meaning = SimpleNamespace(write_text=lambda _, text: written.append(text)), 0
+    marked = [Part("tool_call", "", 0)]
+
+    for at, meaning in enumerate([0, None, REASONING, 1, marked, 0]):
+        relay._receive(Message("", "", encode_columns(Columns(["r"], [at], [at + 1], [str(at)], [meaning]))))
+
+    assert written == ["0", "5"]
+    assert [each.parts for each in delivered] == [None, [Part("reasoning", "2")], [Part("tool_call", "3", 1)], marked]
 
 
 async def test_a_larger_backlog_is_asked_after_no_more_often_but_at_once_after_a_reconnect():

@@ -64,7 +64,7 @@ def watched(*, steps_s, fault, first=True, busy_until=FAULT_AT, router_until=2 *
         return pings, runner.run(watch())
 
 
-@pytest.mark.parametrize("steps_s", [[0.001], [0.01], [0.02], [0.05], [0.02, 0.023, 0.017]], ids=str)
+@pytest.mark.parametrize("steps_s", [[0.001], [0.01], [0.02], [0.05], [0.02, 0.024, 0.016]], ids=str)
 @pytest.mark.parametrize("fault", ["dead", "hung"])
 def test_a_busy_worker_is_seldom_pinged_and_is_missed_soon_after_its_next_step(steps_s, fault):
     pings, missed_s = watched(steps_s=steps_s, fault=fault)

@@ -178,10 +178,13 @@ def claim_for(work: Work, stored: Claim | None) -> Claim:
     return replace(work.first_claim(), cancelled=stored.cancelled, disowned=stored.disowned, unknown=stored.unknown)
 
 
+def empty_claim(request_id: str) -> Claim:
+    return Claim(v=FORMAT, id=request_id, state="queued")
+
+
 def blank(claim: Claim) -> Claim:
     """It leaves the id free, and keeps only what is known of the id itself."""
-    empty = Claim(v=FORMAT, id=claim.id, state="queued", unknown=claim.unknown)
-    return replace(empty, cancelled=claim.cancelled, disowned=claim.disowned)
+    return replace(empty_claim(claim.id), cancelled=claim.cancelled, disowned=claim.disowned, unknown=claim.unknown)
 
 
 def with_listener(claim: Claim, listener: Listener) -> Claim:

@@ -9,7 +9,7 @@ from segue_schemas.ownership.effects import Enqueue, FindMessage, Poke, Remove, 
 from segue_schemas.ownership.events import Attach, Cancel, Event, Goal, Peeked, Promote, Queued, Rescue, Tend
 from segue_schemas.ownership.settling import end, free_cache, join, let_go, mark, settle
 from segue_schemas.ownership.state import Outcome, Phase, Result, State, done, go, read
-from segue_schemas.records import FORMAT, Claim, Ending, Versioned
+from segue_schemas.records import Claim, Ending, Versioned
 
 GONE = RequestError("unavailable", "the request is no longer in the queue, and never ran: send it again")
 
@@ -44,7 +44,7 @@ def cancel(state: State, _: Cancel, now: float) -> Result:
     if claim is None:
         if not state.looked_twice:
             return go(state, Phase.FINDING, FindMessage(state.id))
-        blank = state.claim if state.stored else Claim(v=FORMAT, id=state.id, state="queued")
+        blank = state.claim if state.stored else rules.empty_claim(state.id)
         return settle(state, replace(blank, cancelled=True))
     if claim.state == "finished":
         return done(state)

@@ -1,0 +1,160 @@
+"""What a worker does with a long prompt, and when it tells the others, in simulated time."""
+
+import asyncio
+from array import array
+from contextlib import asynccontextmanager
+from functools import wraps
+from types import SimpleNamespace
+
+from msgspec.structs import replace
+
+from segue_schemas.calls import Answer, Load, decode_load
+from segue_schemas.envelope import Delivery, Envelope, Work
+from segue_schemas.ownership.events import Serve
+from segue_schemas.records import Versioned, WorkerInfo
+from segue_schemas.request import Request
+from segue_schemas.subjects import Subjects
+from segue_worker.engines.base import Job, Sampling
+from segue_worker.metrics import WorkerMetrics
+from segue_worker.placement.directory import Directory
+from segue_worker.placement.prefixes import landmarks, prefix_hashes
+from segue_worker.placement.reports import Reports
+from segue_worker.requests.placer import Placer
+from segue_worker.requests.slots import Slot, Slots
+from tests.simulation.loop import SimLoop
+
+INFO = WorkerInfo(1, "here", "m", "r", "sim", "both", 32)
+PROMPT, OTHER = [300] * 1024, [301] * 1024
+
+
+class Rig:
+    def __init__(self):
+        self.sent, self.passed_to, self.clock = [], [], asyncio.get_running_loop().time
+        bus = SimpleNamespace(max_payload=1 << 20, publish_bulk=self._publish, subscribe=lambda *_: asyncio.sleep(0))
+        broker = SimpleNamespace(bus=bus, subjects=Subjects(), clock=self.clock, now=lambda: 0.0, tenants={})
+        broker.workers, broker.claims = SimpleNamespace(ask=self._ask), SimpleNamespace(retention_s=600)
+        self.slots, self.directory = Slots(32), Directory()
+        self.reports = Reports(INFO, broker, self.directory)
+        metrics = WorkerMetrics(bus, "m", "both")
+        self.placer = Placer(INFO, broker, self.slots, self.directory, self.reports, metrics, enabled=True)
+
+    def hear(self, worker, prompt=(), **fields):
+        prefixes = array("Q", prefix_hashes(prompt, None)).tobytes()
+        load = Load(worker, "both", "r/0", 32, 0, prefixes=prefixes, cache_clock=1, **fields)
+        self.directory.hear(load, self.clock())
+
+    async def place(self, prompt, **claim):
+        work = Work(Delivery("m", "normal", 1, 0, b""), "r", "digest", Envelope(Request(prompt=prompt)))
+        slot = Slot(self.slots.taken + 1, work.delivery, 600, {}, self.clock)
+        stored = Versioned(replace(work.first_claim(), **claim), 0)
+        slot.state = replace(slot.state, goal=Serve(work, INFO), stored=stored)
+        self.slots.add(slot)
+        await self.placer.place(slot, prompt, [])
+        return slot
+
+    async def prefill(self, slot, cached_tokens=0):
+        self.placer.began(slot)
+        await asyncio.sleep(0.05)
+        job = Job(slot.work.request.prompt, Sampling(1))
+        job.cached_tokens, slot.first_token_at = cached_tokens, self.clock()
+        self.placer.spoke(slot, job)
+
+    def vacate(self, slot):
+        self.slots.remove(slot)
+        self.placer.vacated(slot)
+
+    def announced(self, prompt):
+        heard = {prefix for load in self.sent for prefix in array("Q", load.prefixes)}
+        return heard >= set(landmarks(prefix_hashes(prompt, None)))
+
+    def _publish(self, subject, data):
+        self.sent.append(decode_load(data))
+
+    async def _ask(self, worker, call, timeout_s):
+        self.passed_to.append(worker)
+        return Answer(True)
+
+
+@asynccontextmanager
+async def running():
+    rig = Rig()
+    reporting = asyncio.create_task(rig.reports.run())
+    await asyncio.sleep(0.01)
+    yield rig
+    reporting.cancel()
+
+
+def simulated(test):
+    @wraps(test)
+    def run():
+        with asyncio.Runner(loop_factory=SimLoop) as runner:
+            runner.run(test())
+
+    return run
+
+
+@simulated
+async def test_a_request_is_not_passed_back_to_the_owner_that_crashed():
+    async with running() as rig:
+        rig.hear("gone", PROMPT)
+        rig.hear("other")
+        await rig.place(PROMPT, owner="gone", cause="crash")
+        assert rig.passed_to == []
+        rig.hear("gone", OTHER)
+        await rig.place(OTHER, owner="gone", cause="preempted")
+        assert rig.passed_to == ["gone"]
+
+
+@simulated
+async def test_a_lone_survivor_announces_a_context_when_its_answer_ends():
+    async with running() as rig:
+        await rig.prefill(slot := await rig.place(PROMPT, owner="gone", cause="crash"))
+        assert not rig.announced(PROMPT)
+        rig.vacate(slot)
+        assert rig.announced(PROMPT)
+
+
+@simulated
+async def test_a_prefix_stays_here_unless_the_engine_has_shown_that_it_keeps_none():
+    for cached_tokens, passed_to in [(len(PROMPT), []), (0, ["peer"])]:
+        async with running() as rig:
+            await rig.prefill(await rig.place(PROMPT))
+            for _ in range(3):
+                await rig.prefill(await rig.place(PROMPT), cached_tokens)
+            await rig.prefill(await rig.place(OTHER))
+            rig.hear("peer", PROMPT)
+            await rig.place(PROMPT)
+            assert rig.passed_to == passed_to
+
+
+@simulated
+async def test_a_peers_backlog_counts_for_less_as_time_passes():
+    async with running() as rig:
+        await rig.prefill(await rig.place([302] * 1024))
+        rig.hear("peer", PROMPT, backlog_tokens=6000)
+        await rig.place(PROMPT)
+        assert rig.passed_to == []
+        rig.hear("peer", OTHER, backlog_tokens=6000)
+        await asyncio.sleep(0.3)
+        await rig.place(OTHER)
+        assert rig.passed_to == ["peer"]
+
+
+@simulated
+async def test_a_new_prefix_is_reported_at_once_and_one_just_after_it_when_the_gap_has_passed():
+    async with running() as rig:
+        await rig.place(PROMPT)
+        await rig.place(OTHER)
+        assert (rig.announced(PROMPT), rig.announced(OTHER)) == (True, False)
+        await asyncio.sleep(0.006)
+        assert rig.announced(OTHER)
+
+
+@simulated
+async def test_the_end_of_a_prefill_is_reported_with_the_next_step():
+    async with running() as rig:
+        await rig.prefill(await rig.place(PROMPT))
+        await asyncio.sleep(0.02)
+        assert rig.sent[-1].backlog_tokens == len(PROMPT)
+        rig.reports.send_changes()
+        assert rig.sent[-1].backlog_tokens == 0
