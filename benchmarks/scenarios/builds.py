@@ -2,17 +2,15 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 
 from benchmarks.bench import STEP_MS, Bench, Rounds
-from benchmarks.measurement import Measurement
 from benchmarks.report import CPU_FIGURES, Section, Target, comparison, median_ratio
-from benchmarks.systems import Deployment, Segue, Setup
+from benchmarks.side_by_side import fresh_fleets, paced_on, side_by_side
+from benchmarks.systems import Segue, Setup
 from benchmarks.workload import Load
 from segue_schemas.errors import SetupError
 
@@ -31,8 +29,8 @@ async def release(bench: Bench) -> Section:
     long_slow = Load(slow.streams, max_tokens=4 * slow.max_tokens)
     long_fast = Load(fast.streams, max_tokens=16 * fast.max_tokens)
     results = {
-        "Paced": await _side_by_side(bench, builds, partial(_paced, bench)),
-        f"Paced, {long_slow.max_tokens:,} tokens out": await _side_by_side(
+        "Paced": await side_by_side(bench, builds, partial(paced_on, bench)),
+        f"Paced, {long_slow.max_tokens:,} tokens out": await side_by_side(
             bench, builds, lambda build, deployment: bench.burst(build, deployment, long_slow)
         ),
         "Saturated": await _bursts(bench, builds, fast),
@@ -54,50 +52,23 @@ async def short_cuts(bench: Bench) -> Section:
 
 async def placing(bench: Bench) -> Section:
     anywhere = replace(bench.segue, engine_flags=(*bench.segue.engine_flags, "--placement", "any"), name="`any`")
-    rounds = await _side_by_side(bench, [bench.segue, anywhere], partial(_paced, bench))
+    rounds = await side_by_side(bench, [bench.segue, anywhere], partial(paced_on, bench))
     cost = median_ratio(rounds[bench.segue.name], rounds[anywhere.name], lambda run: run.us_per_token)
     method = "The paced load, which has nothing to reuse, beside `--placement any`. Both fleets run at the same time."
     target = Target.at_most("Paced: CPU a token, with placement / without", cost, 1.03)
     return Section("What placement costs", method, [comparison(rounds, CPU_FIGURES)], [target], rounds)
 
 
-async def _paced(bench: Bench, build: Segue, deployment: Deployment) -> Measurement:
-    client = await bench.client(deployment, load := bench.paced_load)
-    window = await bench.pace(client, deployment, Setup(load.streams, STEP_MS), load)
-    return bench.judge(build, client, window)
-
-
-async def _side_by_side(
-    bench: Bench, builds: Sequence[Segue], measure: Callable[[Segue, Deployment], Awaitable[Measurement]]
-) -> Rounds:
-    """Fresh fleets at a GPU's pace and at once, for a difference that is less than the machine's drift in seconds."""
-    rounds: Rounds = {build.name: [] for build in builds}
-    async for fleets in _fresh_fleets(bench, builds, Setup(bench.paced_load.streams, STEP_MS)):
-        for (build, _), run in zip(fleets, await asyncio.gather(*starmap(measure, fleets)), strict=True):
-            rounds[build.name].append(run)
-    return rounds
-
-
 async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
     """Fleets at full speed would disturb each other, so they take short turns."""
     rounds: Rounds = {build.name: [] for build in builds}
-    async for fleets in _fresh_fleets(bench, builds, Setup(load.streams)):
+    async for fleets in fresh_fleets(bench, builds, Setup(load.streams)):
         for build, deployment in fleets:
             await bench.burst(build, deployment, Load(load.streams), "warm-up")
         for turn in range(_BURSTS_A_ROUND):
             for build, deployment in reversed(fleets) if turn % 2 else fleets:
                 rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))
     return rounds
-
-
-async def _fresh_fleets(
-    bench: Bench, builds: Sequence[Segue], setup: Setup
-) -> AsyncIterator[list[tuple[Segue, Deployment]]]:
-    """Two fleets of one build differ by some per cent for as long as they run."""
-    for turn in range(bench.rounds + 1):
-        async with AsyncExitStack() as stack:
-            order = builds[::-1] if turn % 2 else builds
-            yield [(build, await stack.enter_async_context(build.deploy(setup))) for build in order]
 
 
 def _section(title: str, method: str, results: dict[str, Rounds]) -> Section:

@@ -3,10 +3,11 @@
 import json
 from dataclasses import dataclass, replace
 
-from benchmarks.bench import STEP_MS, Bench
+from benchmarks.bench import Bench
 from benchmarks.measurement import Measurement, ratio
 from benchmarks.report import CPU_FIGURES, Section, Table, Target, comparison, median_ratio, number
-from benchmarks.systems import Setup, System
+from benchmarks.side_by_side import paced_on, side_by_side
+from benchmarks.systems import Deployment, Segue, Setup
 from benchmarks.workload import Load, Question, Workload
 from segue_schemas.decoding import convert
 from segue_schemas.request import Request
@@ -63,17 +64,17 @@ async def tools(bench: Bench) -> Section:
         )
     }
 
-    async def measure(system: System) -> Measurement:
-        return await fleets[system.name].bench.paced(system, Setup(load.streams, STEP_MS), load)
+    async def measure(system: Segue, deployment: Deployment) -> Measurement:
+        return await paced_on(fleets[system.name].bench, system, deployment)
 
-    rounds = await bench.alternate([each.system for each in fleets.values()], measure)
+    rounds = await side_by_side(bench, [each.system for each in fleets.values()], measure)
     plain, *others = rounds.values()
     dearest = max(median_ratio(each, plain, lambda run: run.us_per_token) for each in others)
     small, large = [await _long_argument(bench, bench.scaled(size)) for size in _ARGUMENT_BYTES]
     growth = ratio(large.total_cpu_s, small.total_cpu_s)
     rows = [[f"{size:,}", number(each.total_cpu_s)] for size, each in zip(_ARGUMENT_BYTES, (small, large), strict=True)]
     sizes = Table(["Bytes in the argument, 16 streams", "CPU, s"], rows)
-    method = "The paced load as chats, on a scripted answer. A call's argument is the same prose, with line breaks."
+    method = "The paced load as chats, all three fleets at once. A call's argument is the same prose, with line breaks."
     targets = [
         Target.at_most("Tools: CPU a token, with / without", dearest, 1.2),
         Target.at_most("Tools: CPU for 10 times the argument", growth, 12),

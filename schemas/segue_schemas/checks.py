@@ -113,9 +113,13 @@ def _tool_faults(request: Request) -> _Faults:
         return
     yield from _depth_faults("`tools`", request.tools)
     functions = [tool.function for tool in convert(request.tools or [], list[Tool], at="tools")]
-    names = Counter(function.name for function in functions)
-    yield from (f"`tools` has {count} functions named {name!r}" for name, count in names.items() if count > 1)
-    yield from (f"`tool_choice` names {n!r}, which `tools` lacks" for n in chosen_names(choice) or () if n not in names)
+    names = {function.name for function in functions}
+    if len(names) < len(functions):
+        [(name, count)] = Counter(function.name for function in functions).most_common(1)
+        yield f"`tools` has {count} functions named {name!r}"
+    for name in chosen_names(choice) or ():
+        if name not in names:
+            yield f"`tool_choice` names {name!r}, which `tools` lacks"
     if demands_a_call(choice) and not request.callable_functions():
         yield "`tool_choice` demands a call, but there are no `tools` to call"
     if request.ignore_eos and choice != "none" and (demands_a_call(choice) or any(each.strict for each in functions)):

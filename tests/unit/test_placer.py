@@ -151,10 +151,30 @@ async def test_a_new_prefix_is_reported_at_once_and_one_just_after_it_when_the_g
 
 
 @simulated
-async def test_the_end_of_a_prefill_is_reported_with_the_next_step():
+async def test_the_end_of_a_prefill_is_reported_with_a_step():
     async with running() as rig:
         await rig.prefill(await rig.place(PROMPT))
         await asyncio.sleep(0.02)
         assert rig.sent[-1].backlog_tokens == len(PROMPT)
-        rig.reports.send_changes()
+        rig.reports.step()
         assert rig.sent[-1].backlog_tokens == 0
+
+
+@simulated
+async def test_a_small_prefill_waits_for_a_step_but_not_beyond_the_end_of_its_answer():
+    async with running() as rig:
+        await rig.place(OTHER)
+        await asyncio.sleep(0.01)
+        await rig.prefill(slot := await rig.place(short := [302] * 256))
+        assert not rig.announced(short)
+        rig.vacate(slot)
+        assert rig.announced(short)
+
+
+@simulated
+async def test_a_prefix_that_keeps_coming_is_computed_here_even_if_its_holder_looks_idle():
+    async with running() as rig:
+        for _ in range(10):
+            rig.hear("peer", PROMPT)
+            rig.vacate(await rig.place(PROMPT))
+        assert rig.passed_to == ["peer"] * 4

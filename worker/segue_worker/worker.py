@@ -93,7 +93,7 @@ class Worker:
         self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine, journal.beats)
         self._peers.on_change = self._intake.note_tenants
         metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
-        journal.on_revoked, journal.before_append = dispatcher.revoke, reports.send_changes
+        journal.on_revoked, journal.before_append = dispatcher.revoke, reports.step
         metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
     def drain(self) -> None:

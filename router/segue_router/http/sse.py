@@ -120,7 +120,9 @@ class EventStream:
             self._changed.set()
             if len(self.endings) == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
-        self._write(self._encoder.event(index, delta))
+        if not (event := self._encoder.event(index, delta)):
+            return
+        self._write(event)
         meaning = meaning_of(channel_of(delta.parts[-1])) if delta.parts else None
         subscription = self.subscriptions[index]
         known = subscription.outlet and subscription.meaning == meaning

@@ -24,7 +24,7 @@ MAX_HELD_CHARS = 4096
 
 Search = Callable[[str], object]
 _Match = regex.Match[str]
-_compile = cache(regex.compile)
+_compile, _escape = cache(regex.compile), cache(regex.escape)
 _SPACE = re.compile(r"\s*")
 _ANYTHING = re.compile("")
 _QUOTE = re.compile('"')
@@ -98,8 +98,8 @@ class Reader:
         self._thoughts = thoughts = with_key(THOUGHTS, place.thoughts)
         self._calls = calls = with_key(CALLS, place.calls)
         self.markers = (*(thoughts.markers if thoughts else ()), *(calls.markers if calls else ()))
-        self._opening = regex.escape(thoughts.opening) if thoughts else NEVER
-        self._closing = regex.escape(thoughts.closing) if thoughts else NEVER
+        self._opening = _escape(thoughts.opening) if thoughts else NEVER
+        self._closing = _escape(thoughts.closing) if thoughts else NEVER
         self._noise = thoughts.noise if thoughts else NEVER
         self._head = calls.head if calls else NEVER
         self._in_thought = _any_of((*self.markers, calls.opening if calls else ""))
@@ -139,8 +139,10 @@ class Reader:
     def read(self, more: str) -> list[Part]:
         place, at = self.place, 0
         text, self._parts = place.held + more, []
+        if self._still_awaited(text):
+            place.held = text
+            return self._parts
         try:
-            self._match(self._awaited[0], text, self._awaited[1])
             while at < len(text):
                 at = _READERS[place.mode](self, text, at)
             self._awaited = NEVER, 0
@@ -156,6 +158,11 @@ class Reader:
         if self.place.mode is Mode.BETWEEN_TAGS and not cut_short:
             self._end_call("}")
         return self._parts
+
+    def _still_awaited(self, text: str) -> bool:
+        pattern, at = self._awaited
+        found = None if pattern is NEVER else _compile(pattern).match(text, at, partial=True)
+        return found is not None and found.partial and self._may_wait(text, at)
 
     def _start(self, text: str, at: int) -> int:
         """Space that begins an answer is content, unless a marker follows it."""
@@ -256,7 +263,7 @@ class Reader:
             return self._enter(Mode.BEFORE_VALUE, _rest(found))
         if found := self._match(tags.value_end, text, at, or_begun=True):
             return _rest(found)
-        if found := self._match(regex.escape(tags.end), text, at):
+        if found := self._match(_escape(tags.end), text, at):
             self._end_call("}")
             return found.end()
         return self._enter(Mode.AFTER_CALL, at)

@@ -16,6 +16,7 @@ _INSTRUCTIONS = """You can call these functions:
 To call one, write its name and its arguments in this form:
 
 {example}"""
+_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def with_tools_described(turns: list[Turn], tools: list[Turn], calls: Calls, *, system: bool) -> list[Turn]:
@@ -63,7 +64,3 @@ def _arguments(calls: Calls, arguments: dict[str, Any]) -> str:
 def _parameter(tags: Parameters, key: str, value: object) -> str:
     before, text = (tags.before, value) if isinstance(value, str) else (tags.before_json or tags.before, _json(value))
     return before.replace("KEY", key) + text + tags.after
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -17,7 +17,7 @@ from segue_schemas.records import WorkerInfo, pack
 from segue_schemas.subjects import subject_token
 from segue_worker.placement.directory import Directory
 
-_ROUTINE_S = 0.4
+_ROUTINE_S, _STEP_GAP_S = 0.4, 0.05
 _LEAST_GAP_S, _GAP_A_PEER_S = 0.005, 0.002
 """Reports come more seldom in a large fleet, so that no worker hears more than 500 a second."""
 _MISSED_REPORTS = 3
@@ -43,21 +43,26 @@ class Reports:
 
     def soon(self) -> None:
         """At once if it may, so that it leaves in one packet with what the caller writes next."""
-        self._changed = True
-        self.send_changes()
-        if self._changed:
+        if self._broker.clock() >= self._sent_at + self._gap_s:
+            self._report()
+        else:
             self._held_back.set()
 
-    def with_next_step(self) -> None:
+    def with_a_step(self) -> None:
         """For a change that is not worth waking every worker for."""
         self._changed = True
 
     def announce(self, prefixes: Iterable[int]) -> None:
+        """They go with the next report."""
         self._unsent.extend(prefixes)
-        self.soon()
+        self._changed = True
 
-    def send_changes(self) -> None:
-        if self._changed and self._broker.clock() >= self._sent_at + self._gap_s:
+    @property
+    def owes_prefixes(self) -> bool:
+        return bool(self._unsent)
+
+    def step(self) -> None:
+        if self._changed and self._broker.clock() >= self._sent_at + max(self._gap_s, _STEP_GAP_S):
             self._report()
 
     async def run(self) -> None:

@@ -30,13 +30,15 @@ from segue_worker.requests.slots import Slot, Slots
 
 _ANSWER_S = (0.05, 0.25)
 """A silent worker is given as long as the prefill that it might save, within these bounds."""
-_PASSES_BEFORE_A_COPY = 2
-"""A prefix that is asked for again and again is worth having here too."""
+_PASSES_TO_A_BUSIER, _PASSES_TO_ANY = 2, 4
+"""A prefix that is asked for more often than that is worth having here too."""
 _EXTRA_SHARE, _MOST_EXTRA_S = 0.5, 1.0
 """Behind a queue it may wait longer, by a share of its wait so far: the next in line takes its slot meanwhile."""
 _REMEMBERED = 4096
 _BYTES_A_TOKEN = 16
 _INLINE_TOKENS = 1 << 16
+_NEWS_TOKENS = 512
+"""The others are told at once of a prefill of so many."""
 _LATER_TOKENS = 4096
 """A lone survivor of a crash takes all its streams at once, so it hashes such contexts only when they end."""
 
@@ -139,22 +141,24 @@ class Placer:
             self._pace.prefilled(len(job.prompt) + len(job.prefix) - job.cached_tokens, now - slot.began_at)
             if prefill.match and not (job.prefix or job.score_prompt):  # A warm-up or scoring would mislead.
                 self._cache.learn(prefill.match, prefill.asked_at, job.cached_tokens)
-            self._reports.with_next_step()
+            self._reports.with_a_step()
 
     def displaced(self, slot: Slot, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
         if self._enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
             self._announce(prefix_hashes(job.prompt + output, slot.cache_salt), 0)
+            self._reports.soon()
 
     def vacated(self, slot: Slot) -> None:
         if slot.began_at:
             self._pace.finished(self._broker.clock() - slot.began_at)
         if (context := self._unannounced.pop(slot, None)) and slot.first_token_at:
             self._announce(prefix_hashes(context, slot.cache_salt), len(context))
-        if self._prefills.pop(slot, None) or self._broker.tenants or (slot.placed and not self._slots):
+        last_word = slot.placed and (not self._slots or self._reports.owes_prefixes)
+        if self._prefills.pop(slot, None) or self._broker.tenants or last_word:
             self._reports.soon()
         elif slot.placed:
-            self._reports.with_next_step()
+            self._reports.with_a_step()
 
     def _may_pass(self, slot: Slot) -> bool:
         broker = self._broker
@@ -173,7 +177,7 @@ class Placer:
         peer, theirs = choice.peer, choice.cached_tokens
         if theirs:
             passes = self._passes.get(prefix := hashes[theirs // BLOCK_TOKENS - 1]) or 0
-            if passes >= _PASSES_BEFORE_A_COPY and peer.held > here.held:
+            if passes >= (_PASSES_TO_A_BUSIER if peer.held > here.held else _PASSES_TO_ANY):
                 return False
             self._passes.put(prefix, passes + 1)
         peer.held += 1
@@ -222,6 +226,8 @@ class Placer:
     def _announce(self, hashes: list[int], computed_tokens: int) -> None:
         self._cache.note(prefixes := landmarks(hashes), computed_tokens)
         self._reports.announce(prefixes)
+        if computed_tokens >= _NEWS_TOKENS:
+            self._reports.soon()
 
     def _backlog_tokens(self) -> int:
         """Without what the engine should have got through since its last first token."""

@@ -230,5 +230,8 @@ class JournalWriter:
 
 
 def _size_of(details: Details) -> int:
-    parts = sum(_MARK_BYTES + 4 * len(part.text) for mark in details.marks for part in mark.parts)
-    return parts + _MARK_BYTES * len(details.marks) + sum(map(len, details.logprobs)) + len(details.splitter)
+    size = _MARK_BYTES * len(details.marks) + sum(map(len, details.logprobs)) + len(details.splitter)
+    for mark in details.marks:
+        for part in mark.parts:
+            size += _MARK_BYTES + 4 * len(part.text)
+    return size
