@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import regex
@@ -21,6 +21,8 @@ from segue_worker.answers.layout import Layout, branches_of, call_id, properties
 
 MAX_HELD_CHARS = 4096
 """What may turn out to be a marker or a call is held back, but no more than this."""
+
+_HEAD_CHARS = 128
 
 Search = Callable[[str], object]
 _Match = regex.Match[str]
@@ -161,8 +163,9 @@ class Reader:
 
     def _still_awaited(self, text: str) -> bool:
         pattern, at = self._awaited
-        found = None if pattern is NEVER else _compile(pattern).match(text, at, partial=True)
-        return found is not None and found.partial and self._may_wait(text, at)
+        if pattern is NEVER or not self._may_wait(text, at):
+            return False
+        return (_has_begun_again if len(text) <= _HEAD_CHARS else _has_begun)(pattern, text, at)
 
     def _start(self, text: str, at: int) -> int:
         """Space that begins an answer is content, unless a marker follows it."""
@@ -354,6 +357,15 @@ def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     """Finds the characters that they begin with."""
     firsts = "".join({marker[:1] for marker in markers})
     return re.compile(f"[{re.escape(firsts)}]" if firsts else NEVER)
+
+
+def _has_begun(pattern: str, text: str, at: int) -> bool:
+    found = _compile(pattern).match(text, at, partial=True)
+    return found is not None and found.partial
+
+
+_has_begun_again = lru_cache(maxsize=4096)(_has_begun)
+"""Every call of one function begins with the same tokens, and the patterns for those are the slowest."""
 
 
 def _after_space(text: str, at: int) -> int:

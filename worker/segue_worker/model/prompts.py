@@ -5,7 +5,9 @@ import dataclasses
 import json
 import math
 import struct
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,12 +15,14 @@ from segue_schemas.chat import demands_a_call
 from segue_schemas.checks import check_fits
 from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.request import Request
+from segue_schemas.tenants import DEFAULT_TENANT, Tenant
 from segue_worker.answers.grammar import grammar_for
 from segue_worker.answers.layout import Layout
 from segue_worker.engines.base import Sampling
 from segue_worker.model.chat import Chat
 from segue_worker.model.encoder import Encoder, FastokensEncoder
 from segue_worker.model.files import Model
+from segue_worker.model.openings import Openings
 from segue_worker.model.vocabulary import Vocabulary
 
 _SIM_VOCABULARY = 30256
@@ -53,6 +57,7 @@ class Prompts:
         self._model = model
         self._encoder = (FastokensEncoder if fastokens else Encoder)(model.path / "tokenizer.json")
         self._chat = Chat(model)
+        self._openings = Openings(self._encoder, (model.chat_template or "") + (model.tool_template or ""))
         self._threads = ThreadPoolExecutor(2, "tokenizer")
         size = max(model.vocab_size, _SIM_VOCABULARY)
         self.vocabulary = Vocabulary(self._encoder.tokenizer, size, model.special_tokens)
@@ -62,32 +67,38 @@ class Prompts:
         self._model = dataclasses.replace(self._model, context_length=context_length)
 
     async def prepare(
-        self, request: Request, queued_at: float, known_tokens: int = 0, ids: bytes = b"", size: float = math.inf
+        self,
+        request: Request,
+        queued_at: float,
+        known_tokens: int = 0,
+        ids: bytes = b"",
+        size: float = math.inf,
+        tenant: Tenant = DEFAULT_TENANT,
     ) -> Prepared:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
+        prepare = partial(self._prepare, request, queued_at, known_tokens, ids, tenant)
         if _is_quick(request, size) or (ids and request.prompt and not request.structured_outputs):
-            return self._prepare(request, queued_at, known_tokens, ids)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._prepare, request, queued_at, known_tokens, ids)
+            return prepare()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
 
     def tokenize(self, request: Request, now: float) -> list[int]:
         """The whole prompt, even if it does not fit the context. Blocks."""
         most = max(_MOST_TOKENIZED, self._model.context_length)
         try:
-            return self._read(request, now, most)[0]
+            return self._read(request, now, most, None)[0]
         except ContextOverflow:
             raise RequestError("too_large", f"at most {most} tokens can be counted, and this text has more") from None
 
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
-    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes) -> Prepared:
+    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes, tenant: Tenant) -> Prepared:
         model, most = self._model, request.truncate_prompt_tokens
         if ids:
             prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
             layout = self._chat.render(request, queued_at)[1] if request.messages else _PLAIN
         else:
-            prompt, layout = self._read(request, queued_at, model.context_length, tail=bool(most))
+            prompt, layout = self._read(request, queued_at, model.context_length, tenant, tail=bool(most))
         if most:
             room = model.context_length - (request.max_tokens or request.min_tokens or 1)
             prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]
@@ -109,15 +120,22 @@ class Prompts:
             request = replace(request, stop_token_ids=[*(request.stop_token_ids or ()), *named], **unset)
         return sampling_for(request, room, model.eos_token_ids, grammar)
 
-    def _read(self, request: Request, queued_at: float, most: int, *, tail: bool = False) -> tuple[list[int], Layout]:
+    def _encoding(self, request: Request, tenant: Tenant | None) -> Callable[[str], list[int]]:
+        special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
+        if special or tenant is None:
+            return partial(self._encoder.encode, add_special_tokens=special)
+        return partial(self._openings.encode, salt=tenant.salted(request.cache_salt))
+
+    def _read(
+        self, request: Request, queued_at: float, most: int, tenant: Tenant | None, *, tail: bool = False
+    ) -> tuple[list[int], Layout]:
         """Reads only as much as shows that there are more than `most` tokens. For the `tail`, that is no error."""
         if isinstance(request.prompt, list):
             return request.prompt, _PLAIN
         text, layout = (request.prompt, _PLAIN) if request.prompt is not None else self._chat.render(request, queued_at)
-        special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
-        chars = _FIRST_SLICE_CHARS
+        encode, chars = self._encoding(request, tenant), _FIRST_SLICE_CHARS
         while True:
-            ids = self._encoder.encode(text[-chars:] if tail else text[:chars], add_special_tokens=special)
+            ids = encode(text[-chars:] if tail else text[:chars])
             if chars >= len(text) or (tail and len(ids) > most + _UNSURE_TOKENS):
                 return ids, layout
             if len(ids) > most + 1 and not tail:
