@@ -1,7 +1,7 @@
 """What chats open with is tokenized once, and gets the ids that the whole text would."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -57,6 +57,7 @@ def encoder(request, spelling, tmp_path_factory):
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(text=st.lists(st.sampled_from(PARTS), min_size=8, max_size=40).map("".join))
+@example(text="x [A]b x[A] bbA x[A]x [A]\u0338 [A] x")
 def test_any_text_gets_the_ids_of_the_whole_however_often_it_comes(encoder, text):
     cache, expected = Openings(encoder, "".join(PARTS)), encoder.encode(text, add_special_tokens=False)
     for _ in range(8):
