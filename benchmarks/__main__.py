@@ -13,6 +13,7 @@ import msgspec
 from benchmarks.bench import Bench
 from benchmarks.chart import draw_chart
 from benchmarks.machine import Machine, describe_machine
+from benchmarks.model import MODEL
 from benchmarks.peer.install import install_peer
 from benchmarks.report import Section, Table, number
 from benchmarks.scenarios import ON_REQUEST, SCENARIOS, WITH_PEER
@@ -20,7 +21,6 @@ from benchmarks.systems import Dynamo, Segue
 from benchmarks.workload import Workload
 from segue.cli.options import FILE, run
 from segue.cli.serve import allow_many_sockets
-from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
 
 _ROOT = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ async def _benchmark(
 ) -> bool:
     python = install_peer() if peer else None
     with tempfile.TemporaryDirectory(prefix="segue-model-") as folder:
-        workload = Workload(download(DEFAULT_MODEL, weights=False), Path(folder))
+        workload = Workload(download(MODEL, weights=False), Path(folder))
         dynamo = Dynamo(workload.folder, python) if python else None
         bench = Bench(workload, Segue(workload.folder), dynamo, quick, trace)
         machine = describe_machine(peer=peer)

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack
 import pytest
 from tokenizers import Tokenizer
 
+from benchmarks.model import MODEL
 from segue import Client
 from segue.local import process
-from segue.local.fleet import DEFAULT_MODEL
 from segue_worker.model import download
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests share the cores, and idle threads of torch spin.
@@ -34,7 +34,7 @@ def own_ports():
 
 @pytest.fixture(scope="session")
 def model_folder():
-    return download(DEFAULT_MODEL, weights=True)
+    return download(MODEL, weights=True)
 
 
 @pytest.fixture(scope="session")

@@ -13,10 +13,10 @@ from benchmarks.baselines.child import Child, baseline
 from benchmarks.bench import Bench
 from benchmarks.machine import cores
 from benchmarks.meter import collector_paused
+from benchmarks.model import MODEL
 from benchmarks.report import Section, Table, Target, number
 from benchmarks.systems import Deployment, Segue, Setup
 from benchmarks.workload import Load
-from segue.local.fleet import DEFAULT_MODEL
 from segue_schemas.errors import SetupError
 from segue_worker.model import download
 
@@ -33,7 +33,7 @@ class _Pair(NamedTuple):
 
 
 async def real_model(bench: Bench) -> Section:
-    folder = await asyncio.to_thread(download, DEFAULT_MODEL, weights=True)
+    folder = await asyncio.to_thread(download, MODEL, weights=True)
     load = Load(8, prompt_tokens=32, max_tokens=4 if bench.quick else 16)
     threads = bench.scaled(min(cores(), _MOST_THREADS))
     segue = Segue(folder, ("--engine", "transformers", "--threads", str(threads)))
@@ -52,7 +52,7 @@ async def real_model(bench: Bench) -> Section:
     share = 100 * sum(direct) / sum(served)
     error = statistics.stdev(100 * each.direct_s / each.served_s for each in pairs) / math.sqrt(count)
     method = (
-        f"{DEFAULT_MODEL} on the transformers engine (threads: {threads}): {count} batches of {load.streams} each way, "
+        f"{MODEL} on the transformers engine (threads: {threads}): {count} batches of {load.streams} each way, "
         f"{load.prompt_tokens} tokens in and {load.max_tokens} out, greedy. The fleet is one worker, a router and "
         f"nats-server. {sum(same)} of {load.requests * count} answers were the same both ways. The share has a "
         f"standard error of {number(error)} points."

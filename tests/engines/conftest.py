@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from benchmarks.model import MODEL
 from segue_worker.engines import EngineOptions, create_engine
 from segue_worker.model import Model, load_model
 from tests.engines.harness import Driver, running
@@ -30,7 +31,7 @@ Start = Callable[..., Awaitable[Driver]]
 
 @pytest.fixture(scope="session")
 def real_model() -> Model:
-    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    return load_model(MODEL, weights=True)
 
 
 @pytest.fixture(scope="session")

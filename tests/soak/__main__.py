@@ -11,10 +11,10 @@ import click
 import yaml
 from tokenizers import Tokenizer
 
+from benchmarks.model import MODEL
 from benchmarks.workload import copy_model
 from segue import Client
 from segue.cli.options import run
-from segue.local.fleet import DEFAULT_MODEL
 from segue.local.nats_cluster import diverged_streams
 from segue_worker.model import download
 from tests.fleet.proxy import Proxy
@@ -80,9 +80,9 @@ def main(streams, faults, cluster, released, only, seed):
 
 
 def _long_model(folder):
-    """The default model, with a context for the large prompts."""
+    """The model, with a context for the large prompts."""
     model = folder / "model"
-    copy_model(download(DEFAULT_MODEL, weights=False), model, 1 << 18)
+    copy_model(download(MODEL, weights=False), model, 1 << 18)
     return model
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from benchmarks.model import MODEL
 from segue_worker.engines.tensorrt import runner
 from segue_worker.model import Model, download, load_model
 from tests.engines.conftest import REAL_TENSORRT, STANDIN, Start
@@ -16,7 +17,7 @@ from tests.engines.tensorrt.rig import Rig, StartRig
 @pytest.fixture(scope="session")
 def weightless_model(tmp_path_factory: pytest.TempPathFactory) -> Model:
     folder = tmp_path_factory.mktemp("weightless")
-    shutil.copy(download("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False) / "tokenizer.json", folder)
+    shutil.copy(download(MODEL, weights=False) / "tokenizer.json", folder)
     config = {"vocab_size": 49152, "max_position_embeddings": 100_000, "eos_token_id": [2, 0]}
     (folder / "config.json").write_text(json.dumps(config))
     return load_model(str(folder), weights=False)
