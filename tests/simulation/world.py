@@ -49,7 +49,7 @@ class Words(dict):
 class Prompts:
     vocabulary = SimpleNamespace(texts=Words(), data=defaultdict(bytes))
 
-    async def prepare(self, request, queued_at, known_tokens, ids, size):
+    async def prepare(self, request, queued_at, known_tokens, ids, size, tenant):
         return Prepared(request.prompt, sampling_for(request, 100, frozenset()))
 
     def knows(self, tokens):
