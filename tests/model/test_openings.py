@@ -1,5 +1,7 @@
 """What chats open with is tokenized once, and gets the ids that the whole text would."""
 
+from types import SimpleNamespace as Only
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from segue_worker.model import openings
 from segue_worker.model.encoder import Encoder
 from segue_worker.model.openings import Openings
 from segue_worker.model.prompts import Prompts
+from segue_worker.requests.preparer import Preparer
 from tests.model.folders import load
 
 SYSTEM = "You are a careful agent."
@@ -67,6 +70,8 @@ def test_any_text_gets_the_ids_of_the_whole_however_often_it_comes(encoder, text
 class Chats:
     def __init__(self, folder, monkeypatch):
         self.prompts, self.read, self.count = Prompts(load(folder)), [], 0
+        tenants = {"another": Tenant("another"), "private": Tenant("private", private_cache=True)}
+        self.preparer = Preparer(Only(context_length=4096), Only(tenants=tenants), self.prompts, None)
         encode = Encoder.encode
         monkeypatch.setattr(Encoder, "encode", lambda *a, **named: self.read.append(a[1]) or encode(*a, **named))
 
@@ -78,8 +83,9 @@ class Chats:
         whole = self.prompts.tokenize(request, 0)
         assert system in self.read.pop(), "counting tokens knows no tenant, so it shares nothing"
         self.read.clear()
-        asker = Tenant(tenant, private_cache=tenant == "private")
-        assert (await self.prompts.prepare(request, 0, tenant=asker)).prompt == whole
+        work = Only(request=request, tenant=tenant, envelope=Only(rest=None), delivery=Only(data=b""))
+        claim = Only(prompt=b"", prompt_tokens=0, queued_at=0, output=Only(tokens=[]), echo=False, context_length=0)
+        assert (await self.preparer.prepare(Only(work=work, prepared=None, passed=None), claim)).prompt == whole
         return any(system in text for text in self.read)
 
 
