@@ -80,7 +80,8 @@ class Replayer:
             self._bus.publish_all(subject, deltas, encode_frames)
 
     async def announce(self, claim: Claim) -> None:
-        for index, listener in enumerate(claim.listeners):
+        """Routers hear last. One that ends a batch drops the answers kept for it, and would miss any still to come."""
+        for index, listener in enumerate(sorted(claim.listeners, key=lambda e: self._subjects.is_router(e.subject))):
             if index:
                 await asyncio.sleep(0)
             await self.catch_up(claim, listener)
