@@ -26,6 +26,11 @@ class Streams:
             await heard.reach(tokens)
         return self
 
+    async def advance(self, tokens):
+        """Waits until each stream has that many more, or all of its tokens. Workers differ in pace."""
+        for heard, mark in [(heard, len(heard.tokens) + tokens) for heard in self.heard]:
+            await heard.reach(min(mark, self.max_tokens))
+
     async def end_whole(self, tokenizer):
         for prompt, heard in zip(self.prompts, self.heard, strict=True):
             (await heard.end()).check(prompt, self.max_tokens)

@@ -85,14 +85,14 @@ async def test_a_message_that_never_reached_its_worker_does_not_wait_for_ack_wai
 
 async def test_journals_spread_over_shards_and_streams_move_between_them(fleet, publisher, tokenizer):
     workers = [await fleet.worker(*FLAGS, "--journal-shards", 3, "--ack-wait", 600)]
-    streams = await Streams(8, 900).start(publisher.enqueue)
+    streams = await Streams(8, 3000).start(publisher.enqueue)
     workers += [await fleet.worker("--journal-shards", 3, "--sim-step-ms", step_ms) for step_ms in (20, 1)]
     for shard in ("journal", "journal1", "journal2"):
         info = await publisher.nc.jetstream().stream_info(f"segue_{shard}", ">")
         assert (len(info.state.subjects), info.config.num_replicas) == (1, len(fleet.servers))
     for worker in workers[:2]:
         worker.kill()
-        await streams.reach(max(len(heard.tokens) for heard in streams.heard) + 20)
+        await streams.advance(20)
     await streams.end_whole(tokenizer)
     assert min(streams.migrations) >= 1
 
