@@ -16,6 +16,8 @@ from segue_schemas.errors import SetupError
 
 _ROOT = Path(__file__).parents[2]
 _BURSTS_A_ROUND = 2
+_SHORT_BURSTS_A_ROUND = 10
+"""One of those is over in a second or two, and the machine's speed changes as quickly."""
 
 
 async def release(bench: Bench) -> Section:
@@ -33,7 +35,7 @@ async def release(bench: Bench) -> Section:
         f"Paced, {long_slow.max_tokens:,} tokens out": await side_by_side(
             bench, builds, lambda build, deployment: bench.burst(build, deployment, long_slow)
         ),
-        "Saturated": await _bursts(bench, builds, fast),
+        "Saturated": await _bursts(bench, builds, fast, bench.scaled(_SHORT_BURSTS_A_ROUND)),
         f"Saturated, {long_fast.max_tokens:,} tokens out": await _bursts(bench, builds, long_fast),
     }
     method = "Both tokenize with Hugging Face's library. Long answers leave out most of what a request itself costs."
@@ -59,13 +61,13 @@ async def placing(bench: Bench) -> Section:
     return Section("What placement costs", method, [comparison(rounds, CPU_FIGURES)], [target], rounds)
 
 
-async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load) -> Rounds:
+async def _bursts(bench: Bench, builds: Sequence[Segue], load: Load, turns: int = _BURSTS_A_ROUND) -> Rounds:
     """Fleets at full speed would disturb each other, so they take short turns."""
     rounds: Rounds = {build.name: [] for build in builds}
     async for fleets in fresh_fleets(bench, builds, Setup(load.streams)):
         for build, deployment in fleets:
             await bench.burst(build, deployment, Load(load.streams), "warm-up")
-        for turn in range(_BURSTS_A_ROUND):
+        for turn in range(turns):
             for build, deployment in reversed(fleets) if turn % 2 else fleets:
                 rounds[build.name].append(await bench.burst(build, deployment, load, f"turn {turn}"))
     return rounds
