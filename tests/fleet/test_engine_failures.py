@@ -55,7 +55,7 @@ async def test_progress_clears_a_requests_crashes(fleet, publisher, tokenizer):
     worker = await fleet.worker("--sim-step-ms", 10)
     streams = await Streams(2, 8000).start(publisher.enqueue)
     for _ in range(4):
-        await streams.advance(60)
+        await streams.reach(len(streams.heard[0].tokens) + 60)
         worker.kill()
         worker = await fleet.worker("--sim-step-ms", 10)
     await fleet.worker("--sim-step-ms", 0)
