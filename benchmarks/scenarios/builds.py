@@ -25,7 +25,7 @@ async def release(bench: Bench) -> Section:
     if await installer.wait():
         raise SetupError("the last release could not be installed")
     program = (str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue")
-    flags = (*bench.segue.engine_flags, "--no-fastokens")
+    flags = bench.segue.engine_flags
     released = replace(bench.segue, engine_flags=flags, program=program, name="Released")
     builds, slow, fast = [bench.segue, released], bench.paced_load, bench.saturated_load
     long_slow = Load(slow.streams, max_tokens=4 * slow.max_tokens)

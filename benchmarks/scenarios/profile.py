@@ -15,7 +15,7 @@ from benchmarks.sampler import Function, Profile, sampled
 from benchmarks.systems import Setup, running_requests
 from benchmarks.workload import Load
 from segue.local.process import Process
-from segue_schemas.ownership.rules import verdict
+from segue_fleet.ownership.rules import verdict
 from segue_worker.health.routers import Routers
 from segue_worker.requests.rpc import Rpc
 from segue_worker.worker import Worker

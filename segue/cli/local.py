@@ -10,6 +10,7 @@ from segue.cli import options
 from segue.cli.logs import configure_logs
 from segue.cli.options import COUNT, PORT, build, flag, run
 from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
+from segue.cli.worker_flags import worker_flags
 from segue.local.fleet import DEFAULT_MODEL
 from segue.local.up import UpConfig, check_ports, run_fleet
 from segue_worker.engines import choose_engine
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 @cors_flag
 @tenants_flag
 @access_log_flag
-@options.worker_flags
+@worker_flags
 @options.namespace_flag
 @options.store_flags
 @options.log_flags
@@ -38,7 +39,6 @@ def up(context: click.Context, /, **flags: Any) -> None:
 
     A worker that exits is started again. Ctrl-C stops everything and discards what NATS has stored.
     """
-    options.check_worker_flags(flags)
     configure_logs(flags["log_level"], flags["log_format"], "up")
     config = build(UpConfig, flags)
     env = {"SEGUE_MODEL": flags["model"]}

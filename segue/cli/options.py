@@ -3,10 +3,8 @@
 import asyncio
 import math
 import os
-import re
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import fields
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +15,6 @@ from segue_fleet.broker import Broker, StoreOptions
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_schemas.errors import RequestError, SetupError, Unavailable
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
-from segue_worker.answers.formats import CALLS, THOUGHTS, names_in
-from segue_worker.engines import ENGINES, EngineOptions
-from segue_worker.model import ModelOptions
-from segue_worker.settings import Settings
 
 Flags = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -35,22 +29,6 @@ class _Finite(click.FloatRange):
         if not math.isfinite(number):
             self.fail(f"{value} is not a finite number", param, ctx)
         return number
-
-
-class _TokenCount(click.ParamType[int | None]):
-    """As vLLM spells it: 8k is 8,000 and 8K is 8,192. `auto` and -1 set no limit."""
-
-    name = "tokens"
-    _UNITS = (("", 1), ("k", 10**3), ("m", 10**6), ("K", 2**10), ("M", 2**20))
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | None:
-        if value in ("auto", "-1"):
-            return None
-        parts = re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM]?)", str(value).strip())
-        count = Decimal(parts[1]) * dict(self._UNITS)[parts[2]] if parts else 0
-        if count < 2 or count != int(count):
-            self.fail(f"{value} is not a whole number of at least 2 tokens, such as 8192 or 8K", param, ctx)
-        return int(count)
 
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -138,80 +116,10 @@ log_flags = group(
 )
 
 
-def _seconds(name: str, meaning: str, kind: click.ParamType[float] = POSITIVE) -> Decorator:
-    field = name.removeprefix("--").replace("-", "_") + "_s"
-    return flag(name, field, type=kind, default=getattr(Settings, field), metavar="SECONDS", help=meaning)
-
-
-def _engine(name: str, meaning: str, **settings: Any) -> Decorator:
-    default = getattr(EngineOptions, name.removeprefix("--").replace("-", "_"))
-    return flag(name, default=default, help=meaning, **settings)
-
-
-worker_flags = group(
-    flag("--served-model-name", help="The name that requests use.  [default: --model]"),
-    flag("--revision", help="The branch, tag or commit to load from Hugging Face.  [default: main]"),
-    flag("--max-model-len", type=_TokenCount(), help="Most tokens of prompt and answer.  [default: the model's]"),
-    flag("--chat-template", type=FILE, help="A Jinja template to use in place of the model's."),
-    flag(
-        "--generation-config",
-        type=click.Choice(["none", "auto"]),
-        default=ModelOptions.generation_config,
-        help="auto: sampling fields that a request leaves unset take the model's values.",
-    ),
-    flag("--tool-call-parser", type=click.Choice(names_in(CALLS)), help="[default: the chat template decides]"),
-    flag("--reasoning-parser", type=click.Choice(names_in(THOUGHTS)), help="[default: the chat template decides]"),
-    flag("--fastokens", is_flag=True, help="Tokenize with that faster library. Fails to start where it disagrees."),
-    flag("--no-fastokens", is_flag=True, help="Tokenize with Hugging Face's library, which is the default."),
-    flag(
-        "--engine",
-        type=click.Choice(ENGINES),
-        help="[default: the first that is installed of tensorrt-llm, vllm and transformers]",
-    ),
-    flag(
-        "--placement",
-        type=click.Choice(["cache", "any"]),
-        default=Settings.placement,
-        help="cache: pass a request to the worker that has its prefix cached. any: run what is pulled.",
-    ),
-    flag("--resume-across-revisions", is_flag=True, help="Continue answers that other weights began."),
-    flag(
-        "--journal-shards", type=click.IntRange(1, 256), default=1, help="Streams that workers' journals spread over."
-    ),
-    _engine("--max-concurrency", "Requests that one worker runs at once.", type=COUNT),
-    _seconds("--drain-timeout", "How long a drain may take. A second signal ends it at once.", NOT_NEGATIVE),
-    _seconds("--stall-timeout", "An engine or event loop that makes no progress for so long is fatal."),
-    _seconds("--hang-timeout", "Another worker that is silent for so long loses its requests."),
-    _seconds("--orphan-timeout", "Calls without a key are cancelled when their router is silent for so long."),
-    _seconds("--canary-interval", "The engine is tested when no tokens have flowed for so long."),
-    _seconds("--transfer-timeout", "How long a KV cache waits for a decode worker, and may take to fetch."),
-    _engine("--device", "transformers: auto, cpu, cuda, cuda:N or mps."),
-    _engine("--dtype", "transformers, vllm: auto is the model's own, but float32 for transformers on a CPU."),
-    _engine("--threads", "transformers: CPU threads.", type=COUNT),
-    _engine("--prefix-cache-tokens", "transformers: size of the prefix cache.", type=click.IntRange(min=0)),
-    _engine("--tensor-parallel-size", "tensorrt-llm, vllm: GPUs for one model.", type=COUNT),
-    _engine("--engine-options", "tensorrt-llm, vllm: a YAML file of the engine's own options.", type=FILE),
-    _engine("--engine-telemetry", "tensorrt-llm, vllm: let the engine report usage to its makers.", is_flag=True),
-    _engine("--sim-step-ms", "sim: time for one token of every request.", type=NOT_NEGATIVE),
-    _engine("--sim-prefill-ms-per-1k", "sim: time for 1,000 uncached context tokens.", type=NOT_NEGATIVE),
-    _engine("--sim-prefill-blocks", "sim: a prefill takes its time from the batch, as on a GPU.", is_flag=True),
-    _engine(
-        "--sim-cache-tokens", "sim: size of the prefix cache.  [default: a context a slot]", type=click.IntRange(min=0)
-    ),
-    _engine("--sim-say", "sim: answer every request with this text.", metavar="TEXT"),
-    _engine("--sim-faults", "sim: prompts that start with token 11, 12 or 13 fail, crash or stall.", is_flag=True),
-)
-
-
 def build(kind: type[_T], flags: Flags) -> _T:
     """A dataclass from the flags that are named as its fields."""
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: flags[name] for name in names if name in flags})
-
-
-def check_worker_flags(flags: Flags) -> None:
-    if flags["fastokens"] and flags["no_fastokens"]:
-        raise click.UsageError("--fastokens and --no-fastokens are both set, as flags or in the environment")
 
 
 def broker_from(flags: Flags, name: str) -> Broker:

@@ -23,6 +23,7 @@ from segue.cli.options import (
     run,
     split_commas,
 )
+from segue.cli.worker_flags import worker_flags
 from segue_router.service import RouterConfig, RouterService
 from segue_schemas.errors import SetupError
 from segue_schemas.subjects import Role
@@ -53,7 +54,7 @@ cors_flag = flag(
 @click.command()
 @flag("--model", required=True, help="A Hugging Face name or a folder.")
 @flag("--role", type=click.Choice(get_args(Role)), default="both", help="Which part of each request to run.")
-@options.worker_flags
+@worker_flags
 @access_log_flag
 @options.host_flag
 @flag("--port", type=PORT, default=0, help="For /healthz, /readyz and /metrics. 0 is any free port.")
@@ -67,7 +68,6 @@ def worker(**flags: Any) -> None:
     """
     from segue_worker.service import WorkerConfig, WorkerService
 
-    options.check_worker_flags(flags)
     configure_logs(flags["log_level"], flags["log_format"], "worker")
     name = flags["served_model_name"] or flags["model"]
     kinds = {"settings": Settings, "engine_options": EngineOptions, "model_options": ModelOptions}

@@ -133,7 +133,6 @@ async def test_json_logs_and_a_kubernetes_service_link(fleet):
         ("status --namespace a.b", "namespace"),
         ("worker --model m --drain-timeout nan", "finite"),
         ("worker --model m --max-model-len 8.5", "whole number"),
-        ("up --fastokens --no-fastokens", "both set"),
         ("up --model ./missing --engine sim --port 0 --nats-port 0", "does not exist"),
     ],
 )

@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.ownership import effects as fx
+from segue_fleet.ownership import events as e
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.machine import TRANSITIONS
+from segue_fleet.ownership.rules import Step
+from segue_fleet.ownership.settling import ack
+from segue_fleet.ownership.state import Phase
 from segue_fleet.stores.journals import Journals
 from segue_fleet.stores.queue import Queue
-from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership import events as e
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.machine import TRANSITIONS
-from segue_schemas.ownership.rules import Step
-from segue_schemas.ownership.settling import ack
-from segue_schemas.ownership.state import Phase
 from segue_worker.tokens.journal import JournalWriter
 
 

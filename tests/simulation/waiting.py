@@ -5,12 +5,12 @@ A real sweeper runs. Replay a seed with `python -m tests.simulation.waiting SEED
 
 import asyncio
 
+from segue_fleet.ownership.events import Attach
+from segue_fleet.ownership.state import Outcome
 from segue_fleet.tasks import Tasks
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.sweeper import Sweeper
-from segue_schemas.ownership.events import Attach
-from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import Listener
 from tests.simulation.promises import Story, Violation
 from tests.simulation.world import World, replay

@@ -17,10 +17,10 @@ from types import SimpleNamespace
 from segue_fleet.broker import Broker, StoreOptions
 from segue_fleet.effects import Observer
 from segue_fleet.operations import Operations
+from segue_fleet.ownership.events import Attach, Tend
+from segue_fleet.ownership.state import Outcome
 from segue_schemas.envelope import read_work
 from segue_schemas.errors import Conflict, RequestError, Unavailable
-from segue_schemas.ownership.events import Attach, Tend
-from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT, Claim, Listener, ModelInfo, WorkerInfo, unpack
 from segue_schemas.subjects import Subjects, shard_of
 from segue_worker.engines import EngineOptions

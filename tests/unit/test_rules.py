@@ -3,9 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from segue_schemas.envelope import Delivery, Envelope, HandOff, Work
-from segue_schemas.output import Entry, Output
-from segue_schemas.ownership.rules import (
+from segue_fleet.ownership.rules import (
     MAX_LISTENERS,
     Step,
     decide,
@@ -14,6 +12,8 @@ from segue_schemas.ownership.rules import (
     with_journal,
     with_listener,
 )
+from segue_schemas.envelope import Delivery, Envelope, HandOff, Work
+from segue_schemas.output import Entry, Output
 from segue_schemas.records import FORMAT, JournalRecord, Listener
 from segue_schemas.request import Request
 

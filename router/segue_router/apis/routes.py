@@ -6,13 +6,13 @@ from functools import partial
 from aiohttp import web
 
 from segue_fleet.operations import Operations
+from segue_fleet.ownership.events import Tend
 from segue_router.apis.openai.body import MAX_CHOICES
 from segue_router.apis.openai.errors import error_response
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import ANYONE, Caller
 from segue_router.http.server import HttpServer
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership.events import Tend
 
 _CALL_ID = re.compile(r"(?:(?P<choices>chatcmpl-|cmpl-)|resp_|msg_)[0-9a-f]{1,64}")
 

@@ -12,6 +12,8 @@ from segue_fleet.broker import Broker
 from segue_fleet.health import ProcessMetrics
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import PATIENCE_S, Operations
+from segue_fleet.ownership.events import Attach, Tend
+from segue_fleet.ownership.state import Outcome
 from segue_fleet.tasks import off_loop
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
@@ -23,8 +25,6 @@ from segue_schemas.checks import check, check_fits
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope, Work
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
-from segue_schemas.ownership.events import Attach, Tend
-from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT, Listener, ModelInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import lane_for, subject_token

@@ -12,14 +12,14 @@ from itertools import islice
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.events import Tend
 from segue_fleet.stores.queue_index import MAX_IDS
 from segue_fleet.tasks import Tasks
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.envelope import Delivery, Work
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.events import Tend
 from segue_schemas.subjects import Lane, subject_token
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,9 @@ from segue_fleet.broker import Broker
 from segue_fleet.following import Healer
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
+from segue_fleet.ownership.events import Attach
+from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership.steering import GONE
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_fleet.tasks import Tasks, in_turns
 from segue_router.queueing.admission import Admission, Terms
@@ -19,9 +22,6 @@ from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import decode_columns, decode_frames, has_columns
-from segue_schemas.ownership.events import Attach
-from segue_schemas.ownership.state import Outcome
-from segue_schemas.ownership.steering import GONE
 from segue_schemas.parts import parts_in
 from segue_schemas.records import Listener
 from segue_schemas.request import Request

@@ -5,8 +5,8 @@ import logging
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
+from segue_fleet.ownership.events import Stop
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.ownership.events import Stop
 from segue_schemas.records import Ending
 from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
 from segue_fleet.health import ProcessMetrics
+from segue_fleet.ownership import effects as fx
+from segue_fleet.ownership.events import Answered, Crowded, Found, Passed, Ready, Rejected, Serve, Warm
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, RequestError, Unavailable
-from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership.events import Answered, Crowded, Found, Passed, Ready, Rejected, Serve, Warm
 from segue_schemas.subjects import Role
 from segue_worker.engines.base import Engine, Job, Sampling
 from segue_worker.model.prompts import Prompts

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.collector import Collector
 from segue_fleet.driver import Driver, Performers
+from segue_fleet.ownership import effects as fx
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.events import CheckpointDue, Defer, Drain, Goal, Refuse, Revoked, Serve, Stop
+from segue_fleet.ownership.state import Phase
 from segue_fleet.tasks import Tasks, off_loop
 from segue_schemas.calls import Pass
 from segue_schemas.envelope import Delivery, address_of, read_work
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
-from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.events import CheckpointDue, Defer, Drain, Goal, Refuse, Revoked, Serve, Stop
-from segue_schemas.ownership.state import Phase
 from segue_schemas.records import Cause, Revoke, WorkerInfo
 from segue_worker.requests.owner import Owner
 from segue_worker.requests.placer import Placer

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from segue_fleet.ownership.events import CheckpointDue, Signal, Stop
 from segue_fleet.tasks import wait_for_event
-from segue_schemas.ownership.events import CheckpointDue, Signal, Stop
 from segue_schemas.records import Claim, Listener
 from segue_worker.requests.listeners import Listeners
 from segue_worker.tokens.stream import Stream

@@ -6,10 +6,10 @@ from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
+from segue_fleet.ownership import effects as fx
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.events import Progress, Sealed, Serve, Stop
 from segue_fleet.replay import Replayer
-from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.events import Progress, Sealed, Serve, Stop
 from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.bus import BULK_BYTES
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.events import Crowded, Passed
 from segue_fleet.tasks import off_loop
 from segue_schemas.calls import Load, Pass
 from segue_schemas.errors import Unavailable
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.events import Crowded, Passed
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 from segue_worker.engines.base import Job

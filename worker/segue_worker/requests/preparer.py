@@ -5,10 +5,10 @@ import dataclasses
 from weakref import WeakValueDictionary
 
 from segue_fleet.broker import Broker
+from segue_fleet.ownership import rules
 from segue_fleet.tasks import Tasks, off_loop
 from segue_schemas.bodies import Body, decode_body, with_outline
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
-from segue_schemas.ownership import rules
 from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import DEFAULT_TENANT, Tenant

@@ -8,10 +8,10 @@ import msgspec
 
 from segue_fleet.broker import Broker
 from segue_fleet.nats.connection import Message
+from segue_fleet.ownership.events import ClaimChanged, Offered, Stop
 from segue_fleet.tasks import Tasks
 from segue_schemas import calls
 from segue_schemas.calls import Answer, WorkerStatus
-from segue_schemas.ownership.events import ClaimChanged, Offered, Stop
 from segue_schemas.records import WorkerInfo, pack
 from segue_worker.engines.base import Engine
 from segue_worker.requests.generation import Generation

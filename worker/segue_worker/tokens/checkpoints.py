@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from segue_fleet.broker import Broker
+from segue_fleet.ownership import rules
 from segue_schemas.errors import Unavailable
-from segue_schemas.ownership import rules
 from segue_schemas.records import Hold
 from segue_worker.settings import Settings
 from segue_worker.tokens.journal import MAX_ENTRIES, JournalWriter

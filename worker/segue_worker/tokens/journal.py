@@ -16,11 +16,11 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.ownership import rules
 from segue_fleet.tasks import persist
 from segue_schemas.errors import Conflict, UnknownFormat
 from segue_schemas.frames import Columns, encode_columns, encode_frames
 from segue_schemas.output import Details, Entry
-from segue_schemas.ownership import rules
 from segue_schemas.records import FORMAT, Hold, JournalRecord, Revoke
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.tokens.batch import Batch

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import PATIENCE_S, Operations
+from segue_fleet.ownership.events import Attach
+from segue_fleet.ownership.state import Outcome
 from segue_fleet.replay import all_deltas
 from segue_fleet.stores.responses import Responses
 from segue_fleet.tasks import off_loop, persist
 from segue_router.apis.responses.wire import ResponseEncoder, Unfinished
 from segue_schemas.delta import Delta, error_delta, size_of
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
-from segue_schemas.ownership.events import Attach
-from segue_schemas.ownership.state import Outcome
 from segue_schemas.records import FORMAT
 from segue_schemas.stored import ResponseInput, ResponseOutput
 

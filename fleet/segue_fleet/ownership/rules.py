@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from segue_fleet.ownership.events import Journal
 from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership.events import Journal
 from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 

@@ -5,11 +5,8 @@ After any failure it starts again from a fresh read of the claim.
 
 from msgspec.structs import replace
 
-from segue_schemas.calls import Offer, Release
-from segue_schemas.envelope import LATEST_FORMAT
-from segue_schemas.errors import ContextOverflow, RequestError
-from segue_schemas.ownership import owning, rules, yielding
-from segue_schemas.ownership.effects import (
+from segue_fleet.ownership import owning, rules, yielding
+from segue_fleet.ownership.effects import (
     Announce,
     Ask,
     AwaitProbation,
@@ -23,10 +20,13 @@ from segue_schemas.ownership.effects import (
     WarmUp,
     WriteClaim,
 )
-from segue_schemas.ownership.events import Answered, Drain, Failed, Listed, Ready, Rejected, Serve, Stop, Warm, Written
-from segue_schemas.ownership.rules import Step
-from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak, settle
-from segue_schemas.ownership.state import Phase, Result, State, done, go, read
+from segue_fleet.ownership.events import Answered, Drain, Failed, Listed, Ready, Rejected, Serve, Stop, Warm, Written
+from segue_fleet.ownership.rules import Step
+from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak, settle
+from segue_fleet.ownership.state import Phase, Result, State, done, go, read
+from segue_schemas.calls import Offer, Release
+from segue_schemas.envelope import LATEST_FORMAT
+from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.records import Ending, Versioned
 from segue_schemas.subjects import shard_of
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from segue_schemas.ownership import acquiring, owning, refusing, settling, steering, yielding
-from segue_schemas.ownership import events as e
-from segue_schemas.ownership.state import Phase, Result, State
+from segue_fleet.ownership import acquiring, owning, refusing, settling, steering, yielding
+from segue_fleet.ownership import events as e
+from segue_fleet.ownership.state import Phase, Result, State
 
 Transition = Callable[[State, Any, float], Result]
 

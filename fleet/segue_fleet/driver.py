@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from segue_fleet.ownership.effects import Effect
+from segue_fleet.ownership.events import Event, Failed, Unreadable
+from segue_fleet.ownership.machine import step
+from segue_fleet.ownership.state import Phase, State
 from segue_fleet.tasks import backoff_s, complain_of_retry
 from segue_schemas.errors import Conflict, Unavailable, UnknownFormat
-from segue_schemas.ownership.effects import Effect
-from segue_schemas.ownership.events import Event, Failed, Unreadable
-from segue_schemas.ownership.machine import step
-from segue_schemas.ownership.state import Phase, State
 
 Performers = Mapping[type[Effect], Callable[[Any, Any], Any]]
 """Each takes the driver and the effect, and gives an event or None. That of a slow effect is a coroutine."""

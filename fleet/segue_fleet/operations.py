@@ -12,16 +12,16 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Driver
 from segue_fleet.effects import FleetEffects, Observer
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.effects import Evict
+from segue_fleet.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Tend
+from segue_fleet.ownership.state import Outcome, State
 from segue_fleet.replay import Replayer
 from segue_fleet.stores.journals import Records
 from segue_fleet.stores.queue_index import QueueIndex
 from segue_fleet.tasks import in_turns
 from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.effects import Evict
-from segue_schemas.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Tend
-from segue_schemas.ownership.state import Outcome, State
 from segue_schemas.records import Cause, Claim, Hold, Versioned
 
 PATIENCE_S = 10.0

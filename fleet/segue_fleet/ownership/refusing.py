@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from segue_fleet.ownership.effects import CountEnding, Effect, ListWorkers, Remove, SendError, Warn, WriteClaim
+from segue_fleet.ownership.events import Defer, Failed, Listed, Refuse, Written
+from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
+from segue_fleet.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership.effects import CountEnding, Effect, ListWorkers, Remove, SendError, Warn, WriteClaim
-from segue_schemas.ownership.events import Defer, Failed, Listed, Refuse, Written
-from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
-from segue_schemas.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.records import FORMAT, Claim, Ending
 from segue_schemas.subjects import ROLE_LANES, subject_token
 

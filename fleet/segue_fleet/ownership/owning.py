@@ -7,8 +7,8 @@ hand-off is stored in its place.
 
 from msgspec.structs import replace
 
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.effects import (
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.effects import (
     Abort,
     Announce,
     Begin,
@@ -27,9 +27,9 @@ from segue_schemas.ownership.effects import (
     Warn,
     WriteClaim,
 )
-from segue_schemas.ownership.events import Event, Found, Offered, Progress, Queued, Sealed, Serve, Stop, Written
-from segue_schemas.ownership.settling import ack, keep_pages, nak, retire
-from segue_schemas.ownership.state import Phase, Result, State, done, go
+from segue_fleet.ownership.events import Event, Found, Offered, Progress, Queued, Sealed, Serve, Stop, Written
+from segue_fleet.ownership.settling import ack, keep_pages, nak, retire
+from segue_fleet.ownership.state import Phase, Result, State, done, go
 from segue_schemas.records import Claim, Ending, Versioned
 from segue_schemas.subjects import Lane, lane_for
 

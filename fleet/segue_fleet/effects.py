@@ -8,6 +8,9 @@ from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
+from segue_fleet.ownership import effects as fx
+from segue_fleet.ownership.events import Answered, Found, Listed, Peeked, Queued, Written
+from segue_fleet.ownership.rules import with_journal
 from segue_fleet.replay import Replayer
 from segue_fleet.stores.queue_index import QueueIndex
 from segue_fleet.tasks import off_loop, persist
@@ -16,9 +19,6 @@ from segue_schemas.calls import FreeKv, Sync
 from segue_schemas.delta import error_delta
 from segue_schemas.envelope import ENVELOPE_BYTES, LATEST_FORMAT
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.ownership import effects as fx
-from segue_schemas.ownership.events import Answered, Found, Listed, Peeked, Queued, Written
-from segue_schemas.ownership.rules import with_journal
 from segue_schemas.records import FORMAT, Claim, Ending, Versioned
 from segue_schemas.subjects import subject_token
 

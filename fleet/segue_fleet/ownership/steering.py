@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.effects import Enqueue, FindMessage, Poke, Remove, SendError, WriteClaim
+from segue_fleet.ownership.events import Attach, Cancel, Event, Goal, Peeked, Promote, Queued, Rescue, Tend
+from segue_fleet.ownership.settling import end, free_cache, join, let_go, mark, settle
+from segue_fleet.ownership.state import Outcome, Phase, Result, State, done, go, read
 from segue_schemas.envelope import Work
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.effects import Enqueue, FindMessage, Poke, Remove, SendError, WriteClaim
-from segue_schemas.ownership.events import Attach, Cancel, Event, Goal, Peeked, Promote, Queued, Rescue, Tend
-from segue_schemas.ownership.settling import end, free_cache, join, let_go, mark, settle
-from segue_schemas.ownership.state import Outcome, Phase, Result, State, done, go, read
 from segue_schemas.records import Claim, Ending, Versioned
 
 GONE = RequestError("unavailable", "the request is no longer in the queue, and never ran: send it again")

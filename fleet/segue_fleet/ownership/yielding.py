@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.effects import Effect, Enqueue, ListWorkers, PassOn, Remove, WriteClaim
+from segue_fleet.ownership.events import Event, Failed, Listed, Queued, Refile, Serve, Written
+from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
+from segue_fleet.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.effects import Effect, Enqueue, ListWorkers, PassOn, Remove, WriteClaim
-from segue_schemas.ownership.events import Event, Failed, Listed, Queued, Refile, Serve, Written
-from segue_schemas.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
-from segue_schemas.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.records import Ending, Versioned
 from segue_schemas.subjects import lane_for
 

@@ -9,8 +9,8 @@ import logging
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
+from segue_fleet.ownership.events import Tend
 from segue_schemas.errors import Unavailable, UnknownFormat
-from segue_schemas.ownership.events import Tend
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from segue_schemas.ownership import rules
-from segue_schemas.ownership.effects import (
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.effects import (
     Ack,
     Announce,
     CountCancel,
@@ -20,8 +20,8 @@ from segue_schemas.ownership.effects import (
     SendJournal,
     WriteClaim,
 )
-from segue_schemas.ownership.events import Answered, Cancel, Event, Failed, Rescue, Unreadable, Written
-from segue_schemas.ownership.state import Outcome, Phase, Result, State, done, go, read
+from segue_fleet.ownership.events import Answered, Cancel, Event, Failed, Rescue, Unreadable, Written
+from segue_fleet.ownership.state import Outcome, Phase, Result, State, done, go, read
 from segue_schemas.records import Claim, Ending, Listener
 
 LEAVE_FOR_OTHERS_S = 0.5

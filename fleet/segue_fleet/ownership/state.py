@@ -6,10 +6,10 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from segue_fleet.ownership.effects import Effect, ReadClaim, WriteClaim
+from segue_fleet.ownership.events import Goal, Sealed
 from segue_schemas.calls import Offer
 from segue_schemas.errors import RequestError
-from segue_schemas.ownership.effects import Effect, ReadClaim, WriteClaim
-from segue_schemas.ownership.events import Goal, Sealed
 from segue_schemas.records import Cause, Claim, Ending, Listener, Versioned
 
 _G = TypeVar("_G", bound=Goal)

@@ -19,10 +19,10 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
 from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
+from segue_fleet.ownership import rules
 from segue_fleet.tasks import complain, off_loop, persist
 from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
 from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
-from segue_schemas.ownership import rules
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import LANES, ROLE_LANES, Lane, Subjects, subject_token
 from segue_schemas.traces import trace_in
