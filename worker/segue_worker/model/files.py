@@ -1,8 +1,12 @@
 """A model's files, and the facts about it that every engine shares."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +19,7 @@ from segue_worker.model.context_length import context_length
 
 log = logging.getLogger(__name__)
 
+_DOWNLOADS_AT_ONCE = 8
 _SMALL_FILES = ["*.json", "*.jinja"]
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -72,14 +77,31 @@ def download(source: str, *, weights: bool, revision: str | None = None) -> Path
         return Path(source).expanduser()
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"the model folder {source} does not exist")
-    from huggingface_hub import snapshot_download
-
-    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return _fetch(source, revision, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
     except Exception as error:
         wanted = f"its revision {revision}" if revision else "it"
         raise SetupError(f"{source} is no folder, and Hugging Face did not supply {wanted}: {error}") from error
+
+
+def _fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """File by file, since `snapshot_download` asks for the files by commit, and a mirror may list only a branch."""
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    cached = partial(snapshot_download, name, revision=revision, local_files_only=True)
+    try:
+        listed = list_repo_files(name, revision=revision)
+    except Exception:  # A worker starts from its cache while the Hub is away.
+        with suppress(LocalEntryNotFoundError):
+            return Path(cached(allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        raise
+    wanted = [file for file in listed if "/" not in file and any(fnmatch(file, each) for each in patterns)]
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        folders = {Path(each).parent for each in threads.map(partial(hf_hub_download, name, revision=revision), wanted)}
+    if len(folders) != 1:
+        raise LookupError("it changed during the download" if folders else "it has none of a model's files")
+    return folders.pop()
 
 
 def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS) -> Model:
