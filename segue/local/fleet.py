@@ -40,9 +40,11 @@ class LocalFleet:
     def url(self) -> str:
         return ",".join(self.urls)
 
-    async def start_nats(self, nodes: int = 1, *, port: int = 0, config: str = "", jetstream: str = "") -> None:
+    async def start_nats(
+        self, nodes: int = 1, *, port: int = 0, config: str = "", jetstream: str = "", program: Path | None = None
+    ) -> None:
         """`config` and `jetstream` are lines for the server's configuration file and its `jetstream` block."""
-        program = find_nats_server(cluster=nodes > 1)
+        program = program or find_nats_server(cluster=nodes > 1)
         routes = [f"127.0.0.1:{free_port()}" for _ in range(nodes)]
         for route in routes:
             name, client_port, monitor_port = (f"nats-{len(self.servers) + 1}", port or free_port(), free_port())

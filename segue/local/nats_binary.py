@@ -20,14 +20,18 @@ _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _DEBIAN_MIRROR = re.compile(
     r"^(?:deb(?:\s+\[[^]]*\])?|URIs:)\s+(\S+/debian/?|mirror\+file:\S+/debian\.list)(?:\s|$)", re.M
 )
+_DEBIAN_SUITES = ("sid", "testing", "stable")
+"""Newest first. Their packages also run on earlier releases of Debian, whose own are too old for a cluster."""
 _INSTALL_S = 600
 
 
 @functools.cache
 def find_nats_server(*, cluster: bool = False) -> Path:
+    """Returns the one on PATH if it is recent enough, and otherwise the newest that can be fetched."""
     needed = OLDEST_FOR_REPLICAS if cluster else OLDEST
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "segue" / "nats-server"
-    installers: tuple[Callable[[Path], None], ...] = (lambda _: None, _from_debian_13, _from_apt, _from_homebrew)
+    cached = _cached("newest")
+    from_debian = (functools.partial(_from_debian, suite) for suite in _DEBIAN_SUITES)
+    installers: tuple[Callable[[Path], None], ...] = (lambda _: None, *from_debian, _from_apt, _from_homebrew)
     failures = []
     for install in installers:
         try:
@@ -44,6 +48,18 @@ def find_nats_server(*, cluster: bool = False) -> Path:
     )
 
 
+def debian_nats_server(suite: str) -> Path | None:
+    """Returns the release that a suite of Debian ships, or None on a system that has no Debian mirror."""
+    cached = _cached(suite)
+    if not cached.exists():
+        _from_debian(suite, cached)
+    return cached if cached.exists() else None
+
+
+def _cached(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "segue" / "nats" / name / "nats-server"
+
+
 def _version(program: Path) -> tuple[int, ...]:
     try:
         return version_of(_call(program, "--version").split()[-1])
@@ -51,13 +67,12 @@ def _version(program: Path) -> tuple[int, ...]:
         return ()
 
 
-def _from_debian_13(target: Path) -> None:
-    """Debian 13's package also runs on Debian 12, whose own is too old for a cluster."""
+def _from_debian(suite: str, target: Path) -> None:
     apt = Path("/etc/apt")
     files = [file for file in (apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))) if file.is_file()]
     mirror = _DEBIAN_MIRROR.search("\n".join(file.read_text(errors="replace") for file in files))
     if mirror and _DEBIAN_KEYRING.exists():
-        _unpack(target, f"deb [signed-by={_DEBIAN_KEYRING}] {mirror[1]} trixie main\n")
+        _unpack(target, f"deb [signed-by={_DEBIAN_KEYRING}] {mirror[1]} {suite} main\n")
 
 
 def _from_apt(target: Path) -> None:
@@ -82,11 +97,15 @@ def _unpack(target: Path, sources: str | None) -> None:
         if sources:
             (folder / "sources.list").write_text(sources)
             settings += [f"-oDir::Etc::sourcelist={folder}/sources.list", "-oDir::Etc::sourceparts=-"]
+            # The system's own pins and installed packages must not decide which version apt takes.
+            settings += ["-oDir::State::status=/dev/null", "-oAPT::Default-Release="]
+            settings += ["-oDir::Etc::preferences=/dev/null", "-oDir::Etc::preferencesparts=-"]
         _call("apt-get", *settings, "update")
-        _call("apt-get", *settings, "download", "nats-server/trixie" if sources else "nats-server", cwd=folder)
+        _call("apt-get", *settings, "download", "nats-server", cwd=folder)
         _call("dpkg", "-x", *folder.glob("*.deb"), folder / "root")
         for program in folder.glob("root/usr/*bin/nats-server"):
-            program.replace(target)
+            if _version(program) > _version(target):  # One that cannot run on this system has no version.
+                program.replace(target)
 
 
 def _call(*command: str | Path, cwd: Path | None = None) -> str:
