@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from segue_schemas.chat import Tool, chosen_names, demands_a_call
+from segue_schemas.census import MAX_DIGITS, count
+from segue_schemas.chat import Message, Tool, chosen_names, demands_a_call
 from segue_schemas.decoding import convert
 from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.request import Request
@@ -15,6 +16,8 @@ from segue_schemas.request import Request
 MAX_STOP_CHARS = 1024
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_BYTES = 256 << 10
+MAX_PRINTED_VALUES = 250_000
+"""In a request's tools, and in its earlier calls. A template prints those without letting another thread run."""
 _TEMPLATE_INPUTS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "strftime_now"})
 _CHAT_FIELDS = ("chat_template_kwargs", "tools", "reasoning_effort", "continue_final_message")
 _chat_fields = attrgetter(*_CHAT_FIELDS)
@@ -102,21 +105,41 @@ def _chat_faults(request: Request) -> _Faults:
     for index, message in enumerate(request.messages):
         if message.content is None and message.role not in ("assistant", "tool"):
             yield f"`messages[{index}].content` is required"
-        for call in message.tool_calls or ():
-            if isinstance(call.function.arguments, dict):
-                yield from _depth_faults(f"`messages[{index}].tool_calls`", call.function.arguments)
+    yield from _argument_faults(request.messages)
+
+
+def _argument_faults(messages: list[Message]) -> _Faults:
+    """Arguments that come as text are JSON too, which a worker parses."""
+    calls = [(index, call.function.arguments) for index, each in enumerate(messages) for call in each.tool_calls or ()]
+    characters = sum(len(arguments) for _, arguments in calls if isinstance(arguments, str))
+    if characters <= MAX_PRINTED_VALUES:  # So little text is quick to parse, whatever it holds.
+        calls = [(index, arguments) for index, arguments in calls if isinstance(arguments, dict)]
+    values = 0
+    for index, arguments in calls:
+        what = f"`messages[{index}].tool_calls`"
+        if isinstance(arguments, str):
+            found = count(arguments.encode(), MAX_PRINTED_VALUES)
+            more, depth = found.values, 0
+            if found.has_long_number:
+                yield f"{what} has a number of more than {MAX_DIGITS} digits"
+        else:
+            more, depth = _shape_of(arguments)
+        if depth > MAX_SCHEMA_DEPTH:
+            yield f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep"
+        if (values := values + more) > MAX_PRINTED_VALUES:
+            yield f"{what}: the arguments of all earlier calls may have at most {MAX_PRINTED_VALUES} values"
 
 
 def _tool_faults(request: Request) -> _Faults:
     choice = request.tool_choice
     if not request.tools and choice in (None, "none", "auto"):
         return
-    yield from _depth_faults("`tools`", request.tools)
+    yield from _shape_faults("`tools`", request.tools)
     functions = [tool.function for tool in convert(request.tools or [], list[Tool], at="tools")]
     names = {function.name for function in functions}
     if len(names) < len(functions):
-        [(name, count)] = Counter(function.name for function in functions).most_common(1)
-        yield f"`tools` has {count} functions named {name!r}"
+        [(name, times)] = Counter(function.name for function in functions).most_common(1)
+        yield f"`tools` has {times} functions named {name!r}"
     for name in chosen_names(choice) or ():
         if name not in names:
             yield f"`tool_choice` names {name!r}, which `tools` lacks"
@@ -130,7 +153,7 @@ def _tool_faults(request: Request) -> _Faults:
 
 def _size_faults(what: str, document: object) -> _Faults:
     if document:
-        yield from _depth_faults(what, document)
+        yield from _shape_faults(what, document)
         yield from _length_faults(what, document)
 
 
@@ -139,12 +162,22 @@ def _length_faults(what: str, document: object) -> _Faults:
         yield f"{what} takes more than {MAX_SCHEMA_BYTES} bytes"
 
 
-def _depth_faults(what: str, document: object) -> _Faults:
+def _shape_faults(what: str, document: object) -> _Faults:
+    values, depth = _shape_of(document)
+    if values > MAX_PRINTED_VALUES:
+        yield f"{what} has more than {MAX_PRINTED_VALUES} values"
+    if depth > MAX_SCHEMA_DEPTH:
+        yield f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep"
+
+
+def _shape_of(document: object) -> tuple[int, int]:
+    """Its number of values and its depth. It looks no further once either is over its limit."""
     level: list[Any] = [document] if document else []
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if not level:
-            return
+    values = depth = 0
+    while level:
+        values, depth = values + sum(map(len, level)), depth + 1
+        if values > MAX_PRINTED_VALUES or depth > MAX_SCHEMA_DEPTH:
+            break
         nested = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    if level:
-        yield f"{what} is nested more than {MAX_SCHEMA_DEPTH} deep"
+    return values, depth

@@ -6,14 +6,20 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from segue_router.apis.bodies import Ignored, known_fields, take, unsupported
+from segue_schemas.bodies import MAX_BODY_BYTES, encode_body
 from segue_schemas.chat import Tool
+from segue_schemas.checks import MAX_SCHEMA_BYTES
 from segue_schemas.decoding import convert, decode
 from segue_schemas.errors import RequestError
-from segue_schemas.request import Request
+from segue_schemas.request import Request, TokenId
 
 MAX_CHOICES = 128
 _COMPLETION_TOKENS = 16
 _LEAST_TOP_P = 1e-9
+_MAX_SCHEMA_TEXT_BYTES = 4 * MAX_SCHEMA_BYTES
+"""A schema that comes as text may be indented."""
+_NO_SEED = -1
+"""As in vLLM and llama.cpp."""
 _LACKING: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -47,6 +53,7 @@ _NEUTRAL = {
 }
 """Left out, these keep a request within the reach of workers of format 1."""
 _OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
+_PROMPT: Any = str | list[TokenId]
 _NATS_ONLY = ("id", "reply_to", "tenant")
 _SPECIAL = frozenset((*_LACKING, *_NEUTRAL, *_OLD_NAMES, *_NATS_ONLY, "structured_outputs"))
 
@@ -88,12 +95,12 @@ def parse_body(data: bytes, chat: bool) -> Body:
         raise unsupported(other, f"this route takes `{wanted}`")
     if wanted not in fields:
         raise RequestError("invalid_request", f"`{wanted}` is required")
-    variants = [fields["messages"]] if chat else _prompts(fields["prompt"])
-    if len(variants) * extras.n > MAX_CHOICES:
+    first, *others = [fields["messages"]] if chat else _prompts(fields["prompt"])
+    if (1 + len(others)) * extras.n > MAX_CHOICES:
         raise RequestError("invalid_request", f"`n` times the number of prompts may be at most {MAX_CHOICES}")
-    requests = [_with_extras(convert(fields | {wanted: each}, Request, lax=True), extras, chat) for each in variants]
+    request = _with_extras(convert(fields | {wanted: first}, Request, lax=True), extras, chat)
     usage = bool(extras.stream_options and extras.stream_options.include_usage)
-    return Body(requests, extras.n, bool(requests[0].stream), usage, ignored.headers)
+    return Body([request, *_with_prompts(request, others)], extras.n, bool(request.stream), usage, ignored.headers)
 
 
 def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
@@ -126,7 +133,9 @@ def _with_special_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, 
         if fields.get("tool_choice") == "none":
             del fields["tool_choice"]
     if isinstance(structured := fields.get("structured_outputs"), dict) and isinstance(structured.get("json"), str):
-        structured["json"] = decode(structured["json"].encode(), dict[str, Any])
+        if len(schema := structured["json"].encode()) > _MAX_SCHEMA_TEXT_BYTES:
+            raise RequestError("invalid_request", f"`structured_outputs` takes more than {MAX_SCHEMA_BYTES} bytes")
+        structured["json"] = decode(schema, dict[str, Any])
     return fields
 
 
@@ -175,7 +184,14 @@ def _read_message(message: dict[str, Any], at: str) -> None:
 
 def _prompts(prompt: Any) -> list[Any]:
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return list(prompt) if several else [prompt]
+    return prompt[: MAX_CHOICES + 1] if several else [prompt]
+
+
+def _with_prompts(request: Request, prompts: list[Any]) -> list[Request]:
+    """The requests share all their other fields, but each is stored with a copy of those."""
+    if prompts and len(prompts) * len(encode_body(replace(request, prompt=None))) > MAX_BODY_BYTES:
+        raise RequestError("too_large", f"the other fields, once for each prompt, take over {MAX_BODY_BYTES} bytes")
+    return [replace(request, prompt=convert(each, _PROMPT, at="prompt", lax=True)) for each in prompts]
 
 
 def _with_extras(request: Request, extras: _Extras, chat: bool) -> Request:
@@ -191,6 +207,7 @@ def _with_extras(request: Request, extras: _Extras, chat: bool) -> Request:
     return replace(
         request,
         max_tokens=max_tokens,
+        seed=None if request.seed == _NO_SEED else request.seed,
         priority=request.priority if hinted is None else hinted,
         ignore_eos=request.ignore_eos or nvext.ignore_eos,
         think_first=True if thinks else request.think_first,
