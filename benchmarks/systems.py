@@ -16,6 +16,7 @@ import segue_schemas
 import segue_worker
 from benchmarks.workload import MODEL_NAME
 from segue.local.fleet import LocalFleet
+from segue.local.nats_binary import SYNC_EACH_WRITE
 from segue.local.process import Process, free_port
 from segue_schemas.errors import SetupError
 
@@ -36,6 +37,7 @@ class Setup:
     cache_tokens: int = 1 << 24
     tenants: str = ""
     """The text of Segue's --tenants."""
+    sync_each_write: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Segue:
         flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
         flags += ["--sim-prefill-blocks", "--sim-cache-tokens", setup.cache_tokens] if setup.like_a_gpu else []
         with LocalFleet() as fleet:
-            await fleet.start_nats(setup.nats_nodes)
+            await fleet.start_nats(setup.nats_nodes, jetstream=SYNC_EACH_WRITE if setup.sync_each_write else "")
             (file := fleet.folder / "tenants.yaml").write_text(setup.tenants)
             router = fleet.launch("router", *(("--tenants", file) if setup.tenants else ()), program=self.program)
             flags += self.engine_flags

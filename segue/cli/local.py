@@ -1,6 +1,7 @@
 """`segue up` and `segue drill`."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from segue.cli.options import COUNT, PORT, build, flag, run
 from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
 from segue.cli.worker_flags import worker_flags
 from segue.local.fleet import DEFAULT_MODEL
+from segue.local.store import default_data_dir
 from segue.local.up import UpConfig, check_ports, run_fleet
 from segue_worker.engines import choose_engine
 from segue_worker.model import download
@@ -25,6 +27,12 @@ log = logging.getLogger(__name__)
 @options.host_flag
 @flag("--port", type=PORT, default=8000, help="The router's port.")
 @flag("--nats-port", type=PORT, default=4222)
+@flag(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the store is kept.  [default: a folder for each served name, in $XDG_STATE_HOME/segue]",
+)
+@flag("--ephemeral", is_flag=True, help="Start with an empty store, and discard it at the end.")
 @api_key_flag
 @cors_flag
 @tenants_flag
@@ -34,12 +42,16 @@ log = logging.getLogger(__name__)
 @options.store_flags
 @options.log_flags
 @click.pass_context
-def up(context: click.Context, /, **flags: Any) -> None:
+def up(context: click.Context, /, ephemeral: bool, **flags: Any) -> None:
     """Run a local fleet: nats-server, a router and workers.
 
-    A worker that exits is started again. Ctrl-C stops everything and discards what NATS has stored.
+    A worker that exits is started again. Ctrl-C stops everything, and the next run continues the stored work.
     """
     configure_logs(flags["log_level"], flags["log_format"], "up")
+    if ephemeral and flags["data_dir"]:
+        raise click.UsageError("--ephemeral keeps no store, so it cannot go with --data-dir")
+    if not (ephemeral or flags["data_dir"]):
+        flags["data_dir"] = default_data_dir(flags["served_model_name"] or flags["model"])
     config = build(UpConfig, flags)
     env = {"SEGUE_MODEL": flags["model"]}
     for parameter in context.command.params:

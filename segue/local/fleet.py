@@ -1,5 +1,6 @@
 """nats-server, routers and workers as child processes on loopback."""
 
+import json
 import os
 import sys
 import tempfile
@@ -10,12 +11,13 @@ from typing import Self
 from segue.local.nats_binary import find_nats_server
 from segue.local.nats_cluster import form_cluster
 from segue.local.process import Process, free_port
+from segue.local.store import Store
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class LocalFleet:
-    """Leaving its `with` block kills every process and removes every file."""
+    """Leaving its `with` block kills every process and removes every file, except those of a `Store`."""
 
     def __init__(self, env: Mapping[str, str] | None = None, *, quiet: bool = True) -> None:
         """`env` holds settings for routers and workers. A `quiet` fleet logs to files."""
@@ -41,9 +43,19 @@ class LocalFleet:
         return ",".join(self.urls)
 
     async def start_nats(
-        self, nodes: int = 1, *, port: int = 0, config: str = "", jetstream: str = "", program: Path | None = None
+        self,
+        nodes: int = 1,
+        *,
+        port: int = 0,
+        config: str = "",
+        jetstream: str = "",
+        program: Path | None = None,
+        store: Store | None = None,
     ) -> None:
-        """`config` and `jetstream` are lines for the server's configuration file and its `jetstream` block."""
+        """`config` and `jetstream` are lines for the server's configuration file and its `jetstream` block.
+
+        A `store` is for a single server.
+        """
         program = program or find_nats_server(cluster=nodes > 1)
         routes = [f"127.0.0.1:{free_port()}" for _ in range(nodes)]
         for route in routes:
@@ -51,13 +63,13 @@ class LocalFleet:
             peers = ", ".join(f'"nats://{peer}"' for peer in routes)
             cluster = f'cluster {{ name: segue, listen: "{route}", routes: [{peers}] }}' if nodes > 1 else ""
             file = self.folder / f"{name}.conf"
+            store_dir = json.dumps(str(store.folder if store else self.folder / name), ensure_ascii=False)
             file.write_text(
                 f'server_name: {name}\nlisten: "127.0.0.1:{client_port}"\nhttp: "127.0.0.1:{monitor_port}"\n'
-                f'jetstream {{\nstore_dir: "{self.folder / name}"\n{jetstream}\n}}\n{cluster}\n{config}\n'
+                f"jetstream {{\nstore_dir: {store_dir}\n{jetstream}\n}}\n{cluster}\n{config}\n"
             )
-            self.servers.append(
-                Process(name, [str(program), "-c", str(file)], monitor_port, self.folder / f"{name}.log")
-            )
+            command, log = [str(program), "-c", str(file)], self.folder / f"{name}.log"
+            self.servers.append(Process(name, command, monitor_port, log, pass_fds=[store.lock] if store else []))
             self.processes.append(self.servers[-1])
             self.urls.append(f"nats://127.0.0.1:{client_port}")
         await (form_cluster(self.servers) if nodes > 1 else self.servers[-1].ready("/healthz"))

@@ -16,6 +16,8 @@ from segue_schemas.errors import SetupError
 log = logging.getLogger(__name__)
 
 OLDEST = (2, 9, 10)
+OLDEST_TO_SYNC = (2, 10, 0)
+SYNC_EACH_WRITE = "sync_interval: always"
 _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _DEBIAN_MIRROR = re.compile(
     r"^(?:deb(?:\s+\[[^]]*\])?|URIs:)\s+(\S+/debian/?|mirror\+file:\S+/debian\.list)(?:\s|$)", re.M
@@ -26,9 +28,9 @@ _INSTALL_S = 600
 
 
 @functools.cache
-def find_nats_server(*, cluster: bool = False) -> Path:
+def find_nats_server(*, cluster: bool = False, syncing: bool = False) -> Path:
     """Returns the one on PATH if it is recent enough, and otherwise the newest that can be fetched."""
-    needed = OLDEST_FOR_REPLICAS if cluster else OLDEST
+    needed = OLDEST_FOR_REPLICAS if cluster else OLDEST_TO_SYNC if syncing else OLDEST
     cached = _cached("newest")
     from_debian = (functools.partial(_from_debian, suite) for suite in _DEBIAN_SUITES)
     installers: tuple[Callable[[Path], None], ...] = (lambda _: None, *from_debian, _from_apt, _from_homebrew)

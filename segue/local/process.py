@@ -40,7 +40,13 @@ def is_free(host: str, port: int) -> bool:
 
 class Process:
     def __init__(
-        self, name: str, command: Sequence[str], port: int, log: Path | None, env: Mapping[str, str] | None = None
+        self,
+        name: str,
+        command: Sequence[str],
+        port: int,
+        log: Path | None,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         """Starts it. `port` is where it answers HTTP. Without a `log` file it writes to the parent's terminal."""
         self.name = name
@@ -49,6 +55,7 @@ class Process:
         self.host = "127.0.0.1"
         self.command = command
         self._env = env
+        self._pass_fds = pass_fds
         self.start()
 
     @property
@@ -68,6 +75,7 @@ class Process:
                 stdout=output,
                 stderr=output,
                 env=self._env,
+                pass_fds=self._pass_fds,
                 start_new_session=True,
                 preexec_fn=die_with_parent,
             )

@@ -5,11 +5,14 @@ import logging
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from segue.local.fleet import LocalFleet
+from segue.local.nats_binary import SYNC_EACH_WRITE, find_nats_server
 from segue.local.process import Process, is_free
+from segue.local.store import Store, open_store
 from segue_schemas.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,8 @@ class UpConfig:
     host: str
     port: int
     nats_port: int
+    data_dir: Path | None
+    """None keeps nothing."""
 
 
 def check_ports(config: UpConfig) -> None:
@@ -37,18 +42,23 @@ async def run_fleet(config: UpConfig, env: dict[str, str]) -> None:
     # More threads than cores make every worker several times slower.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = {"SEGUE_THREADS": str(max(1, cores // config.workers))}
-    with LocalFleet(threads | env, quiet=False) as fleet:
-        serving = asyncio.create_task(_serve(fleet, config), name="the fleet")
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    opening = open_store(config.data_dir) if config.data_dir else nullcontext()
+    with opening as store, LocalFleet(threads | env, quiet=False) as fleet:
+        serving = asyncio.create_task(_serve(fleet, config, store), name="the fleet")
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
             asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
         await asyncio.wait([serving])
-        await _stop([process for process in fleet.processes if process not in fleet.servers])
+        log.info("stopping the fleet")
+        # No worker is left to take over, so a second signal ends the drain. It must differ, or the two could merge.
+        await _stop([each for each in fleet.processes if each not in fleet.servers], signal.SIGTERM, signal.SIGINT)
+        await _stop(fleet.servers, signal.SIGINT)
         if not serving.cancelled():
             serving.result()
 
 
-async def _serve(fleet: LocalFleet, config: UpConfig) -> None:
-    await fleet.start_nats(port=config.nats_port, config="max_payload: 8MB")
+async def _serve(fleet: LocalFleet, config: UpConfig, store: Store | None) -> None:
+    await _start_nats(fleet, config.nats_port, store)
     router = fleet.launch("router", "--host", config.host, port=config.port)
     router.host = config.host
     workers = [fleet.launch("worker") for _ in range(config.workers)]
@@ -70,10 +80,19 @@ async def _serve(fleet: LocalFleet, config: UpConfig) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _stop(processes: list[Process]) -> None:
-    """No worker is left to take over, so a second signal follows the first. It must differ, or the two could merge."""
-    log.info("stopping the fleet")
-    for number in (signal.SIGTERM, signal.SIGINT):
+async def _start_nats(fleet: LocalFleet, port: int, store: Store | None) -> None:
+    try:
+        program, sync = find_nats_server(syncing=True), SYNC_EACH_WRITE
+    except SetupError:
+        program, sync = find_nats_server(), ""
+        log.warning("%s cannot sync each write, so a power cut can lose work: install 2.10 or later", program)
+    if store:
+        log.info("requests, responses, files and batches are kept in %s", store.folder.parent)
+    await fleet.start_nats(port=port, config="max_payload: 8MB", jetstream=sync, program=program, store=store)
+
+
+async def _stop(processes: list[Process], *signals: signal.Signals) -> None:
+    for number in signals:
         for process in processes:
             process.signal(number)
     with suppress(TimeoutError):

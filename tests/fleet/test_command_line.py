@@ -28,7 +28,7 @@ async def segue(*arguments, env=None):
 async def test_up_serves_restarts_a_worker_and_leaves_nothing_running(model_folder, tokenizer, tmp_path):
     port, nats_port, log = free_port(), free_port(), tmp_path / "up.log"
     flags = f"--engine sim --sim-step-ms 1 --port {port} --nats-port {nats_port} --model {model_folder}"
-    flags += " --max-model-len 1.5k --fastokens"
+    flags += " --max-model-len 1.5k --fastokens --ephemeral"
     up = Process("up", [sys.executable, "-m", "segue", "up", *flags.split()], port, log)
     env = {"SEGUE_NATS": f"nats://127.0.0.1:{nats_port}"}
 
