@@ -7,8 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import StreamInfo, version_of
 from segue_fleet.stores.bodies import Bodies
@@ -145,9 +143,6 @@ class Broker:
         ack_wait_s = await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s)
         for tenant in filter(None, list(self.tenants)):
             await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s, tenant)
-        if model.context_length:  # Routers of format 1 go by this record alone.
-            others = (each.context_length for each in await self.registry.workers() if each.model == model.name)
-            model = replace(model, context_length=max([model.context_length, *others]))
         await self.registry.add_model(model)
         return ack_wait_s
 

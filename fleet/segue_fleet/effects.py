@@ -4,8 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from msgspec.structs import replace
-
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
 from segue_fleet.ownership import effects as fx
@@ -13,14 +11,11 @@ from segue_fleet.ownership.events import Answered, Found, Listed, Peeked, Queued
 from segue_fleet.ownership.rules import with_journal
 from segue_fleet.replay import Replayer
 from segue_fleet.stores.queue_index import QueueIndex
-from segue_fleet.tasks import off_loop, persist
-from segue_schemas.bodies import decode_body
+from segue_fleet.tasks import persist
 from segue_schemas.calls import FreeKv, Sync
 from segue_schemas.delta import error_delta
-from segue_schemas.envelope import ENVELOPE_BYTES, LATEST_FORMAT
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.records import FORMAT, Claim, Ending, Versioned
-from segue_schemas.subjects import subject_token
+from segue_schemas.records import Claim, Ending, Versioned
 
 log = logging.getLogger(__name__)
 
@@ -96,28 +91,12 @@ class FleetEffects:
 
     async def _enqueue(self, _: object, effect: fx.Enqueue) -> Queued:
         try:
-            effect = await self._for_every_worker(effect) if effect.tenant or effect.envelope.rest else effect
             message = effect.model, effect.lane, effect.envelope
             delivery = await self._broker.queue.put(*message, _HAND_OFF_S, effect.tenant, effect.once)
         except (RequestError, Unavailable) as error:
             log.warning("could not hand off request %s: %s", effect.envelope.request.id, error)
             raise Unavailable(str(error)) from None
         return Queued(delivery.sequence)
-
-    async def _for_every_worker(self, effect: fx.Enqueue) -> fx.Enqueue:
-        """Workers of format 1 pull from no tenant's lane, and read no stored body. They are there in a rollback."""
-        broker, envelope = self._broker, effect.envelope
-        if await self._oldest_reader(effect.model) > FORMAT:
-            return effect
-        rest = envelope.rest
-        if rest and rest.format == FORMAT and rest.body.size <= broker.bus.max_payload - 2 * ENVELOPE_BYTES:
-            request = await off_loop(rest.body.size, decode_body, await broker.bodies.get(rest.body), envelope.request)
-            envelope = replace(envelope, request=request, rest=None)
-        return replace(effect, envelope=envelope, tenant="")
-
-    async def _oldest_reader(self, model: str) -> int:
-        workers = await self._broker.registry.workers()
-        return min((each.reads for each in workers if subject_token(each.model) == model), default=LATEST_FORMAT)
 
     async def _remove(self, _: object, effect: fx.Remove) -> None:
         """A message that stays behind is harmless only while its claim lasts."""

@@ -42,12 +42,6 @@ class Message(Lenient, frozen=True):
         content = self.content or ""
         return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
-    @property
-    def plain(self) -> bool:
-        """It has a role and a text, and at most a name besides."""
-        more = self.tool_calls, self.tool_call_id, self.reasoning_content, self.reasoning
-        return self.role != "tool" and self.content is not None and more == (None, None, None, None)
-
 
 class Function(Lenient, frozen=True):
     name: FunctionName

@@ -7,7 +7,6 @@ format, present and future, `request.id` and `listeners` stay where they are.
 """
 
 import re
-from operator import attrgetter
 from typing import Annotated
 
 import msgspec
@@ -18,18 +17,15 @@ from segue_schemas.bodies import Body
 from segue_schemas.checks import check
 from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError, UnknownFormat
-from segue_schemas.records import FORMAT, Claim, Listener
-from segue_schemas.request import FirstRequest, Request, TenantName, digest
+from segue_schemas.formats import FIRST_FORMAT, INTRODUCED, LATEST_FORMAT, format_of
+from segue_schemas.records import Claim, Listener
+from segue_schemas.request import Request, TenantName, digest
 from segue_schemas.subjects import Lane, Subjects, lane_for, subject_token
 from segue_schemas.tenants import Tenants, tenant_named
 
 FORMAT_HEADER = "Segue-Format"
-LATEST_FORMAT = 2
 MAX_TRACE_CHARS = 600
-_SECOND_FIELDS = sorted({*Request.__struct_fields__} - {*FirstRequest.__struct_fields__, "tenant"})
-_second_fields = attrgetter(*_SECOND_FIELDS)
-_is_plain = attrgetter("plain")
-_READABLE = frozenset(str(each) for each in range(FORMAT, LATEST_FORMAT + 1))
+_READABLE = frozenset(map(str, INTRODUCED))
 _ENVELOPE_LISTENERS = 16
 ENVELOPE_BYTES = 16384
 """Kept free below the payload limit, so that every accepted request also fits in a hand-off."""
@@ -52,7 +48,7 @@ class Reference(Struct, frozen=True):
 
     body: Body
     digest: Annotated[str, Meta(min_length=1, max_length=64)]
-    format: Annotated[int, Meta(ge=FORMAT, le=LATEST_FORMAT)]
+    format: Annotated[int, Meta(ge=FIRST_FORMAT, le=LATEST_FORMAT)]
     chat: bool = False
 
 
@@ -62,9 +58,6 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     fresh: bool = False
     """A router made up the id, so there is most likely no claim to read."""
     hand_off: HandOff | None = None
-    id: str | None = None
-    reply_to: str | None = None
-    """From format 2 on. A worker of format 1 looks for these two here when it turns away what it cannot read."""
     caller: str = ""
     tenant: TenantName | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
@@ -75,7 +68,7 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
 
     @property
     def format(self) -> int:
-        return LATEST_FORMAT if self.rest else format_of(self.request)
+        return max(format_of(self.request, self), self.rest.format if self.rest else FIRST_FORMAT)
 
 
 class Address(Struct, frozen=True):
@@ -182,15 +175,7 @@ class Work(Struct, frozen=True):
         return Envelope(request, listeners, hand_off=hand_off, tenant=old.tenant, trace=old.trace, rest=old.rest)
 
 
-def format_of(request: Request) -> int:
-    unset = _second_fields(request).count(None) == len(_SECOND_FIELDS)
-    return FORMAT if unset and all(map(_is_plain, request.messages or ())) else LATEST_FORMAT
-
-
-def encode_envelope(envelope: Envelope, version: int, max_payload: int) -> bytes:
-    if version > FORMAT:
-        reply_to = envelope.listeners[0].subject if envelope.listeners else None
-        envelope = replace(envelope, id=envelope.request.id, reply_to=reply_to)
+def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
     data = msgspec.json.encode(envelope)
     if envelope.hand_off is None:
         check_size(len(data), max_payload)

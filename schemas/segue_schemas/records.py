@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from segue_schemas.delta import ErrorInfo, FinishReason, Part
 from segue_schemas.errors import RequestError, UnknownFormat
+from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.output import Details, Entry, Output
 from segue_schemas.subjects import Role
 from segue_schemas.tenants import Tenant
@@ -102,7 +103,7 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     Its `v` is its request's format, as a release that lacks a feature would strip that feature's output.
     """
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = LATEST_FORMAT
 
     id: str
     state: State

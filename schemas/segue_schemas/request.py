@@ -108,7 +108,7 @@ class Request(FirstRequest, frozen=True):
     clamp_max_tokens: bool | None = None
     """A `max_tokens` that does not fit the context is lowered, not refused."""
     tenant: TenantName | None = None
-    """As its publisher names it. It moves to the envelope, so it does not change the request's format."""
+    """As its publisher names it. It moves to the envelope."""
 
     @property
     def stops(self) -> list[str]:
@@ -144,11 +144,6 @@ class Request(FirstRequest, frozen=True):
         names = chosen_names(self.tool_choice)
         return functions if names is None else [each for each in functions if each.name in names]
 
-    def without_preferences(self) -> "Request":
-        """What format 1 would have served in its place, as it accepted such calls and dropped these wishes."""
-        effort = None if self.reasoning_effort == "none" else self.reasoning_effort
-        return replace(self, think_first=None, clamp_max_tokens=None, reasoning_effort=effort)
-
 
 class Attach(Strict, frozen=True):
     id: RequestId
@@ -169,9 +164,15 @@ class Cancelled(Struct, frozen=True, omit_defaults=True):
 
 
 def digest(request: Request, model: str) -> str:
-    """Equal for two messages that ask for the same thing, however they came and wherever the answer goes."""
+    """Equal for two messages that ask for the same thing, however they came and wherever the answer goes.
+
+    Digests are stored, so what they leave out must never change.
+    """
     essence = replace(
-        request.without_preferences(),
+        request,
+        think_first=None,
+        clamp_max_tokens=None,
+        reasoning_effort=None if request.reasoning_effort == "none" else request.reasoning_effort,
         id=None,
         model=model,
         stream=None,

@@ -1,14 +1,19 @@
 """What a release has stored opens whole in every later one. Never edit a format-N.json: add the next."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from segue_schemas import records, stored
-from segue_schemas.envelope import LATEST_FORMAT, Delivery, read_work
+from segue_schemas import formats, records, stored
+from segue_schemas.chat import Message
+from segue_schemas.envelope import Delivery, read_work
 from segue_schemas.errors import UnknownFormat
+from segue_schemas.formats import INTRODUCED, LATEST_FORMAT
+from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
 
 FORMATS = range(1, LATEST_FORMAT + 1)
@@ -33,7 +38,31 @@ def test_a_stored_hand_off_still_matches_its_claim(version):
     delivery = Delivery("smol", "resume", 1, 0, kept["envelope"].encode(), str(version))
     work = read_work(delivery, Subjects(), 1 << 20)
     assert work.digest == kept["digest"]
-    assert json.loads(msgspec.json.encode(work.envelope)) == json.loads(kept["envelope"])
+    repeated = {"id": work.id, "reply_to": work.envelope.listeners[0].subject} if version == 2 else {}
+    assert json.loads(msgspec.json.encode(work.envelope)) | repeated == json.loads(kept["envelope"])
+    assert work.envelope.format == version
+
+
+@pytest.mark.parametrize(("kind", "column"), [(Request, "request"), (Message, "message")])
+def test_the_table_names_each_field_once(kind, column):
+    named = [name for fields in INTRODUCED.values() for name in getattr(fields, column).split()]
+    assert sorted(named) == sorted(kind.__struct_fields__)
+
+
+def test_a_new_format_changes_only_the_requests_that_use_its_field():
+    """As if `seed` were new."""
+    source = Path(formats.__file__).read_text()
+    later = source.replace("\n}\nFIRST", f"{LATEST_FORMAT + 1}: Fields('seed')}}\nFIRST")
+    script = f"""
+import segue_schemas.formats as formats
+exec({later!r}, vars(formats))
+from segue_schemas.bodies import Body
+from segue_schemas.envelope import Envelope, Reference, Request
+stored = Envelope(Request(), rest=Reference(Body("", 1, 1, ""), "d", 1))
+print(*(each.format for each in (*map(Envelope, (Request(), Request(tools=[]), Request(seed=1))), stored)))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["1", "2", str(LATEST_FORMAT + 1), "2"]
 
 
 def test_new_fields_are_ignored_and_a_later_format_is_not_misread():

@@ -21,7 +21,7 @@ from aiohttp import web
 
 from segue_fleet.broker import Broker
 from segue_fleet.health import add_probes, listen, report_obstacles
-from segue_schemas.envelope import LATEST_FORMAT
+from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
@@ -129,9 +129,6 @@ class WorkerService:
         """The journal's stream with the fewest workers."""
         broker, shards = self._broker, self._config.journal_shards
         workers = await broker.registry.workers() if shards > 1 else []
-        if any(each.reads == FORMAT for each in workers):
-            log.warning("--journal-shards has no effect here, as workers of format 1 still run")
-            shards = 1
         writers = Counter(shard_of(each.id) for each in workers)
         broker.journal_shard = min(random.sample(range(shards), shards), key=writers.__getitem__)
         if broker.journal_shard:

@@ -25,10 +25,8 @@ from segue_fleet.ownership.rules import Step
 from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak, settle
 from segue_fleet.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.calls import Offer, Release
-from segue_schemas.envelope import LATEST_FORMAT
 from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.records import Ending, Versioned
-from segue_schemas.subjects import shard_of
 
 _WARM_UP_ROUNDS = 3
 _LOOK_AGAIN_S = 0.25
@@ -121,8 +119,6 @@ def ready(state: State, event: Ready, now: float) -> Result:
         return yielding.measure(state, None, Unregister())
     running = replace(
         goal.work.traced(rules.with_attempt_filed(claim), event.trace),
-        # Rule 17: format 1 knows one journal stream, so it must leave alone a claim whose owner writes to another.
-        v=LATEST_FORMAT if shard_of(worker.id) else goal.work.format,
         state="running",
         owner=worker.id,
         epoch=claim.epoch + 1,

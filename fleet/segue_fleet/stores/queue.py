@@ -102,7 +102,7 @@ class Queue:
         self, model: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "", once: str = ""
     ) -> Delivery:
         version = envelope.format
-        data = encode_envelope(envelope, version, self._bus.max_payload)
+        data = encode_envelope(envelope, self._bus.max_payload)
         subject = self._subjects.queue(model, lane, tenant)
         # A message with an earlier one's id is acknowledged unstored. That makes retries safe, and is all `once` needs.
         headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or next(self._message_ids)}

@@ -25,7 +25,7 @@ from segue_schemas.checks import check, check_fits
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope, Work
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
-from segue_schemas.records import FORMAT, Listener, ModelInfo
+from segue_schemas.records import Listener, ModelInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import lane_for, subject_token
 from segue_schemas.tenants import Tenant
@@ -121,14 +121,12 @@ class Admission:
             if not (entries := [entry for entry, known in zip(entries, joined, strict=True) if not known]):
                 return
         name, share = requests[0].model or "", 0.5 if terms.kept_at else 1.0
-        # Workers of format 1 pull from no tenant's lanes.
-        lanes = tenant.name if tenant.name and await self._catalog.oldest_reader(name) > FORMAT else ""
         async with self._tenancy.room(tenant, len(entries), share) if tenant.max_requests else _NO_LIMIT:
-            with await self._backlog.room(name, lanes, len(entries), share):
+            with await self._backlog.room(name, tenant.name, len(entries), share):
                 envelopes = await self._packer.pack([entry[0] for entry in entries], terms.size, terms.stored)
                 on_sending()
                 await _all(
-                    self._queue(envelope, essence, listener, terms, tenant, lanes)
+                    self._queue(envelope, essence, listener, terms, tenant)
                     for envelope, (_, essence, listener) in zip(envelopes, entries, strict=True)
                 )
 
@@ -144,7 +142,7 @@ class Admission:
         await self.admit([checked], [listener], terms)
 
     async def _queue(
-        self, envelope: Envelope, essence: str, listener: Listener | None, terms: Terms, tenant: Tenant, lanes: str
+        self, envelope: Envelope, essence: str, listener: Listener | None, terms: Terms, tenant: Tenant
     ) -> None:
         request, lowered = envelope.request, tenant.ceiling_for(envelope.request.urgency)
         envelope = replace(
@@ -157,7 +155,9 @@ class Admission:
             trace=terms.trace,
         )
         request_id, lane = request.id or "", lane_for(request.urgency if lowered is None else lowered)
-        delivery = await self._broker.queue.put(subject_token(request.model or ""), lane, envelope, PATIENCE_S, lanes)
+        delivery = await self._broker.queue.put(
+            subject_token(request.model or ""), lane, envelope, PATIENCE_S, tenant.name
+        )
         self._sweeper.watch_deadline(request_id, request.timeout_s and delivery.stored_at + request.timeout_s)
         if not terms.fresh:
             with suppress(Unavailable):  # The request is accepted. A worker or a sweep will write the claim.

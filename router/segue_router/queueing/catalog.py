@@ -7,12 +7,11 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.tasks import persist, wait_for_event
 from segue_schemas.calls import Detokenize, Tokenize, Tokenized
-from segue_schemas.envelope import LATEST_FORMAT
 from segue_schemas.errors import NoResponders, RequestError
+from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import ModelInfo, WorkerInfo
 
 _RELIST_S = 5.0
-_RECENT_S = 0.05
 
 
 class Catalog:
@@ -30,15 +29,15 @@ class Catalog:
         await self._broker.bus.subscribe(self._broker.subjects.membership, self._note_change)
         while True:
             self._changed.clear()
-            await persist(lambda: self.refresh(0))
+            await persist(self.refresh)
             if not await wait_for_event(self._changed, _RELIST_S):
                 self._note_change()  # Word of one may have been lost.
 
-    async def refresh(self, recent_s: float = _RECENT_S) -> None:
-        """Callers share a listing, so a flood of unknown names puts no load on NATS."""
+    async def refresh(self) -> None:
+        """Shows all that was listed before the call. Callers share a listing, so a flood of them runs one at a time."""
         asked_at = self._broker.clock()
         async with self._listing:
-            if self._listed_at < asked_at - recent_s:
+            if self._listed_at < asked_at:
                 started = self._broker.clock()
                 await self._broker.read_tenants()
                 models, workers = await self._broker.registry.models(), await self._broker.registry.workers()
@@ -90,6 +89,6 @@ class Catalog:
 
 
 def _as_served(model: ModelInfo, workers: list[WorkerInfo]) -> ModelInfo:
-    """With the longest context of its live workers. One of format 1 does not give its own."""
-    lengths = (each.context_length or model.context_length for each in workers if each.model == model.name)
-    return replace(model, context_length=max(lengths, default=model.context_length))
+    """With the longest context of its live workers."""
+    lengths = (each.context_length for each in workers if each.model == model.name)
+    return replace(model, context_length=max(lengths, default=0) or model.context_length)

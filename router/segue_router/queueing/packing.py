@@ -8,9 +8,9 @@ from segue_fleet.broker import Broker
 from segue_fleet.tasks import off_loop
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.bodies import INLINE_BYTES, Body, encode_body, outline_of
-from segue_schemas.envelope import ENVELOPE_BYTES, LATEST_FORMAT, Envelope, Reference, format_of
+from segue_schemas.envelope import ENVELOPE_BYTES, Envelope, Reference
 from segue_schemas.errors import Unavailable
-from segue_schemas.records import FORMAT
+from segue_schemas.formats import FIRST_FORMAT, format_of
 from segue_schemas.request import Request, digest
 from segue_schemas.subjects import subject_token
 
@@ -27,10 +27,14 @@ class Packer:
     async def pack(self, requests: Sequence[Request], size: int, stored: Body | None) -> list[Envelope]:
         """`size` is that of the body that they came in, and `stored` where its sender has put that, if anywhere."""
         if not stored and _GROWTH * size * len(requests) <= min(INLINE_BYTES, self._room):
-            return [Envelope(await self._readable(request)) for request in requests]
-        envelopes = []
-        for choices in _by_prompt(requests):
-            envelopes += await self._pack_choices(choices, size, stored)
+            envelopes = list(map(Envelope, requests))
+        else:
+            envelopes = []
+            for choices in _by_prompt(requests):
+                envelopes += await self._pack_choices(choices, size, stored)
+        needed = max(each.format for each in envelopes)
+        if needed > FIRST_FORMAT and needed > await self._catalog.oldest_reader(requests[0].model or ""):
+            raise Unavailable(_OLDER_WORKERS)
         return envelopes
 
     @property
@@ -38,17 +42,10 @@ class Packer:
         return self._broker.bus.max_payload - 2 * ENVELOPE_BYTES
 
     async def _pack_choices(self, choices: list[Request], size: int, stored: Body | None) -> list[Envelope]:
-        """What fits a message stays in it unless the workers are known to read bodies, as a release may follow."""
         first, bodies = choices[0], self._broker.bodies
         data = b"" if stored else await off_loop(size, encode_body, first)
-        readers = [each.reads for each in await self._catalog.workers() if each.model == first.model]
-        fits, by_reference = not stored and len(data) <= self._room, min(readers, default=FORMAT) >= LATEST_FORMAT
-        if fits and (len(data) * len(choices) <= INLINE_BYTES or not by_reference or bodies.lacking):
-            return [Envelope(await self._readable(request)) for request in choices]
-        if readers and not by_reference:
-            if stored or len(data) > self._room + ENVELOPE_BYTES:
-                raise Unavailable(_OLDER_WORKERS)
-            return [Envelope(await self._readable(request)) for request in choices]
+        if not stored and len(data) <= self._room and (len(data) * len(choices) <= INLINE_BYTES or bodies.lacking):
+            return list(map(Envelope, choices))
         body = stored or await bodies.put(data)
         await bodies.keep_for(body, [request.id or "" for request in choices])
         version, essences = await off_loop(size, format_of, first), await digests(choices, size)
@@ -56,14 +53,6 @@ class Packer:
             Envelope(outline_of(request), rest=Reference(body, essence, version, bool(first.messages)))
             for request, essence in zip(choices, essences, strict=True)
         ]
-
-    async def _readable(self, request: Request) -> Request:
-        needed = format_of(request)
-        if needed == FORMAT or needed <= (oldest := await self._catalog.oldest_reader(request.model or "")):
-            return request
-        if format_of(plainer := request.without_preferences()) > oldest:
-            raise Unavailable(_OLDER_WORKERS)
-        return plainer
 
 
 async def digests(requests: Sequence[Request], size: int) -> list[str]:

@@ -1,0 +1,57 @@
+"""The table of formats: which format introduced each field of a request.
+
+A queue message has the oldest format that holds its request, and each worker lists the latest that it reads. So during
+an upgrade a router turns away only the requests that use a field which some worker lacks. To add a field, name it
+under a new format here. Everything else is derived from the table.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from segue_schemas.request import Request
+
+
+class Fields(NamedTuple):
+    """Their names, separated by blanks. A field is in use when it is not None."""
+
+    request: str = ""
+    message: str = ""
+    """Of one of a chat's messages."""
+    envelope: str = ""
+    """Only those that a worker must understand. It ignores any other."""
+
+
+INTRODUCED = {
+    1: Fields(
+        request="""model max_tokens min_tokens temperature top_p top_k min_p seed stop stop_token_ids ignore_eos
+            presence_penalty frequency_penalty repetition_penalty response_format priority routing stream timeout_s
+            id prompt messages reply_to""",
+        message="role content name",
+    ),
+    2: Fields(
+        request="""chat_template_kwargs tools tool_choice parallel_tool_calls reasoning_effort think_first
+            structured_outputs logprobs top_logprobs echo logit_bias cache_salt truncate_prompt_tokens
+            add_generation_prompt continue_final_message add_special_tokens skip_special_tokens
+            include_stop_str_in_output clamp_max_tokens tenant""",
+        message="tool_calls tool_call_id reasoning_content reasoning",
+        envelope="rest",
+    ),
+}
+FIRST_FORMAT, LATEST_FORMAT = min(INTRODUCED), max(INTRODUCED)
+_LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)]
+
+
+def format_of(request: Request, envelope: object = None) -> int:
+    """The oldest format that holds the request, and its envelope if one is given."""
+    for number, (of_request, of_message, of_envelope) in _LATER:
+        if _uses([request], of_request) or _uses(request.messages or (), of_message) or _uses([envelope], of_envelope):
+            return number
+    return FIRST_FORMAT
+
+
+def _uses(values: Iterable[object], names: list[str]) -> bool:
+    for value in values:
+        for name in names:
+            if getattr(value, name, None) is not None:
+                return True
+    return False
