@@ -4,6 +4,7 @@ import json
 import logging
 import re
 
+from segue_schemas.callers import key_name
 from segue_schemas.records import Claim, Ending
 from segue_schemas.tenants import DEFAULT_NAME
 
@@ -23,15 +24,17 @@ def log_access(**fields: str | float | None) -> None:
 def log_ending(claim: Claim, ending: Ending) -> None:
     first = claim.history[0] if claim.history else None
     first_token_at = next((each.first_token_at for each in claim.history if each.first_token_at), 0.0)
+    prompt, cached, completion = claim.charges
     log_access(
         id=claim.id,
         tenant=claim.tenant or DEFAULT_NAME,
+        key=key_name(claim.caller),
         ending=ending.name,
         queue_s=first.started_at - claim.queued_at if first and first.started_at else None,
         first_token_s=first_token_at - claim.queued_at if first_token_at else None,
         total_s=claim.ended_at - claim.queued_at,
-        prompt_tokens=claim.prompt_tokens,
-        cached_tokens=claim.cached_tokens,
-        completion_tokens=len(claim.generated),
+        prompt_tokens=prompt,
+        cached_tokens=cached,
+        completion_tokens=completion,
         migrations=claim.migrations,
     )

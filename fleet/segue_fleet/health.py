@@ -43,6 +43,7 @@ class ProcessMetrics(Observer, Collector):
         """`labels` go on every sample."""
         self.tracer = _tracer_for(service)
         self.logs_endings = False
+        self.on_ending: Callable[[Claim], None] = lambda claim: None
         self._labels = labels
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
@@ -86,8 +87,10 @@ class ProcessMetrics(Observer, Collector):
     def attempted(self, claim: Claim, ran: bool) -> None:
         if self.tracer and claim.trace:
             self.tracer.attempted(claim, ran)
-        if self.logs_endings and claim.ending:
-            log_ending(claim, claim.ending)
+        if claim.ending:
+            self.on_ending(claim)
+            if self.logs_endings:
+                log_ending(claim, claim.ending)
 
     async def close(self) -> None:
         """Sends the last spans, but does not wait long for a collector that is away."""

@@ -80,7 +80,7 @@ class Replayer:
             self._bus.publish_all(subject, deltas, encode_frames)
 
     async def announce(self, claim: Claim) -> None:
-        """Routers hear last. One that ends a batch drops the answers kept for it, and would miss any still to come."""
+        """Routers hear last. One that ends a batch drops the notes of its lines, and would miss any still to come."""
         for index, listener in enumerate(sorted(claim.listeners, key=lambda e: self._subjects.is_router(e.subject))):
             if index:
                 await asyncio.sleep(0)
@@ -90,6 +90,10 @@ class Replayer:
         """Sends a listener what it lacks of the claim's output, and the ending if there is one."""
         start = claim.sent if listener.owed_from is None else listener.owed_from
         ending, stop = claim.ending, len(claim.output.tokens)
+        if self._subjects.is_batch_result(listener.subject):  # The note keeps the claim, which has the answer.
+            if ending:
+                self._bus.publish(listener.subject, encode_frames([Delta(claim.id, stop, stop)]))
+            return
         if ending and not listener.stream:
             start, limit = 0, self._bus.max_payload
             data = encode_frames([last_delta(claim, ending, 0)]) if _may_fit_one_frame(claim.output, limit) else None

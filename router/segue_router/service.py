@@ -18,17 +18,17 @@ from segue_fleet.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
+from segue_fleet.usage import Usage
 from segue_router.apis.all import Apis
-from segue_router.http.callers import name_for
 from segue_router.http.cors import allow_origins
 from segue_router.http.server import HttpServer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
+from segue_router.queueing.quota import Quota
 from segue_router.queueing.sweeper import Sweeper
 from segue_router.queueing.tenancy import Tenancy
-from segue_router.queueing.tenants_file import TenantsFile, read_tenants
 from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.delta import ErrorInfo
@@ -61,29 +61,25 @@ class RouterService:
         self._broker = broker
         self._metrics = RouterMetrics(broker.bus)
         self._metrics.logs_calls = config.access_log
-        plain = TenantsFile({}, dict.fromkeys(config.api_keys, ""))
-        tenants, keys = read_tenants(config.tenants, config.api_keys) if config.tenants else plain
-        tenancy = self._tenancy = Tenancy(broker, tenants, {name_for(key): name for key, name in keys.items()})
+        self._metrics.on_ending = Usage(broker, self._metrics.registry).record
+        tenancy = self._tenancy = Tenancy(broker, config.tenants, config.api_keys)
         self._chores = Tasks(self._fail)
         self._errands = Tasks(lambda name, error: log.warning("%s failed: %r", name, error))
-        operations, backlog = Operations(broker, self._metrics), Backlog(broker, config.max_queue)
+        operations, backlog = Operations(broker, self._metrics), Backlog(broker)
+        self._backlog, quota = backlog, Quota(broker, tenancy, backlog, config.max_queue)
+        self._rates = quota.rates
         self._catalog = Catalog(broker)
         self._sweeper = Sweeper(broker, operations, self._catalog, backlog, self._errands)
-        self._admission = Admission(broker, operations, self._catalog, backlog, self._sweeper, tenancy, self._metrics)
+        self._admission = Admission(
+            broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, self._metrics
+        )
         self._collector = Collector(broker, operations)
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, stand_in=False)
-        self._http = HttpServer(
-            self._relay,
-            self._metrics,
-            self._obstacle,
-            tuple(keys),
-            config.keep_alive_s,
-            lambda caller: tenancy.tenant_of(caller).name,
-        )
-        self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog)
-        self._metrics.registry.register(Sampled(backlog.sample))
-        self._metrics.registry.register(Sampled(tenancy.sample))
+        self._http = HttpServer(self._relay, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
+        self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy)
+        for part in (backlog, tenancy, quota):
+            self._metrics.registry.register(Sampled(part.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
         self._stopping = asyncio.Event()
         self._ready = self._hurried = False
@@ -91,6 +87,7 @@ class RouterService:
 
     async def run(self) -> int:
         config = self._config
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._tenancy.read_again)
         app = web.Application(client_max_size=config.max_body_bytes)
         add_probes(app, self._metrics, self._obstacle)
         allow_origins(app, config.cors_origins)
@@ -121,6 +118,8 @@ class RouterService:
         await self._declare()
         broker.bus.on_reconnect.append(self._reconnected)
         await persist(self._catalog.refresh)
+        await persist(self._backlog.size.recount)
+        await self._rates.open()
         await self._relay.open()
         await self._control.open()
         await self._control.serve(broker.subjects.generate, self._admission.generate)
@@ -128,6 +127,7 @@ class RouterService:
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
         await broker.bus.flush()
         self._chores.spawn(self._catalog.run(), "listing models")
+        self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
         self._chores.spawn(self._collector.run(), "deleting stored bodies")
         self._chores.spawn(self._http.keep_time(), "timing streams")

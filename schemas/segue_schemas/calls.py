@@ -123,6 +123,15 @@ class WorkerStatus(Struct, frozen=True):
     """Of those that its engine was given since it started, how many were in the prefix cache."""
 
 
+class Charge(Struct, frozen=True, omit_defaults=True):
+    """To the routers, for a tenant that has `tokens_per_minute`: what some requests cost together."""
+
+    tenant: str
+    ids: list[str]
+    tokens: int
+    estimate: bool = False
+
+
 class Load(Struct, frozen=True, omit_defaults=True):
     """What a worker tells the others of its model. It is only a hint, and any may be lost."""
 

@@ -29,14 +29,15 @@ class ErrorInfo(Struct, frozen=True, omit_defaults=True):
     """Narrows the code down."""
     param: str | None = None
     """The field at fault, where it is not the first that the message names."""
+    retry_after_s: int | None = None
 
     @classmethod
     def of(cls, error: RequestError) -> "ErrorInfo":
-        return cls(error.code, error.message, error.reason, error.param)
+        return cls(error.code, error.message, error.reason, error.param, error.retry_after_s)
 
     def as_exception(self) -> RequestError:
         error = RequestError(cast(ErrorCode, self.code), self.message)
-        error.reason, error.param = self.reason, self.param
+        error.reason, error.param, error.retry_after_s = self.reason, self.param, self.retry_after_s
         return error
 
 

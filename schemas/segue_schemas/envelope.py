@@ -1,6 +1,7 @@
 """The queue's messages: a publisher's bare request, or the envelope that routers and workers put around one.
 
-Anyone who may publish can forge an envelope, so nothing in it reaches a client as output.
+Anyone who may publish can forge an envelope. So nothing in it reaches a client as output, and it is held to its
+tenant's limits like a bare request. Only a message's subject is trusted.
 
 An envelope has the oldest format that holds its request, so that older workers serve all that they can. In every
 format, present and future, `request.id` and `listeners` stay where they are.
@@ -58,13 +59,14 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     fresh: bool = False
     """A router made up the id, so there is most likely no claim to read."""
     hand_off: HandOff | None = None
-    caller: str = ""
+    caller: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_~-]{0,160}\Z")] = ""
     tenant: TenantName | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
     """Set if the tenant's ceiling has lowered the request's."""
     trace: Annotated[str, Meta(max_length=MAX_TRACE_CHARS)] = ""
     rest: Reference | None = None
     """With it, `request` is only an outline."""
+    later_choice: bool = False
 
     @property
     def format(self) -> int:
@@ -139,8 +141,7 @@ class Work(Struct, frozen=True):
     def misfiled(self) -> bool:
         """Its publisher has put it in another tenant's lane, or in one above its tenant's ceiling."""
         delivery, lowered = self.delivery, self.envelope.priority
-        too_high = lowered is not None and _LANE_PRIORITY[lane_for(lowered)] < _LANE_PRIORITY[delivery.lane]
-        return delivery.format is None and (too_high or self.tenant != delivery.tenant)
+        return (lowered is not None and _is_above(delivery.lane, lowered)) or self.tenant != delivery.tenant
 
     def first_claim(self) -> Claim:
         timeout_s = self.request.timeout_s
@@ -153,6 +154,7 @@ class Work(Struct, frozen=True):
             listeners=self.envelope.listeners,
             caller=self.envelope.caller,
             tenant=self.tenant,
+            later_choice=self.envelope.later_choice,
             lane=self.delivery.lane,
             echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
@@ -172,7 +174,7 @@ class Work(Struct, frozen=True):
         request = replace(self.request, id=self.id, reply_to=None)
         hand_off, old = HandOff(epoch, self.priority, prefix), self.envelope
         listeners = listeners[:_ENVELOPE_LISTENERS]
-        return Envelope(request, listeners, hand_off=hand_off, tenant=old.tenant, trace=old.trace, rest=old.rest)
+        return replace(old, request=request, listeners=listeners, fresh=False, hand_off=hand_off, priority=None)
 
 
 def encode_envelope(envelope: Envelope, max_payload: int) -> bytes:
@@ -201,7 +203,7 @@ def read_work(delivery: Delivery, subjects: Subjects, max_payload: int, tenants:
         raise RequestError("invalid_request", "the `resume` lane is the workers' own: use high, normal or low")
     essence = envelope.rest.digest if envelope.rest else digest(request, delivery.model)
     work = Work(delivery, request.id or delivery.default_id, essence, envelope)
-    return _as_its_tenant_may(work, tenants or {}) if delivery.format is None and (tenants or request.tenant) else work
+    return _as_its_tenant_may(work, tenants or {}) if tenants or request.tenant else work
 
 
 def address_of(delivery: Delivery, subjects: Subjects | None = None) -> Address:
@@ -254,14 +256,25 @@ def _bare(delivery: Delivery, subjects: Subjects, max_payload: int) -> Envelope:
 
 
 def _as_its_tenant_may(work: Work, tenants: Tenants) -> Work:
-    """Does for a bare request what a router does for the others."""
-    request, lanes = work.request, work.delivery.tenant
+    """Does again what a router has done, if it was a router that queued the request."""
+    request, envelope, lanes = work.request, work.envelope, work.delivery.tenant
     if lanes and request.tenant not in (None, lanes):
         raise RequestError("invalid_request", f"`tenant` is {request.tenant!r}, but the subject is that of {lanes!r}")
-    tenant = tenant_named(tenants, lanes or request.tenant)
-    priority = tenant.ceiling_for(work.priority)
-    envelope = replace(work.envelope, request=replace(request, tenant=None), tenant=tenant.name or None)
-    return replace(work, envelope=replace(envelope, priority=priority))
+    if lanes and lanes not in tenants and work.delivery.format:  # A router has read its file before this process knows.
+        return work
+    tenant = tenant_named(tenants, lanes or request.tenant or envelope.tenant)
+    envelope, ceiling = (
+        replace(envelope, request=replace(request, tenant=None), tenant=tenant.name or None),
+        tenant.max_priority,
+    )
+    if ceiling is not None and (work.priority > ceiling or _is_above(work.delivery.lane, ceiling)):
+        lowered, hand_off = min(work.priority, ceiling), envelope.hand_off
+        envelope = replace(envelope, priority=lowered, hand_off=hand_off and replace(hand_off, priority=lowered))
+    return replace(work, envelope=envelope)
+
+
+def _is_above(lane: Lane, priority: int) -> bool:
+    return lane != "resume" and _LANE_PRIORITY[lane] > _LANE_PRIORITY[lane_for(priority)]
 
 
 def _wrapped(delivery: Delivery, subjects: Subjects) -> Envelope:
@@ -270,7 +283,8 @@ def _wrapped(delivery: Delivery, subjects: Subjects) -> Envelope:
     envelope = decode(delivery.data, Envelope)
     listeners = _as_first_given(envelope.listeners)
     for listener in listeners:
-        if not subjects.is_router(listener.subject):
+        notes_a_line = subjects.is_batch_result(listener.subject) and not listener.stream
+        if not (notes_a_line or subjects.is_router(listener.subject)):
             subjects.check_reply(listener.subject)
     return replace(envelope, listeners=listeners)
 

@@ -27,6 +27,7 @@ class RequestError(Exception):
     reason: str | None = None
     """Narrows the code down."""
     param: str | None = None
+    retry_after_s: int | None = None
 
     def __init__(self, code: ErrorCode | HttpErrorCode, message: str) -> None:
         # Messages quote field names and values that users chose, so they are cut and made encodable.

@@ -118,8 +118,10 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     deadline: float | None = None
     cancelled: bool = False
     caller: str = ""
-    """A hash of the API key that sent it."""
+    """See `callers`."""
     tenant: str = ""
+    later_choice: bool = False
+    """An earlier choice of its call has the same prompt, and is charged for that."""
     lane: str = ""
     trace: str = ""
     model: str = ""
@@ -178,6 +180,12 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     @property
     def generated(self) -> list[int]:
         return self.output.tokens[self.prompt_tokens :] if self.echo else self.output.tokens
+
+    @property
+    def charges(self) -> tuple[int, int, int]:
+        """Its prompt, cached and output tokens, as its call's usage counts them."""
+        output = max(0, len(self.output.tokens) - self.echo * self.prompt_tokens)
+        return (0, 0, output) if self.later_choice else (self.prompt_tokens, self.cached_tokens, output)
 
     @property
     def history(self) -> tuple[Attempt, ...]:
@@ -241,9 +249,22 @@ class ModelInfo(Rewritable, frozen=True):
 
 
 class Roster(Rewritable, frozen=True):
-    """The tenants, as the router that started last read them."""
+    """The tenants, as the router that last read its file found them."""
 
     tenants: tuple[Tenant, ...] = ()
+
+
+class Account(Struct, frozen=True):
+    """What outlasts a named key's secrets."""
+
+    seed: str
+    former: dict[str, float]
+    """The callers that its secrets would be with no name, and when each secret left the file. 0 if it has not."""
+
+
+class Keyring(Rewritable, frozen=True):
+    accounts: dict[str, Account] = {}
+    """By caller."""
 
 
 class Readers(Record, frozen=True):

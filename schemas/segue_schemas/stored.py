@@ -1,10 +1,11 @@
 """What the HTTP APIs keep in NATS: responses, files and batches. The rules of `records` apply."""
 
 import re
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from segue_schemas.callers import Owner
 from segue_schemas.chat import Message
 from segue_schemas.delta import Delta
 from segue_schemas.errors import RequestError
@@ -79,8 +80,13 @@ class Tally(Struct, frozen=True, omit_defaults=True):
 class Batch(Rewritable, frozen=True, kw_only=True):
     """Every write is a compare-and-set, so a line's result, its count and its bit in `done` are stored as one."""
 
+    version: ClassVar[int] = 2
+    """That of a named key's batch, whose tenant a router of version 1 would not find."""
+
     id: str
     caller: str
+    tenant: str | None = None
+    """None in a batch of format 2, until a router has looked it up by the caller."""
     input_id: str
     input: Content
     endpoint: str
@@ -110,6 +116,10 @@ class Batch(Rewritable, frozen=True, kw_only=True):
     tally: Tally = Tally()
     output: Content = Content()
     errors: Content = Content()
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.caller, self.tenant or "")
 
     @property
     def open(self) -> bool:

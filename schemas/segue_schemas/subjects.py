@@ -20,7 +20,8 @@ _NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _PRINTABLE = re.compile(r"[!-~]+")
 _ANY_FLEET = re.compile(
     r"[^.]+\.(v1\.(generate$|submit$|attach$|cancel$|queue\.|body\.)"
-    r"|internal\.(claim|journal[0-9]*|fleet|worker|responses|files|body|inbox|loads)\.)"
+    r"|internal\.(claim|journal[0-9]*|fleet|worker|responses|files|body|inbox|loads|router|tokenizer|expiry)\."
+    r"|internal\.(routers|membership|batches|charges)$|batch-results\.)"
 )
 
 
@@ -57,8 +58,11 @@ class Subjects:
         self.routers = f"{self._internal}routers"
         self.membership = f"{self._internal}membership"
         self.batches = f"{self._internal}batches"
+        self.charges = f"{self._internal}charges"
         self.inbox = f"{self._internal}inbox"
         self._any_router = self.router("")
+        self._any_result = self.batch_result("")
+        self._result = re.compile(re.escape(self._any_result) + r"batch_[0-9a-f]{1,64}\.[\w-]{1,128}", re.ASCII)
         self._router_inbox = re.compile(re.escape(self._any_router) + "[0-9a-f]{1,32}")
 
     def stream(self, store: str) -> str:
@@ -91,7 +95,7 @@ class Subjects:
         return f"{self._internal}{store}.{key}"
 
     def batch_result(self, key: str) -> str:
-        """Outside the fleet's own subjects, as workers of format 1 would not reply to one of those."""
+        """It notes that a batch's line has ended. The key is the batch's id and the request's."""
         return f"{self.namespace}.batch-results.{key}"
 
     def worker(self, worker: str) -> str:
@@ -105,6 +109,9 @@ class Subjects:
 
     def is_router(self, subject: str) -> bool:
         return subject.startswith(self._any_router) and self._router_inbox.fullmatch(subject) is not None
+
+    def is_batch_result(self, subject: str) -> bool:
+        return subject.startswith(self._any_result) and self._result.fullmatch(subject) is not None
 
     def may_listen(self, subject: str) -> bool:
         return self.is_router(subject) or self._reply_fault(subject) is None

@@ -15,11 +15,11 @@ from segue.cli.options import FILE, flag, run
 from segue.cli.steer import connected
 from segue_fleet.stores.batches import Batches
 from segue_fleet.stores.files import Files
+from segue_schemas.callers import COMMAND, Owner
 from segue_schemas.errors import SetupError, Unavailable
 from segue_schemas.records import FORMAT
 from segue_schemas.stored import Batch, File, window_s
 
-_CALLER = "command"
 _MARK = "segue_batch"
 _MOST_SEARCHED = 1000
 _READ_BYTES = 1 << 20
@@ -50,7 +50,7 @@ def batch(source: Path, output: Path, completion_window: str, again: bool, cance
             await broker.registry.worker_ids()  # A mistyped namespace would otherwise wait for ever.
             batches = Batches(broker, Files(broker))
             known = None if again else await _find(batches, mark)
-            if cancel and not (known and await batches.cancel(_CALLER, known.id)):
+            if cancel and not (known and await batches.cancel(COMMAND, known.id)):
                 raise SetupError("this command has no batch to cancel")
             ended = await _wait(batches, known or await _start(batches, source, completion_window, mark))
             if ended.status != "failed":
@@ -62,11 +62,11 @@ def batch(source: Path, output: Path, completion_window: str, again: bool, cance
 
 async def _find(batches: Batches, mark: str) -> Batch | None:
     """The latest for the same input and output, if it runs, or has completed and its results are still there."""
-    for batch_id in (await batches.ids(_CALLER))[: -_MOST_SEARCHED - 1 : -1]:
-        if (found := await batches.read(_CALLER, batch_id)) and found.batch.metadata == {_MARK: mark}:
+    for batch_id in (await batches.ids(COMMAND))[: -_MOST_SEARCHED - 1 : -1]:
+        if (found := await batches.read(COMMAND, batch_id)) and found.batch.metadata == {_MARK: mark}:
             batch, kind = found.batch, "output" if found.batch.output.size else "errors"
             usable = batch.open or (
-                batch.status == "completed" and await batches.files.get(_CALLER, batch.file_id(kind))
+                batch.status == "completed" and await batches.files.get(COMMAND, batch.file_id(kind))
             )
             return batch if usable else None
     return None
@@ -80,14 +80,16 @@ async def _start(batches: Batches, source: Path, window: str, mark: str) -> Batc
 
     # With no record of its own, the input goes when the batch ends.
     content = await batches.files.write(file_id := batches.files.new_id("file-"), chunks())
-    return await batches.create(_CALLER, File(FORMAT, file_id, 0, "", "batch", content), "", window, {_MARK: mark})
+    return await batches.create(
+        Owner(COMMAND), File(FORMAT, file_id, 0, "", "batch", content), "", window, {_MARK: mark}
+    )
 
 
 async def _wait(batches: Batches, batch: Batch) -> Batch:
     async def later() -> Batch:
         await asyncio.sleep(_POLL_S)
         with suppress(Unavailable):
-            if (found := await batches.read(_CALLER, batch.id)) is None:
+            if (found := await batches.read(COMMAND, batch.id)) is None:
                 raise SetupError(f"NATS no longer has {batch.id}")
             return found.batch
         return batch

@@ -62,3 +62,23 @@ async def test_an_envelope_that_cannot_be_served_still_reaches_its_listener(flee
     await until_metric(router, "segue_queued_requests", 0)
     await until_metric(router, "segue_demand_requests", 1)
     assert heard["99"].last is None
+
+
+async def test_a_request_is_turned_away_only_if_it_uses_a_field_that_a_listed_worker_lacks(fleet, publisher):
+    await fleet.router("--declare-model", "smol")
+    older = {
+        "v": 1,
+        "id": "w",
+        "model": "smol",
+        "model_revision": "",
+        "engine": "",
+        "role": "both",
+        "max_concurrency": 1,
+    }
+    await store(publisher, "fleet.worker.w", older | {"reads": 1})
+    await publisher.nc.publish("segue.internal.membership", b"")
+    await publisher.nc.flush()
+    assert (await (await publisher.generate(**SHORT, logprobs=1)).end()).error == "unavailable"
+    plain = await publisher.generate(**SHORT)
+    await fleet.worker()
+    (await plain.end()).check([300], 3)

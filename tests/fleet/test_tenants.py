@@ -14,10 +14,10 @@ from tests.http.callers import ENDLESS, greedy, greedy_text, read_text
 
 TENANTS = """
 tenants:
-  - {name: big, api_keys: [key-big], weight: 3, max_priority: 5}
-  - {name: small, api_keys: [key-small]}
+  - {name: big, api_keys: [key-big], weight: 3, max_priority: 5, private_cache: false}
+  - {name: small, api_keys: [key-small], private_cache: false}
   - {name: few, api_keys: [key-few], max_requests: 3}
-  - {name: private, api_keys: [key-private], private_cache: true}
+  - {name: private, api_keys: [key-private]}
 """
 SLOW = ("--sim-step-ms", 40)
 

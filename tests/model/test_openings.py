@@ -70,7 +70,9 @@ def test_any_text_gets_the_ids_of_the_whole_however_often_it_comes(encoder, text
 class Chats:
     def __init__(self, folder, monkeypatch):
         self.prompts, self.read, self.count = Prompts(load(folder)), [], 0
-        tenants = {"another": Tenant("another"), "private": Tenant("private", private_cache=True)}
+        tenants = {name: Tenant(name, private_cache=False) for name in ("open", "another")} | {
+            "private": Tenant("private")
+        }
         self.preparer = Preparer(Only(context_length=4096), Only(tenants=tenants), self.prompts, None)
         encode = Encoder.encode
         monkeypatch.setattr(Encoder, "encode", lambda *a, **named: self.read.append(a[1]) or encode(*a, **named))
@@ -84,7 +86,9 @@ class Chats:
         assert system in self.read.pop(), "counting tokens knows no tenant, so it shares nothing"
         self.read.clear()
         work = Only(request=request, tenant=tenant, envelope=Only(rest=None), delivery=Only(data=b""))
-        claim = Only(prompt=b"", prompt_tokens=0, queued_at=0, output=Only(tokens=[]), echo=False, context_length=0)
+        claim = Only(
+            prompt=b"", prompt_tokens=0, queued_at=0, output=Only(tokens=[]), echo=False, context_length=0, caller=""
+        )
         assert (await self.preparer.prepare(Only(work=work, prepared=None, passed=None), claim)).prompt == whole
         return any(system in text for text in self.read)
 

@@ -15,7 +15,7 @@ from segue_worker.placement.prefixes import LEAST_TOKENS
 from tests.simulation.promises import Story
 from tests.simulation.world import MODEL, World, replay
 
-TENANTS = Tenant(""), Tenant("a", weight=3, max_priority=0), Tenant("b", private_cache=True)
+TENANTS = Tenant(""), Tenant("a", weight=3, max_priority=0), Tenant("b", private_cache=False)
 SHARDS = 2
 
 

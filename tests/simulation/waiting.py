@@ -27,7 +27,7 @@ class WaitingWorld(World):
         self.network.jetstream.on_removed = lambda: None  # Each plot checks what every listener hears.
         catalog, tasks = Catalog(self.broker), Tasks(lambda name, error: None)
         await catalog.refresh()
-        sweeper = Sweeper(self.broker, self.operations, catalog, Backlog(self.broker, 100), tasks)
+        sweeper = Sweeper(self.broker, self.operations, catalog, Backlog(self.broker), tasks)
         self.broker.bus.process.spawn(sweeper.run()).add_done_callback(self._sweeper_ended)
         await self.rng.choice([self._long_wait, self._wipe, self._wipe_under_a_worker, self._clocks_set_back])()
 

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from segue_router.queueing.tenants_file import read_tenants
+from segue_schemas.callers import Owner
+from segue_schemas.callers import secret_digest as digest_of
 from segue_schemas.errors import SetupError
-from segue_schemas.tenants import Tenant, shares
+from segue_schemas.tenants import Tenant, cache_scope, salted, shares
 
 CLEAN = "tenants:\n  - name: a\n    api_keys: [s3cret]\n    weight: 3\n    max_requests: 8\n  - name: b\n"
 
@@ -30,7 +32,10 @@ def read(tmp_path, data):
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     tenants, keys = read(tmp_path, data)
     assert tenants == {"": Tenant(""), "a": Tenant("a", 3, 0, 8), "b": Tenant("b", 1, 0)}
-    assert keys == {"plain": "", "s3cret": "a"}
+    assert {digest: owner.tenant for digest, owner in keys.items()} == {
+        digest_of("plain"): "",
+        digest_of("s3cret"): "a",
+    }
 
 
 @pytest.mark.parametrize(
@@ -46,6 +51,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (CLEAN + "    name: c\n", "line 7.*repeated"),
         (CLEAN + "  - name: a\n", r"tenants\[2\].name.*tenants\[0\]"),
         (CLEAN + "  - name: a.b\n", r"tenants\[2\].name"),
+        (CLEAN + "    api_keys: [{name: x, key: s3cret}]\n", r"tenants\[1\].api_keys\[0\].*'a'"),
+        (CLEAN + "    api_keys: [{name: a.b, key: s3cret2}]\n", r"tenants\[1\].api_keys\[0\].name"),
+        (CLEAN + "    max_storage: lots\n", r"tenants\[1\].max_storage"),
+        (CLEAN + "    max_storage: -1\n", r"tenants\[1\].max_storage"),
+        (CLEAN + "    tokens_per_minute: 0\n", r"tenants\[1\].tokens_per_minute"),
         ("", "tenants"),
     ],
 )
@@ -53,6 +63,14 @@ def test_a_mistake_is_named_by_its_place_and_no_key_is_shown(tmp_path, text, pla
     with pytest.raises(SetupError, match=place) as caught:
         read(tmp_path, text)
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [("2Gi", 2 << 30), ("1.5 GiB", 3 << 29), ("500M", 5 * 10**8), ("4kB", 4000), ("8.0", 8), ("0", 0)],
+)
+def test_a_size_is_read_as_kubernetes_spells_it(tmp_path, size, expected):
+    assert read(tmp_path, f"{CLEAN}    max_storage: {size}\n").tenants["b"].max_storage == expected
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -73,7 +91,11 @@ def test_shares_go_by_weight_waste_no_slot_and_are_stable(rows):
     assert shares(tenants, slots, share, {name: wanted[name] - share[name] for name in tenants}) == share
 
 
-def test_nobody_can_choose_a_private_tenants_salt():
-    private, other = Tenant("a", private_cache=True), Tenant("b")
-    assert other.salted(None) is None
-    assert len({private.salted(None), private.salted("x"), other.salted("x"), other.salted(private.salted(None))}) == 4
+def test_nobody_can_choose_another_callers_salt():
+    tenants = {"": Tenant(""), "a": Tenant("a"), "b": Tenant("b", private_cache=False)}
+    owners = [Owner("", "a"), Owner("", "b"), Owner(""), Owner("0" * 24), Owner("1" * 24)]
+    scopes = [cache_scope(tenants, owner) for owner in owners]
+    chosen = [None, "x", *filter(None, scopes), *(salted(scope, "x") for scope in scopes)]
+    salts = [salted(scope, salt) for scope in scopes for salt in dict.fromkeys(chosen)]
+    assert len(set(salts)) == len(salts)
+    assert salted(cache_scope({}, Owner("anyone")), None) is None

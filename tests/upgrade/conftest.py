@@ -1,6 +1,7 @@
 """This build beside the released one. `.ci/released` installs that, and names its Python in SEGUE_TEST_RELEASED."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -18,10 +19,6 @@ class Build:
     async def router(self, *arguments):
         return await self._start("router", *arguments)
 
-    def after(self, statement):
-        """The same build, with a statement run before its command line."""
-        return Build(self._fleet, *self._program[:-2], "-c", f"{statement}\nfrom segue.cli import main\nmain()")
-
     async def _start(self, *arguments):
         process = self._fleet.launch(*arguments, program=self._program)
         await process.ready()
@@ -31,6 +28,12 @@ class Build:
 @pytest.fixture
 def old(fleet):
     return Build(fleet, PYTHON, "-I", "-m", "segue")  # Isolated, or it would import the checkout.
+
+
+@pytest.fixture
+def oldest(fleet):
+    """The release of format 1. It only makes stores, and never runs beside this build."""
+    return Build(fleet, str(Path(PYTHON).parents[2] / ".venv-format-1/bin/python"), "-I", "-m", "segue")
 
 
 @pytest.fixture

@@ -7,17 +7,15 @@ import subprocess
 import pytest
 
 from tests.fleet.load import MOVES, Followed, Streams
-from tests.harness import greedy_tokens, metric, until, until_metric
+from tests.harness import greedy_tokens, until
 from tests.http.callers import HELLO, greedy, greedy_text, read_text, texts
 from tests.upgrade.conftest import PYTHON
 
-NEWER = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": False}}
-"""A request that format 1 cannot hold."""
 CHAT = "POST /v1/chat/completions HTTP/1.1"
 
 
 def test_the_old_build_is_not_this_one():
-    found = subprocess.run([PYTHON, "-I", "-c", "import segue_schemas.ledger"], check=False)
+    found = subprocess.run([PYTHON, "-I", "-c", "import segue_schemas.ownership"], check=False)
     assert found.returncode == 0
 
 
@@ -40,9 +38,10 @@ async def test_streams_move_between_builds_with_routers_of_both_up(builds, publi
     await publisher.queue_empties()
 
 
-async def test_a_store_opens_whole_in_the_other_build(builds, publisher, callers, tokenizer):
+@pytest.mark.parametrize("order", ["oldest new", "old new", "new old"])
+async def test_a_store_opens_whole_in_the_other_build(oldest, old, new, order, publisher, callers, tokenizer):
     """It holds a finished, a released, a crashed, a waiting and a cancelled request, with pages and a journal."""
-    first, second = builds
+    first, second = map({"oldest": oldest, "old": old, "new": new}.get, order.split())
     router, worker = await asyncio.gather(first.router(), first.worker("--sim-step-ms", 1, "--drain-timeout", 0))
     long = {"max_tokens": 8000, "temperature": 0}
     await (await publisher.generate(id="finished", prompt=[300], max_tokens=2100, temperature=0)).end()
@@ -71,77 +70,37 @@ async def test_a_store_opens_whole_in_the_other_build(builds, publisher, callers
     await publisher.queue_empties()
 
 
-async def test_a_newer_request_is_turned_away_until_the_last_old_worker_has_left(old, new, publisher, callers):
-    router, leaving, _ = await asyncio.gather(new.router(), old.worker(), new.worker())
-    body, route = {"max_tokens": 3, **NEWER}, {"line": CHAT}
-    refused = await callers.post(router, body, **route)
-    assert (await refused.error(), refused.headers["retry-after"]) == ((503, "unavailable"), "1")
-    assert (await (await publisher.generate(id="r", **body)).end()).error == "unavailable"
-    assert await publisher.stored("queue") == 0
-    leaving.signal(signal.SIGTERM)
-    await leaving.exited()
-
-    async def served():
-        return not (await (await publisher.generate(id="r", **body)).end()).error
-
-    await until(served)
-    assert await (await callers.post(router, body, **route)).head() == 200
-
-
-async def test_a_plain_request_to_a_model_that_thinks_moves_between_builds_with_its_text_whole(
-    fleet, builds, publisher, callers, tokenizer
-):
-    """The request is of format 1, although this build splits its answer."""
+async def test_a_thought_with_logprobs_moves_between_builds(fleet, builds, publisher, callers, tokenizer):
     fleet.env["SEGUE_REASONING_PARSER"] = "deepseek_r1"
     first, second = builds
     *routers, leaving = await asyncio.gather(first.router(), second.router(), first.worker("--sim-step-ms", 20))
-    body = {"messages": HELLO, "max_tokens": 2500, "temperature": 0, "ignore_eos": True}
+    body = {"messages": HELLO, "max_tokens": 2500, "temperature": 0, "ignore_eos": True, "logprobs": True}
     heard = await (await publisher.enqueue(**body)).reach(3)
     calls = [await callers.post(router, body | {"stream": True}, line=CHAT) for router in routers]
     starts = [await call.events(3) for call in calls]
     await second.worker("--sim-step-ms", 1)
     leaving.signal(signal.SIGKILL)
     assert ((await heard.end()).text, heard.last["migrations"]) == (tokenizer.decode(heard.tokens), 1)
+    assert len(heard.logprobs) == 2500
     for start, call in zip(starts, calls, strict=True):
         deltas = [event.data["choices"][0]["delta"] for event in start + (await call.events())[:-1]]
         said = "".join(each.get("reasoning", "") + each.get("content", "") for each in deltas)
         assert said.strip() == heard.text.strip()
 
 
-async def test_an_answer_with_logprobs_outlives_an_old_worker_that_sees_its_owner_die(old, new, publisher):
-    _, owner = await asyncio.gather(new.router(), new.worker("--sim-step-ms", 20))
-    heard = await (await publisher.generate(prompt=[300], max_tokens=2000, temperature=0, logprobs=1)).reach(3)
-    _, watcher = await asyncio.gather(old.router(), old.worker())
-    owner.kill()
-    await until(lambda: "to a newer release" in watcher.log.read_text())
-    assert (await (await publisher.enqueue(prompt=[301], max_tokens=3)).end()).error is None
-    watcher.signal(signal.SIGTERM)
-    assert await watcher.exited() == 0
-    await new.worker("--sim-step-ms", 0)
-    assert ((await heard.end()).tokens, len(heard.logprobs)) == (greedy_tokens([300], 2000), 2000)
-
-
-async def test_a_newer_request_outwaits_an_old_worker_and_an_old_router(old, new, publisher):
-    router = await new.router("--declare-model", "smol")
-    heard = await publisher.generate(max_tokens=3, **NEWER)
-    await until(lambda: publisher.stored("queue"))
-    _, leaving = await asyncio.gather(old.router(), old.worker())
-    await until_metric(router, "segue_queued_requests", 0)
-    leaving.signal(signal.SIGTERM)
-    assert (await leaving.exited(), heard.last) == (0, None)
-    await new.worker()
-    assert (await heard.end()).last["finish_reason"] == "length"
-
-
-async def test_a_newer_request_that_an_old_worker_gives_up_on_does_not_vanish(old, new, publisher, callers):
-    """After a rollback, ten minutes on."""
-    router, route = await new.router("--declare-model", "smol"), {"line": CHAT}
-    heard = await publisher.generate(max_tokens=3, **NEWER)
-    plain = await callers.post(router, NEWER, **route)
-    keyed = await callers.post(router, NEWER, {"Idempotency-Key": "k"}, **route)
-    await until_metric(router, "segue_demand_requests", 3)
-    worker = await old.after("from segue_worker import take; take._NEWER_FORMAT_S = 0").worker()
-    assert (await heard.end()).error == "not_resumable"
-    assert await plain.error() == (500, "not_resumable")
-    assert await keyed.error() == (503, "unavailable")
-    assert await metric(worker, "segue_generation_tokens_total") == 0
+@pytest.mark.parametrize("move", ["drain", "kill"])
+async def test_a_tenants_large_request_on_a_shard_moves_between_builds(fleet, builds, client, move):
+    first, second = builds
+    (file := fleet.folder / "tenants.yaml").write_text("tenants: [{name: a}]")
+    await first.router("--tenants", file)
+    workers = [await first.worker("--journal-shards", 2, "--sim-step-ms", 20) for _ in range(2)]
+    other, leaving = sorted(workers, key=lambda each: "~1 is ready" in each.log.read_text())
+    other.signal(signal.SIGTERM)
+    await other.exited()
+    frames = client.stream([300], max_tokens=2000, temperature=0, tenant="a", stop=[f"{n:>1024}" for n in range(64)])
+    tokens = (await anext(frames)).token_ids
+    await second.worker("--sim-step-ms", 1)
+    leaving.signal(MOVES[move])
+    rest = [frame async for frame in frames]
+    tokens += [token for frame in rest for token in frame.token_ids]
+    assert (tokens, rest[-1].migrations) == (greedy_tokens([300], 2000), 1)

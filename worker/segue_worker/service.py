@@ -21,6 +21,7 @@ from aiohttp import web
 
 from segue_fleet.broker import Broker
 from segue_fleet.health import add_probes, listen, report_obstacles
+from segue_fleet.usage import Usage
 from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
@@ -63,6 +64,7 @@ class WorkerService:
         self._engine_name = choose_engine(config.engine)
         self._metrics = WorkerMetrics(broker.bus, config.served_model_name, config.role, broker.tenants)
         self._metrics.logs_endings = config.access_log
+        self._metrics.on_ending = Usage(broker, self._metrics.registry).record
         self._engine: Engine | None = None
         self._worker: Worker | None = None
 

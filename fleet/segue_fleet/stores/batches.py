@@ -8,9 +8,8 @@ from segue_fleet.broker import Broker
 from segue_fleet.operations import PATIENCE_S
 from segue_fleet.stores.files import Files
 from segue_fleet.tasks import persist
-from segue_schemas.delta import Delta
+from segue_schemas.callers import Owner, is_named
 from segue_schemas.errors import Conflict
-from segue_schemas.frames import decode_frames
 from segue_schemas.records import FORMAT, pack, unpack
 from segue_schemas.stored import Batch, BatchStatus, File, window_s
 
@@ -36,18 +35,19 @@ class Batches:
 
     async def create(
         self,
-        caller: str,
+        owner: Owner,
         file: File,
         endpoint: str,
         window: str,
         metadata: dict[str, str] | None,
         keep_output_s: int | None = None,
     ) -> Batch:
-        now = int(self._broker.now())
+        now, caller = int(self._broker.now()), owner.caller
         batch = Batch(
-            v=FORMAT,
+            v=Batch.version if is_named(caller) else FORMAT,
             id=self.files.new_id("batch_"),
             caller=caller,
+            tenant=owner.tenant,
             input_id=file.id,
             input=file.content,
             endpoint=endpoint,
@@ -96,14 +96,11 @@ class Batches:
         await self.files.collect(opened.caller, opened.input_id)
 
     def result_subject(self, batch_id: str, request_id: str) -> str:
-        """The stream keeps the last frame that a worker sends here, with no router and past the claims' retention."""
+        """A worker notes here that the request has ended. Its claim is kept for as long as the note is."""
         return self._broker.subjects.batch_result(f"{batch_id}.{request_id}")
 
-    async def result(self, batch_id: str, request_id: str) -> Delta | None:
-        """A request's whole answer, if that was kept."""
-        stored = await self._objects.last(self.result_subject(batch_id, request_id))
-        last = decode_frames(stored.data)[-1] if stored else None
-        return last if last and last.finish_reason and last.usage and not last.offset else None
+    async def has_ended(self, batch_id: str, request_id: str) -> bool:
+        return await self._objects.last(self.result_subject(batch_id, request_id)) is not None
 
     async def drop_results(self, batch_id: str, before: int | None = None) -> None:
         await self._objects.purge(self.result_subject(batch_id, "*"), before)

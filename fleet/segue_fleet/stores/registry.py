@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Stored, Stream
 from segue_schemas.errors import SetupError, UnknownFormat
-from segue_schemas.records import FORMAT, ModelInfo, Record, Roster, WorkerInfo, pack, unpack
+from segue_schemas.records import FORMAT, Keyring, ModelInfo, Record, Roster, WorkerInfo, pack, unpack
 from segue_schemas.subjects import Subjects, subject_token
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,16 @@ class Registry:
     async def set_roster(self, roster: Roster, revision: int) -> None:
         await self._stream.append(self._subjects.fleet("tenants"), pack(roster), after=revision)
         self._announce()
+
+    async def keyring(self) -> tuple[Keyring, int]:
+        """With its revision."""
+        stored = await self._stream.last(self._subjects.fleet("keys"))
+        return unpack(stored.data, Keyring) if stored else Keyring(FORMAT), stored.seq if stored else 0
+
+    async def set_keyring(self, keyring: Keyring, revision: int) -> None:
+        if len(data := pack(keyring)) > self._bus.max_payload:
+            raise SetupError("NATS's `max_payload` is too small for so many named keys: raise it")
+        await self._stream.append(self._subjects.fleet("keys"), data, after=revision)
 
     async def add_worker(self, worker: WorkerInfo) -> None:
         await self._stream.append(self._subjects.fleet(f"worker.{worker.id}"), pack(worker))

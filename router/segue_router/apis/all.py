@@ -22,6 +22,7 @@ from segue_router.http.server import HttpServer
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
+from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 
 
@@ -35,6 +36,7 @@ class Apis:
         operations: Operations,
         catalog: Catalog,
         backlog: Backlog,
+        tenancy: Tenancy,
     ) -> None:
         self._server = server
         self._operations = operations
@@ -50,7 +52,7 @@ class Apis:
             "/v1/completions": partial(chat.translate, chat=False),
             "/v1/responses": responses.translate,
         }
-        self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, endpoints))
+        self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, tenancy, endpoints))
         self._apis = chat, responses, MessagesApi(server, admission, catalog), files, BatchesApi(server, batches, files)
 
     def add_routes(self, app: web.Application) -> None:

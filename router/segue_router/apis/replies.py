@@ -33,7 +33,7 @@ def status_of(error: ErrorInfo) -> int:
 def refusal(error: ErrorInfo, body: bytes) -> web.Response:
     response = json_response(body, status := status_of(error))
     if status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after_s or 1)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if error.code in _NO_RETRY:

@@ -10,8 +10,9 @@ from segue_fleet.ownership.events import Tend
 from segue_router.apis.openai.body import MAX_CHOICES
 from segue_router.apis.openai.errors import error_response
 from segue_router.apis.replies import encode, json_response
-from segue_router.http.callers import ANYONE, Caller
+from segue_router.http.callers import Caller
 from segue_router.http.server import HttpServer
+from segue_schemas.callers import ANYONE
 from segue_schemas.errors import RequestError
 
 _CALL_ID = re.compile(r"(?:(?P<choices>chatcmpl-|cmpl-)|resp_|msg_)[0-9a-f]{1,64}")
@@ -30,7 +31,7 @@ async def _cancel(operations: Operations, http: web.Request, caller: Caller) -> 
     named = _CALL_ID.fullmatch(call_id)
     for index in range((MAX_CHOICES if named["choices"] else 1) if named else 0):
         claim = await operations.tend(f"{call_id}-{index}" if index else call_id, Tend("register"))
-        if claim is None or not claim.digest or (claim.caller or ANYONE) != caller.name:
+        if claim is None or not claim.digest or (claim.caller or ANYONE) not in caller.names:
             break
         request_ids.append(claim.id)
     if not request_ids:

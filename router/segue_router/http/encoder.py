@@ -6,6 +6,7 @@ from typing import Protocol
 
 from aiohttp import web
 
+from segue_router.queueing.packing import later_choices
 from segue_router.streaming.subscription import Template
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.request import Request
@@ -54,3 +55,11 @@ class Call:
     size: int
     """Roughly how many bytes a request has."""
     headers: dict[str, str] = field(default_factory=dict)
+
+    def prompts_in(self, endings: Sequence[Delta]) -> tuple[int, int]:
+        """The prompt tokens of the requests that have ended, and the cached ones. Choices count their prompt once."""
+        later = later_choices(self.requests)
+        firsts = [
+            (each.usage.prompt_tokens, each.cached_tokens) for each in endings if each.usage and each.id not in later
+        ]
+        return sum(prompt for prompt, _ in firsts), sum(cached for _, cached in firsts)

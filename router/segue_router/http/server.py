@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from segue_router.http.callers import Caller, Keys
+from segue_router.http.callers import Caller, identify
 from segue_router.http.encoder import Call, Encoder, ErrorResponse
 from segue_router.http.socket_writer import SocketWriter
 from segue_router.http.sse import EventStream
@@ -15,6 +15,7 @@ from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Terms
+from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
@@ -32,16 +33,14 @@ class HttpServer:
         relay: Relay,
         metrics: RouterMetrics,
         obstacle: Callable[[], str | None],
-        api_keys: tuple[str, ...],
+        tenancy: Tenancy,
         keep_alive_s: float,
-        tenant_of: Callable[[str], str],
     ) -> None:
         self._relay = relay
         self._metrics = metrics
         self._obstacle = obstacle
-        self._keys = Keys(api_keys)
+        self._tenancy = tenancy
         self._keep_alive_s = keep_alive_s
-        self._tenant_of = tenant_of
         self._visits: dict[int, Visit] = {}
         """By the identity of the HTTP request."""
         self._due: list[SocketWriter] = []
@@ -54,7 +53,7 @@ class HttpServer:
             self.busy.add(request.protocol)
             status = 500
             if self._metrics.tracer or self._metrics.logs_calls:
-                self._visits[id(request)] = Visit(request, self._metrics, self._tenant_of)
+                self._visits[id(request)] = Visit(request, self._metrics)
             try:
                 response = await self._answer(request, route, error_response)
                 status = response.status
@@ -80,7 +79,7 @@ class HttpServer:
         """Queues a call's requests, or joins them, and responds with their answers. A `lasting` one outlives it."""
         lasting = lasting or caller.keyed
         resumes = call.stream and bool(caller.last_event_id)
-        terms = Terms(caller.name, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
+        terms = Terms(caller.owner, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
         answer = EventStream(http, call.encoder, self._due) if call.stream else WholeAnswer(call.encoder)
         self.calls.add(answer)
         try:
@@ -129,7 +128,7 @@ class HttpServer:
     async def _answer(self, request: web.Request, route: Route, refuse: ErrorResponse) -> web.StreamResponse:
         visit = self._visits.get(id(request))
         try:
-            caller = self._keys.identify(request)
+            caller = identify(request, self._tenancy)
             if trace := visit.trace if visit else trace_in(request):
                 caller = caller._replace(trace=trace)
             if visit:

@@ -1,7 +1,6 @@
 """What became of one HTTP request, for the access log and its span. With neither, none is made."""
 
 import time
-from collections.abc import Callable
 
 from aiohttp import web
 
@@ -11,6 +10,7 @@ from segue_router.http.encoder import Call
 from segue_router.http.sse import EventStream
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
+from segue_schemas.callers import key_name
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.tenants import DEFAULT_NAME
 from segue_schemas.traces import trace_of
@@ -22,9 +22,9 @@ def trace_in(http: web.Request) -> str:
 
 
 class Visit:
-    def __init__(self, http: web.Request, metrics: RouterMetrics, tenant_of: Callable[[str], str]) -> None:
+    def __init__(self, http: web.Request, metrics: RouterMetrics) -> None:
         self._began_at = time.monotonic()
-        self._method, self._metrics, self._tenant_of = http.method, metrics, tenant_of
+        self._method, self._metrics = http.method, metrics
         self._route = http.match_info.route.resource.canonical if http.match_info.route.resource else ""
         self.span, self.trace = None, trace_in(http)
         if metrics.tracer:
@@ -41,9 +41,9 @@ class Visit:
         whole = call is None or answer is None or len(endings) == len(call.requests)
         ending = error.code if error else ",".join(sorted(set(reasons))) if whole else "client_left"
         usages = [each.usage for each in endings if each.usage]
-        prompt = usages[0].prompt_tokens if usages else None
+        prompt, cached = call.prompts_in(endings) if call and usages else (None, None)
         completion = sum(each.completion_tokens for each in usages) if usages else None
-        tenant = (self._tenant_of(self.caller.name) or DEFAULT_NAME) if self.caller else None
+        tenant = (self.caller.tenant or DEFAULT_NAME) if self.caller else None
         call_id, model = (call.id, call.requests[0].model) if call else (None, None)
         if self._metrics.tracer and self.span:
             attributes: dict[str, str | int | tuple[str, ...] | None] = {
@@ -62,6 +62,7 @@ class Visit:
                 id=call_id,
                 request_id=own_id,
                 tenant=tenant,
+                key=key_name(self.caller.name) if self.caller else None,
                 method=self._method,
                 route=self._route,
                 status=status,
@@ -70,7 +71,7 @@ class Visit:
                 first_token_s=answer.first_at - self._began_at if answer and answer.first_at else None,
                 total_s=time.monotonic() - self._began_at,
                 prompt_tokens=prompt,
-                cached_tokens=endings[0].cached_tokens if usages else None,
+                cached_tokens=cached,
                 completion_tokens=completion,
                 migrations=sum(each.migrations or 0 for each in endings) if usages else None,
             )

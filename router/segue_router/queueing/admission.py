@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -18,9 +18,11 @@ from segue_fleet.tasks import off_loop
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.packing import Packer, digests
+from segue_router.queueing.quota import Ask, Quota
 from segue_router.queueing.sweeper import Sweeper
 from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.bodies import Body, Submit
+from segue_schemas.callers import PUBLISHER, Owner
 from segue_schemas.checks import check, check_fits
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope, Work
@@ -31,14 +33,13 @@ from segue_schemas.subjects import lane_for, subject_token
 from segue_schemas.tenants import Tenant
 from segue_schemas.traces import trace_in
 
-_NO_LIMIT = nullcontext()
 _T = TypeVar("_T")
 
 
 class Terms(NamedTuple):
     """How a request comes to the queue."""
 
-    caller: str = ""
+    owner: Owner = Owner(PUBLISHER)
     fresh: bool = False
     """Nobody else knows its id, so it has no claim, and that is left to the worker."""
     lasting: bool = True
@@ -48,12 +49,12 @@ class Terms(NamedTuple):
     may_wait: bool = False
     """It may be in the queue already, with no claim."""
     kept_at: str = ""
-    """For a batch's line: a subject that also gets the answer. Such lines may fill only half of the queue."""
+    """For a batch's line: a subject that notes its ending. Such lines may fill only half of each limit."""
     size: int = 0
     """Roughly, of the body that it came in."""
     trace: str = ""
-    tenant: str | None = None
-    """As a publisher has named it."""
+    later_choice: bool = False
+    """For a choice that is queued by itself: an earlier one has the same prompt."""
     stored: Body | None = None
     """Where its sender has put it."""
 
@@ -67,6 +68,7 @@ class Admission:
         backlog: Backlog,
         sweeper: Sweeper,
         tenancy: Tenancy,
+        quota: Quota,
         metrics: ProcessMetrics,
     ) -> None:
         self._broker = broker
@@ -75,6 +77,7 @@ class Admission:
         self._backlog = backlog
         self._sweeper = sweeper
         self._tenancy = tenancy
+        self._quota = quota
         self._tracer = metrics.tracer
         self._packer = Packer(broker, catalog)
 
@@ -113,22 +116,21 @@ class Admission:
 
         A message is stored before any claim, so a claim always means that the request is in the queue.
         """
-        tenant = self._tenancy.tenant_of(terms.caller, terms.tenant)
+        tenant = self._tenancy.stored(terms.owner.tenant)
         essences = [""] * len(requests) if terms.fresh else await digests(requests, terms.size)
         entries = list(zip(requests, essences, listeners, strict=True))
         if not terms.fresh:
             joined = await _all(self._join(each.id or "", essence, its, terms) for each, essence, its in entries)
             if not (entries := [entry for entry, known in zip(entries, joined, strict=True) if not known]):
                 return
-        name, share = requests[0].model or "", 0.5 if terms.kept_at else 1.0
-        async with self._tenancy.room(tenant, len(entries), share) if tenant.max_requests else _NO_LIMIT:
-            with await self._backlog.room(name, tenant.name, len(entries), share):
-                envelopes = await self._packer.pack([entry[0] for entry in entries], terms.size, terms.stored)
-                on_sending()
-                await _all(
-                    self._queue(envelope, essence, listener, terms, tenant)
-                    for envelope, (_, essence, listener) in zip(envelopes, entries, strict=True)
-                )
+        new = [entry[0] for entry in entries]
+        async with self._quota.take(Ask(terms.owner.caller, tenant, new, terms.size, 0.5 if terms.kept_at else 1.0)):
+            envelopes = await self._packer.pack(new, terms.size, terms.stored)
+            on_sending()
+            await _all(
+                self._queue(envelope, essence, listener, terms, tenant)
+                for envelope, (_, essence, listener) in zip(envelopes, entries, strict=True)
+            )
 
     async def _take(self, message: Message, request: Request, stored: Body | None) -> None:
         if request.reply_to is not None:
@@ -138,7 +140,8 @@ class Admission:
         checked = await self.check(replace(request, id=request.id or secrets.token_hex(16)), size)
         trace = trace_in(message.headers) if message.headers else ""
         trace = self._tracer.published(trace) if self._tracer else trace
-        terms = Terms(fresh=request.id is None, size=size, trace=trace, tenant=request.tenant, stored=stored)
+        owner = Owner(PUBLISHER, self._tenancy.named(request.tenant).name)
+        terms = Terms(owner, fresh=request.id is None, size=size, trace=trace, stored=stored)
         await self.admit([checked], [listener], terms)
 
     async def _queue(
@@ -149,15 +152,17 @@ class Admission:
             envelope,
             listeners=tuple(filter(None, (listener, Listener(terms.kept_at) if terms.kept_at else None))),
             fresh=terms.fresh,
-            caller=terms.caller,
+            caller=terms.owner.caller,
             tenant=tenant.name or None,
             priority=lowered,
+            later_choice=envelope.later_choice or terms.later_choice,
             trace=terms.trace,
         )
         request_id, lane = request.id or "", lane_for(request.urgency if lowered is None else lowered)
         delivery = await self._broker.queue.put(
             subject_token(request.model or ""), lane, envelope, PATIENCE_S, tenant.name
         )
+        self._backlog.note(request.model or "", delivery, terms.owner.caller)
         self._sweeper.watch_deadline(request_id, request.timeout_s and delivery.stored_at + request.timeout_s)
         if not terms.fresh:
             with suppress(Unavailable):  # The request is accepted. A worker or a sweep will write the claim.

@@ -1,83 +1,87 @@
-"""What waits in each model's queue: the bound on it, and the demand that autoscalers read."""
+"""What waits in each model's queue and whose it is, for the quota and for the demand that autoscalers read."""
 
-import asyncio
-from collections import Counter, defaultdict
+import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from segue_fleet.broker import Broker
+from segue_fleet.quota import Tally
 from segue_fleet.stores.queue import LaneDepth
-from segue_fleet.tasks import persist
-from segue_schemas.errors import RequestError
+from segue_schemas.envelope import Delivery
 from segue_schemas.subjects import LANES, ROLE_LANES, Lane, subject_token
 from segue_schemas.tenants import DEFAULT_NAME
 
-_RECOUNTS = 50
+BYTES = "bytes"
 _STALE_S = 30.0
 """The last count is reported through a leader election. After this long, no figure is better than an old one."""
+_MOST_NOTED = 100_000
+_NO_LIMIT = 1 << 62
+
+
+@dataclass
+class _Lane:
+    """The messages that this router has stored or read, until a worker is delivered them."""
+
+    order: list[int] = field(default_factory=list)
+    """A heap of their sequences."""
+    messages: dict[int, tuple[str, int]] = field(default_factory=dict)
+    """Each one's caller and size."""
 
 
 @dataclass
 class _Model:
+    waiting: Tally[str]
+    """New work, by tenant. Hand-offs are never refused, and so not counted."""
     lanes: dict[tuple[str, Lane], LaneDepth] = field(default_factory=dict)
     """By tenant and lane."""
     oldest: dict[Lane, float] = field(default_factory=dict)
-    counted_at: float = float("-inf")
-    counting: asyncio.Lock = field(default_factory=asyncio.Lock)
-    waiting: Counter[str] = field(default_factory=Counter)
-    """By tenant, new work at the last count. Hand-offs are never refused, and so not counted."""
-    added: Counter[str] = field(default_factory=Counter)
-    adding: Counter[str] = field(default_factory=Counter)
-
-
-class _Room(NamedTuple):
-    model: _Model
-    tenant: str
-    requests: int
-
-    def __enter__(self) -> None:
-        self.model.adding[self.tenant] += self.requests
-
-    def __exit__(self, *_: object) -> None:
-        self.model.adding[self.tenant] -= self.requests
-        self.model.added[self.tenant] += self.requests
+    noted: dict[tuple[str, Lane], _Lane] = field(default_factory=dict)
+    places: Counter[str] = field(default_factory=Counter)
+    bytes: Counter[str] = field(default_factory=Counter)
+    """These two are by caller."""
 
 
 class Backlog:
-    def __init__(self, broker: Broker, limit: int) -> None:
+    def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._limit = limit
-        self._models: defaultdict[str, _Model] = defaultdict(_Model)
+        self._models: dict[str, _Model] = {}
+        self.size = Tally(self._measure, broker.clock)
+        """That of the whole queue, under the key `BYTES`."""
+        self.max_bytes = _NO_LIMIT
         self.unsent: Counter[str] = Counter()
         """By model, the lines of batches that have yet to enter the `low` lane."""
 
-    async def room(self, name: str, tenant: str, count: int, share: float = 1.0) -> _Room:
-        """For queueing so many within a `share` of the limit. NATS is asked only near that. Enter it at once."""
-        model, most = self._models[name], max(0, int(share * self._limit) - count)
-        for _ in range(_RECOUNTS):
-            if model.waiting[tenant] + model.added[tenant] + model.adding[tenant] <= most:
-                return _Room(model, tenant, count)
-            await persist(lambda: self.count(name), within_s=2.0)
-            if model.waiting[tenant] > most:
-                break
-        raise RequestError("overloaded", f"the queue for {name!r} is at its limit of {self._limit}: try again later")
+    def waiting(self, name: str) -> Tally[str]:
+        return self._model(name).waiting
+
+    def places_of(self, caller: str, name: str) -> int:
+        return self._model(name).places[caller]
+
+    def bytes_of(self, caller: str) -> int:
+        return sum(model.bytes[caller] for model in self._models.values())
+
+    def note(self, name: str, delivery: Delivery, caller: str) -> None:
+        """NATS counts by subject, and so knows no callers."""
+        if (model := self._models.get(name)) is None or delivery.lane == "resume":
+            return
+        if (lane := model.noted.get(key := (delivery.tenant, delivery.lane))) is None:
+            lane = model.noted[key] = _Lane()
+        if delivery.sequence not in lane.messages and len(lane.messages) < _MOST_NOTED:
+            heapq.heappush(lane.order, delivery.sequence)
+            lane.messages[delivery.sequence] = caller, len(delivery.data)
+            model.places[caller] += 1
+            model.bytes[caller] += len(delivery.data)
 
     async def count(self, name: str) -> dict[tuple[str, Lane], LaneDepth]:
-        model, asked_at = self._models[name], self._broker.clock()
-        async with model.counting:
-            if model.counted_at < asked_at:
-                started, added, waiting = self._broker.clock(), model.added.copy(), Counter[str]()
-                model.lanes = await self._broker.queue.depths(subject_token(name))
-                for (tenant, lane), depth in model.lanes.items():
-                    waiting[tenant] += depth.waiting * (lane != "resume")
-                model.counted_at, model.waiting, model.added = started, waiting, model.added - added
+        await (model := self._model(name)).waiting.recount()
         return model.lanes
 
     def note_oldest(self, name: str, stored_at: dict[Lane, float]) -> None:
-        self._models[name].oldest = stored_at
+        self._model(name).oldest = stored_at
 
     def keep_only(self, names: set[str]) -> None:
         for name in self._models.keys() - names:
@@ -91,7 +95,7 @@ class Backlog:
         oldest = GaugeMetricFamily("segue_oldest_waiting_seconds", "How long the oldest has waited.", labels=by_lane)
         tenants = GaugeMetricFamily("segue_tenant_demand_requests", "Queued plus running.", labels=["model", "tenant"])
         for name, model in self._models.items():
-            if self._broker.clock() - model.counted_at > _STALE_S:
+            if self._broker.clock() - model.waiting.counted_at > _STALE_S:
                 continue
             wanted, waiting = Counter[str](low=self.unsent[name]), Counter[str]()
             by_tenant = dict.fromkeys(self._broker.tenants, 0)
@@ -109,3 +113,30 @@ class Backlog:
             for tenant, count in by_tenant.items():
                 tenants.add_metric([name, tenant or DEFAULT_NAME], count)
         yield from (demand, lanes, queued, oldest, tenants)
+
+    def _model(self, name: str) -> _Model:
+        if name not in self._models:
+            self._models[name] = _Model(Tally(partial(self._count, name), self._broker.clock))
+        return self._models[name]
+
+    async def _count(self, name: str) -> Counter[str]:
+        model, waiting = self._model(name), Counter[str]()
+        newest = {key: max(lane.messages, default=0) for key, lane in model.noted.items()}
+        model.lanes = await self._broker.queue.depths(subject_token(name))
+        for (tenant, lane), depth in model.lanes.items():
+            waiting[tenant] += depth.waiting * (lane != "resume")
+        for key, noted in model.noted.items():
+            behind = model.lanes.get(key)
+            gone = behind.delivered if behind and behind.waiting else newest.get(key, 0)
+            while noted.order and noted.order[0] <= gone:
+                caller, size = noted.messages.pop(heapq.heappop(noted.order))
+                model.places[caller] -= 1
+                model.bytes[caller] -= size
+        model.places, model.bytes = +model.places, +model.bytes
+        return waiting
+
+    async def _measure(self) -> Counter[str]:
+        """An eighth of the queue is left for hand-offs."""
+        info = await self._broker.queue.info()
+        self.max_bytes = info.config["max_bytes"] * 7 // 8 if info.config["max_bytes"] > 0 else _NO_LIMIT
+        return Counter({BYTES: info.state.bytes})

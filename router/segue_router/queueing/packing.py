@@ -32,6 +32,9 @@ class Packer:
             envelopes = []
             for choices in _by_prompt(requests):
                 envelopes += await self._pack_choices(choices, size, stored)
+        if len(requests) > 1:
+            later = later_choices(requests)
+            envelopes = [replace(each, later_choice=each.request.id in later) for each in envelopes]
         needed = max(each.format for each in envelopes)
         if needed > FIRST_FORMAT and needed > await self._catalog.oldest_reader(requests[0].model or ""):
             raise Unavailable(_OLDER_WORKERS)
@@ -64,6 +67,11 @@ async def digests(requests: Sequence[Request], size: int) -> list[str]:
         else:
             essences.append(await off_loop(size * len(requests), digest, request, subject_token(request.model or "")))
     return essences
+
+
+def later_choices(requests: Sequence[Request]) -> set[str | None]:
+    """The ids of those whose prompt an earlier one has too."""
+    return {each.id for choices in _by_prompt(requests) for each in choices[1:]}
 
 
 def _by_prompt(requests: Sequence[Request]) -> list[list[Request]]:

@@ -78,6 +78,8 @@ class Sweeper:
                 if depth.waiting and (first := await queue.peek(model, lane, depth.delivered, tenant)):
                     oldest[lane] = min(first.stored_at, oldest.get(lane, first.stored_at))
             self._backlog.note_oldest(name, oldest)
+            if oldest:
+                await self._backlog.size.recount()
             # A message that a full worker has turned back counts as taken.
             slots = sum(each.max_concurrency for each in workers if each.model == name)
             if sum(depth.taken for depth in depths.values()) > slots:
@@ -100,6 +102,7 @@ class Sweeper:
         if isinstance(work, RequestError):
             self._later(f"{delivery.sequence} {request_id}", _HEAD_START_S, self._refuse)
         elif isinstance(work, Work):
+            self._backlog.note(work.request.model or "", delivery, work.envelope.caller)
             timeout_s, hand_off = work.request.timeout_s, work.envelope.hand_off
             if timeout_s and hand_off:
                 self._urgent.add(request_id, self._expire)  # Only its claim knows when it was first queued.

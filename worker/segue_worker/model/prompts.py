@@ -15,7 +15,7 @@ from segue_schemas.chat import demands_a_call
 from segue_schemas.checks import check_fits
 from segue_schemas.errors import ContextOverflow, RequestError
 from segue_schemas.request import Request
-from segue_schemas.tenants import DEFAULT_TENANT, Tenant
+from segue_schemas.tenants import salted
 from segue_worker.answers.grammar import grammar_for
 from segue_worker.answers.layout import Layout
 from segue_worker.engines.base import Sampling
@@ -73,10 +73,10 @@ class Prompts:
         known_tokens: int = 0,
         ids: bytes = b"",
         size: float = math.inf,
-        tenant: Tenant = DEFAULT_TENANT,
+        scope: str = "",
     ) -> Prepared:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
-        prepare = partial(self._prepare, request, queued_at, known_tokens, ids, tenant)
+        prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope)
         if _is_quick(request, size) or (ids and request.prompt and not request.structured_outputs):
             return prepare()
         return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
@@ -92,13 +92,13 @@ class Prompts:
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
-    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes, tenant: Tenant) -> Prepared:
+    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str) -> Prepared:
         model, most = self._model, request.truncate_prompt_tokens
         if ids:
             prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
             layout = self._chat.render(request, queued_at)[1] if request.messages else _PLAIN
         else:
-            prompt, layout = self._read(request, queued_at, model.context_length, tenant, tail=bool(most))
+            prompt, layout = self._read(request, queued_at, model.context_length, scope, tail=bool(most))
         if most:
             room = model.context_length - (request.max_tokens or request.min_tokens or 1)
             prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]
@@ -120,20 +120,20 @@ class Prompts:
             request = replace(request, stop_token_ids=[*(request.stop_token_ids or ()), *named], **unset)
         return sampling_for(request, room, model.eos_token_ids, grammar)
 
-    def _encoding(self, request: Request, tenant: Tenant | None) -> Callable[[str], list[int]]:
+    def _encoding(self, request: Request, scope: str | None) -> Callable[[str], list[int]]:
         special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
-        if special or tenant is None:
+        if special or scope is None:
             return partial(self._encoder.encode, add_special_tokens=special)
-        return partial(self._openings.encode, salt=tenant.salted(request.cache_salt))
+        return partial(self._openings.encode, salt=salted(scope, request.cache_salt))
 
     def _read(
-        self, request: Request, queued_at: float, most: int, tenant: Tenant | None, *, tail: bool = False
+        self, request: Request, queued_at: float, most: int, scope: str | None, *, tail: bool = False
     ) -> tuple[list[int], Layout]:
         """Reads only as much as shows that there are more than `most` tokens. For the `tail`, that is no error."""
         if isinstance(request.prompt, list):
             return request.prompt, _PLAIN
         text, layout = (request.prompt, _PLAIN) if request.prompt is not None else self._chat.render(request, queued_at)
-        encode, chars = self._encoding(request, tenant), _FIRST_SLICE_CHARS
+        encode, chars = self._encoding(request, scope), _FIRST_SLICE_CHARS
         while True:
             ids = encode(text[-chars:] if tail else text[:chars])
             if chars >= len(text) or (tail and len(ids) > most + _UNSURE_TOKENS):

@@ -8,10 +8,11 @@ from segue_fleet.broker import Broker
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import Tasks, off_loop
 from segue_schemas.bodies import Body, decode_body, with_outline
+from segue_schemas.callers import Owner
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
 from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
-from segue_schemas.tenants import DEFAULT_TENANT, Tenant
+from segue_schemas.tenants import cache_scope, salted
 from segue_worker.model.prompts import Prepared, Prompts
 from segue_worker.requests.slots import Slot
 
@@ -35,16 +36,16 @@ class Preparer:
         """Raises `RequestError`, or `Unavailable`."""
         if slot.prepared is None:
             work, rest = slot.work, slot.work.envelope.rest
-            tenant = self._broker.tenants.get(work.tenant, DEFAULT_TENANT)
+            scope = cache_scope(self._broker.tenants, Owner(claim.caller, work.tenant))
             if rest:
-                request, prepared = await self._shared(slot, rest.body, claim, tenant)
+                request, prepared = await self._shared(slot, rest.body, claim, scope)
             else:
                 request, ids = work.request, slot.passed.prompt if slot.passed else b""
                 ids = claim.prompt if claim.prompt and rules.same_revision(self._info, claim) else ids
                 size = len(work.delivery.data)
-                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, ids, size, tenant)
+                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, ids, size, scope)
             slot.request, slot.prepared = request, prepared
-            slot.cache_salt = tenant.salted(request.cache_salt)
+            slot.cache_salt = salted(scope, request.cache_salt)
         prompt, made = slot.prepared.prompt, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
         if claim.context_length > self._context_length <= len(prompt) + made:
             raise ContextOverflow("the answer so far does not fit", self._context_length, "max_tokens")
@@ -54,11 +55,11 @@ class Preparer:
         budget = prepared.sampling.max_tokens
         return len(prepared.prompt) + budget == self._context_length and slot.request.max_tokens != budget
 
-    async def _shared(self, slot: Slot, body: Body, claim: Claim, tenant: Tenant) -> tuple[Request, Prepared]:
+    async def _shared(self, slot: Slot, body: Body, claim: Claim, scope: str) -> tuple[Request, Prepared]:
         outline = slot.work.request
         key = body, outline.echo, int(claim.queued_at), claim.prompt_tokens  # A template may print the time.
         if (loading := self._loading.get(key)) is None:
-            loading = self._tasks.spawn(self._load(body, outline, claim, tenant), "loading a body")
+            loading = self._tasks.spawn(self._load(body, outline, claim, scope), "loading a body")
         slot.shared = self._loading[key] = loading
         loaded = await asyncio.shield(loading)
         if isinstance(loaded, Unavailable) and self._loading.get(key) is loading:
@@ -70,12 +71,12 @@ class Preparer:
         return with_outline(request, outline), dataclasses.replace(prepared, sampling=sampling)
 
     async def _load(
-        self, body: Body, outline: Request, claim: Claim, tenant: Tenant
+        self, body: Body, outline: Request, claim: Claim, scope: str
     ) -> tuple[Request, Prepared] | RequestError | Unavailable:
         try:
             async with self._room:
                 request = await off_loop(body.size, decode_body, await self._broker.bodies.get(body), outline)
-                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, tenant=tenant)
+                prepared = await self._prompts.prepare(request, claim.queued_at, claim.prompt_tokens, scope=scope)
                 return request, prepared
         except (RequestError, Unavailable) as error:
             return error

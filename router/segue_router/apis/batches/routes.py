@@ -62,7 +62,7 @@ class BatchesApi:
         file = await self._files.find(caller, body.input_file_id)
         keep_s = body.output_expires_after.seconds if body.output_expires_after else None
         batch = await self._batches.create(
-            caller.name, file, body.endpoint, body.completion_window, body.metadata, keep_s
+            caller.owner, file, body.endpoint, body.completion_window, body.metadata, keep_s
         )
         return json_response(encode(_described(batch)), headers=ignored.headers)
 

@@ -81,8 +81,10 @@ class Scheduler:
                 await self._batches.close(opened)
             return None
         if opened.id not in self._running and (not found.batch.runner or unchanged_s >= _SILENCE_S):
+            batch = found.batch
+            tenant = self._doors.tenancy.tenant_of(batch.caller) if batch.tenant is None else batch.tenant
             mine = await self._batches.write(
-                replace(found.batch, runner=self._name, epoch=found.batch.epoch + 1), revision
+                replace(batch, tenant=tenant, runner=self._name, epoch=batch.epoch + 1), revision
             )
             self._running.add(opened.id)
             self._tasks.spawn(self._run(mine), opened.id)

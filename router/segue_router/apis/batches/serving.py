@@ -21,6 +21,8 @@ from segue_router.apis.replies import status_of
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
 from segue_router.queueing.admission import Terms
+from segue_router.queueing.packing import later_choices
+from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, size_of
@@ -41,6 +43,7 @@ class Doors:
     batches: Batches
     relay: Relay
     operations: Operations
+    tenancy: Tenancy
     endpoints: Mapping[str, Translate]
 
 
@@ -70,30 +73,31 @@ class LineServer:
         except RequestError as error:
             return _failure(token, line, ErrorInfo.of(error))
         self.models[call.requests[0].model or ""] = None
+        later = later_choices(call.requests)
         answers = await asyncio.gather(
-            *(self._answer(request, call.size, doubtful=doubtful) for request in call.requests)
+            *(self._answer(each, call.size, each.id in later, doubtful=doubtful) for each in call.requests)
         )
-        endings = [deltas[-1] for deltas in answers]
+        endings = [replace(deltas[-1], id=each.id or "") for each, deltas in zip(call.requests, answers, strict=True)]
         if failure := next((each.error for each in endings if each.error), None):
             return _failure(token, line, failure)
         if self.stopped and any(each.finish_reason == "cancelled" for each in endings):
             return Result(unserved_line(token, line.custom_id, self.stopped), Tally(failed=1))
         body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
-        return Result(result_line(token, line.custom_id, 200, call.id, body), _tally(endings))
+        return Result(result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings))
 
-    async def _answer(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
+    async def _answer(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
         for start in range(_STARTS):
             again = replace(request, id=f"{request.id}_{start}" if start else request.id, priority=-1, routing=None)
-            deltas = await self._follow(again, size, doubtful=doubtful)
+            deltas = await self._follow(again, size, later, doubtful=doubtful)
             if not ((error := deltas[-1].error) and error.code == "not_resumable"):
                 break
         return deltas
 
-    async def _follow(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
+    async def _follow(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
         async def attempt() -> list[Delta]:
             nonlocal doubtful
             try:
-                return await self._try(request, size, doubtful=doubtful)
+                return await self._try(request, size, later, doubtful=doubtful)
             except RequestError as error:
                 if error.code not in ("overloaded", "unavailable"):
                     return [Delta("", 0, 0, finish_reason="error", error=ErrorInfo.of(error))]
@@ -104,14 +108,13 @@ class LineServer:
 
         return await patiently(attempt)
 
-    async def _try(self, request: Request, size: int, *, doubtful: bool) -> list[Delta]:
+    async def _try(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
         batches, relay, request_id = self._doors.batches, self._doors.relay, request.id or ""
-        if doubtful and (kept := await batches.result(self._batch.id, request_id)):
-            return [kept]
         if self.stopped:
             if doubtful:
                 await self._cancel(request_id)
-            return [Delta(request_id, 0, 0, finish_reason="cancelled")]
+            if not (doubtful and await batches.has_ended(self._batch.id, request_id)):
+                return [Delta(request_id, 0, 0, finish_reason="cancelled")]
         deltas, ended = list[Delta](), asyncio.Event()
 
         def deliver(delta: Delta) -> None:
@@ -120,7 +123,9 @@ class LineServer:
                 ended.set()
 
         kept_at = batches.result_subject(self._batch.id, request_id)
-        terms = Terms(self._batch.caller, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at, size=size)
+        terms = Terms(
+            self._batch.owner, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at, size=size, later_choice=later
+        )
         subscription = relay.follow(request, 0, deliver, terms, stream=False)
         self._queued.add(request_id)
         try:
@@ -141,12 +146,7 @@ def _failure(token: str, line: Line, error: ErrorInfo) -> Result:
     return Result(result_line(token, line.custom_id, status_of(error), token, error_body(error)), Tally(failed=1))
 
 
-def _tally(endings: list[Delta]) -> Tally:
+def _tally(call: Call, endings: list[Delta]) -> Tally:
     usages = [each.usage for each in endings if each.usage]
-    return Tally(
-        completed=1,
-        input_tokens=sum(each.prompt_tokens for each in usages),
-        cached_tokens=sum(each.cached_tokens for each in endings),
-        output_tokens=sum(each.completion_tokens for each in usages),
-        reasoning_tokens=sum(each.reasoning_tokens for each in usages),
-    )
+    output, reasoning = sum(each.completion_tokens for each in usages), sum(each.reasoning_tokens for each in usages)
+    return Tally(1, 0, *call.prompts_in(endings), output, reasoning)

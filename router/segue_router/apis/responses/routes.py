@@ -71,7 +71,7 @@ class ResponsesApi:
             call = Call(given.id, [request], encoder, stream, _size(parsed, data), headers)
             if given.background and not stream:
                 self._server.note(http, call)
-                await self._admission.admit([request], [None], Terms(caller.name, size=call.size, trace=caller.trace))
+                await self._admission.admit([request], [None], Terms(caller.owner, size=call.size, trace=caller.trace))
                 return json_response(encode(encoder.body()), headers=headers)
             encoder.keep = partial(self._keeper.keep, key, given) if store else None
             return await self._server.serve(http, caller, call, lasting=given.background)

@@ -1,0 +1,172 @@
+"""Whether a caller may queue more: within its tenant's limits, and its share of the queue's places and bytes."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from segue_fleet.broker import Broker
+from segue_fleet.quota import Room, Tally
+from segue_fleet.tasks import persist
+from segue_router.queueing.backlog import BYTES, Backlog
+from segue_router.queueing.tenancy import Tenancy
+from segue_router.queueing.token_rates import TokenRates
+from segue_schemas.bodies import INLINE_BYTES
+from segue_schemas.errors import RequestError
+from segue_schemas.request import Request
+from segue_schemas.tenants import DEFAULT_NAME, Tenant
+
+_RECOUNTS = 50
+_SETTLE_S = 0.05
+"""A request's message leaves the queue a moment after its last frame."""
+_ENVELOPE_BYTES = 512
+_BYTES_A_TOKEN = 4
+_LIKELY_OUTPUT = 256
+
+
+class Ask(NamedTuple):
+    """The requests of one call."""
+
+    caller: str
+    tenant: Tenant
+    requests: Sequence[Request]
+    size: int
+    """Of the body that they came in."""
+    share: float
+    """The part of each limit that they may fill."""
+
+
+class _Limit(NamedTuple):
+    tally: Tally[Any]
+    key: Hashable
+    amount: int
+    room: Room
+    own: Callable[[], int]
+
+    def allows(self, used: int) -> bool:
+        return self.room.lends(used + self.amount) or self.room.allows(used + self.amount, self.own() + self.amount)
+
+
+class Quota:
+    def __init__(self, broker: Broker, tenancy: Tenancy, backlog: Backlog, max_queue: int) -> None:
+        self._broker = broker
+        self._tenancy = tenancy
+        self._backlog = backlog
+        self._max_queue = max_queue
+        self._requests = Tally(self._count_requests, broker.clock)
+        """Queued and running, by tenant."""
+        self._queueing, self._queueing_bytes = Counter[str](), Counter[str]()
+        """By caller, what is on its way to the queue."""
+        self._refusals = Counter[str]()
+        self.rates = TokenRates(broker)
+
+    @asynccontextmanager
+    async def take(self, ask: Ask) -> AsyncIterator[None]:
+        """Around the queueing. It raises `overloaded` if there is no room."""
+        tenant, count, ids = ask.tenant, len(ask.requests), [each.id or "" for each in ask.requests]
+        self._check_rate(ask)
+        requests, places, size = limits = self._limits(ask)
+        if tenant.max_requests:
+            await self._recount_requests(requests)
+        if full := await _exceeded(limits if tenant.max_requests else limits[1:]):
+            raise self._refusal(ask, own_limit=full is requests)
+        if tenant.tokens_per_minute:
+            self._check_rate(ask)
+            self.rates.estimate(tenant, ids, _likely_tokens(ask))
+        self._queueing[ask.caller] += count
+        self._queueing_bytes[ask.caller] += size.amount
+        try:
+            with (
+                requests.tally.adding(count, requests.key),
+                places.tally.adding(count, places.key),
+                size.tally.adding(size.amount, size.key),
+            ):
+                yield
+        except RequestError:
+            if tenant.tokens_per_minute:
+                self.rates.withdraw(tenant, ids)
+            raise
+        finally:
+            self._queueing[ask.caller] -= count
+            self._queueing_bytes[ask.caller] -= size.amount
+
+    def sample(self) -> Iterator[Metric]:
+        meaning = "Calls past `max_requests` or `tokens_per_minute`."
+        refusals = CounterMetricFamily("segue_tenant_refusals", meaning, labels=["tenant"])
+        for name in self._tenancy.tenants:
+            refusals.add_metric([name or DEFAULT_NAME], self._refusals[name])
+        yield refusals
+
+    def _limits(self, ask: Ask) -> tuple[_Limit, _Limit, _Limit]:
+        backlog, callers, caller, tenant = self._backlog, self._tenancy.callers, ask.caller, ask.tenant.name
+        model, count = ask.requests[0].model or "", len(ask.requests)
+        requests = Room(max(1, int(ask.share * (ask.tenant.max_requests or 0))))
+        places = Room(int(ask.share * self._max_queue) or 1, callers[tenant])
+        size = Room(int(ask.share * backlog.max_bytes), callers.total())
+        amount = min(ask.size * count, INLINE_BYTES) + _ENVELOPE_BYTES * count
+        return (
+            _Limit(self._requests, tenant, count, requests, int),
+            _Limit(
+                backlog.waiting(model),
+                tenant,
+                count,
+                places,
+                lambda: backlog.places_of(caller, model) + self._queueing[caller],
+            ),
+            _Limit(backlog.size, BYTES, amount, size, lambda: backlog.bytes_of(caller) + self._queueing_bytes[caller]),
+        )
+
+    async def _recount_requests(self, limit: _Limit) -> None:
+        """For every call, so that the limit holds across routers."""
+        await persist(limit.tally.recount, within_s=2.0)
+        if not limit.allows(limit.tally[limit.key]):
+            await asyncio.sleep(_SETTLE_S)
+
+    def _check_rate(self, ask: Ask) -> None:
+        tenant = ask.tenant
+        if (wait_s := self.rates.wait_s(tenant, ask.share)) >= 0:
+            self._refusals[tenant.name] += ask.share == 1
+            over = f"the tenant {tenant.name or DEFAULT_NAME!r} has used its {tenant.tokens_per_minute} tokens a minute"
+            error = RequestError("overloaded", f"{over}: try again in {math.floor(wait_s) + 1} s")
+            error.retry_after_s = math.floor(wait_s) + 1
+            raise error
+
+    def _refusal(self, ask: Ask, *, own_limit: bool) -> RequestError:
+        tenant, model = ask.tenant, ask.requests[0].model
+        if own_limit:
+            self._refusals[tenant.name] += ask.share == 1
+            over = (
+                f"the tenant {tenant.name or DEFAULT_NAME!r} may have {tenant.max_requests} requests queued and running"
+            )
+        else:
+            over = (
+                f"the queue for {model!r} has no room for more of this caller's work (its limit is {self._max_queue})"
+            )
+        return RequestError("overloaded", f"{over}: try again later")
+
+    async def _count_requests(self) -> Counter[str]:
+        counts = Counter[str]()
+        for (tenant, _), count in (await self._broker.queue.census()).items():
+            counts[tenant] += count
+        return counts
+
+
+async def _exceeded(limits: Sequence[_Limit]) -> _Limit | None:
+    """NATS is asked only near a limit. If none is exceeded, all of them hold until the caller next waits."""
+    for _ in range(_RECOUNTS):
+        if (full := next((each for each in limits if not each.allows(each.tally[each.key])), None)) is None:
+            break
+        await persist(full.tally.recount, within_s=2.0)
+        if not full.allows(full.tally.counted[full.key]):
+            break
+    return full
+
+
+def _likely_tokens(ask: Ask) -> int:
+    first = ask.requests[0]
+    prompt = len(first.prompt) if isinstance(first.prompt, list) else ask.size // _BYTES_A_TOKEN
+    return prompt + len(ask.requests) * min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)
