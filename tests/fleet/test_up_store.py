@@ -6,6 +6,8 @@ import re
 import signal
 import stat
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import openai
@@ -39,11 +41,12 @@ class Up(Process):
         (server,) = [child for child in psutil.Process(self.pid).children() if child.name() == "nats-server"]
         return server
 
-    async def nats_settings(self):
+    def nats_settings(self):
         """What the running server says of its JetStream."""
-        port = re.search(r'http: "127.0.0.1:(\d+)', Path(self.nats().cmdline()[-1]).read_text())[1]
-        async with openai.DefaultAsyncHttpxClient(trust_env=False) as http:
-            return json.loads((await http.get(f"http://127.0.0.1:{port}/jsz")).text)["config"]
+        address = re.search(r'http: "(.*)"', Path(self.nats().cmdline()[-1]).read_text())[1]
+        with closing(HTTPConnection(address, timeout=30)) as http:
+            http.request("GET", "/jsz")
+            return json.load(http.getresponse())["config"]
 
 
 @pytest.fixture
@@ -71,7 +74,7 @@ async def stop(up, number=signal.SIGINT):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 async def test_a_batch_finishes_in_the_next_run(up, tokenizer, tmp_path, number):
     first = await up("--sim-step-ms", 20, "--max-concurrency", 4).serving()
-    assert (await first.nats_settings())["sync_always"]
+    assert first.nats_settings()["sync_always"]
     async with first.sdk() as sdk:
         batch = await submit(sdk, [line(index, 40) for index in range(200)])
         assert (await reach(sdk, batch, completed=4)).status == "in_progress"
@@ -100,7 +103,7 @@ async def test_a_store_has_one_user_for_as_long_as_its_server_runs(up, tmp_path)
 
 async def test_an_ephemeral_fleet_leaves_nothing(up, tmp_path):
     fleet = await up("--ephemeral").serving()
-    store = (await fleet.nats_settings())["store_dir"]
+    store = fleet.nats_settings()["store_dir"]
     assert await stop(fleet) == 0
     assert not any(map(os.path.exists, (store, tmp_path / "state")))
 
@@ -120,7 +123,7 @@ def old_server(tmp_path):
 
 async def test_writes_are_synced_although_the_server_on_the_path_cannot(up, old_server):
     fleet = await up(env={"PATH": f"{old_server}{os.pathsep}{os.environ['PATH']}"}).serving()
-    assert (await fleet.nats_settings())["sync_always"]
+    assert fleet.nats_settings()["sync_always"]
 
 
 async def test_a_server_that_cannot_sync_serves_where_no_other_can_be_had(up, old_server, tmp_path):
