@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from tests.fleet.expiry import outlast_retention
 from tests.harness import metric, until
 from tests.http.batches import assert_right, jsonl, line, reach, results, submit
 from tests.http.callers import ENDLESS, greedy, start
@@ -41,11 +42,7 @@ async def test_answers_that_end_while_no_router_runs_outlast_the_retention(fleet
     await reach(callers.sdk(router), batch, 1)
     router.kill()
     await publisher.queue_empties()
-
-    async def forgotten():
-        return not await publisher.stored("claims")
-
-    await until(forgotten)
+    await outlast_retention(publisher)
     sdk = callers.sdk(await fleet.router())
     output, _ = await results(sdk, batch := await reach(sdk, batch))
     assert (len(output), await metric(worker, MADE)) == (200, 200 * 20)
@@ -59,17 +56,12 @@ async def test_answers_that_end_while_no_router_runs_outlast_the_retention(fleet
     await until(only_its_record_is_left)
 
 
-async def test_lines_whose_saved_state_has_expired_start_again(fleet, publisher, callers, tokenizer):
-    fleet.env["SEGUE_RETENTION"] = "2"
+async def test_lines_whose_saved_state_is_lost_start_again(fleet, publisher, callers, tokenizer):
     router, worker = await start(fleet, worker=("--sim-step-ms", 50))
     batch = await submit(callers.sdk(router), [line(index, 400) for index in range(5)])
     await until(lambda: metric(worker, MADE))
     router.kill(), worker.kill()
-
-    async def forgotten():
-        return not await publisher.stored("claims")
-
-    await until(forgotten)
+    await publisher.nc.jetstream().purge_stream("segue_journal")
     router, _ = await start(fleet, worker=("--sim-step-ms", 0))
     output, _ = await results(callers.sdk(router), await reach(callers.sdk(router), batch))
     assert len(output) == 5

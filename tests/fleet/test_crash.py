@@ -139,16 +139,12 @@ async def test_a_lost_journal_ends_its_streams_by_name(fleet, publisher):
 
 
 @one_server
-async def test_an_expired_claim_ends_its_stream_by_name(fleet, publisher):
-    first = await fleet.worker(*FLAGS, "--retention", 3, "--drain-timeout", 0)
+async def test_a_lost_claim_ends_its_stream_by_name(fleet, publisher):
+    first = await fleet.worker(*FLAGS, "--drain-timeout", 0)
     heard = await (await publisher.enqueue(prompt=[300], max_tokens=8000)).reach(5)
     first.signal(signal.SIGTERM)
     await first.exited()
-
-    async def expired():
-        return await publisher.stored("claims") == 0
-
-    await until(expired)
+    await publisher.nc.jetstream().purge_stream("segue_claims")
     await fleet.worker()
     assert (await heard.end()).error == "not_resumable"
 

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import shutil
-import signal
 
 import pytest
 
 from segue import RequestError
+from tests.fleet.expiry import outlast_retention
 from tests.harness import QUEUE, metric, until, until_metric
 from tests.http.callers import greedy, greedy_text, texts
 
@@ -15,19 +15,8 @@ SHORT = {"prompt": [300], "max_tokens": 3}
 BACKLOG = 20_000
 
 
-async def outlast_retention(publisher):
-    """Waits until a claim that is written now, and never again, has expired."""
-    subject, jetstream = "segue.internal.claim.hourglass", publisher.nc.jetstream()
-    await jetstream.publish(subject, b"")
-
-    async def expired():
-        return not (await jetstream.stream_info("segue_claims", subject)).state.subjects
-
-    await until(expired)
-
-
 async def test_cancel_attach_and_retry_outlast_the_retention(fleet, publisher, callers, tokenizer):
-    router = await fleet.router("--declare-model", "smol", "--retention", 4, "--keep-alive", 0.5)
+    router = await fleet.router("--declare-model", "smol", "--retention", 2, "--keep-alive", 0.5)
     doors = {"routed": publisher.generate, "direct": publisher.enqueue}
     doomed = {name: await send(id=f"doomed-{name}", **SHORT) for name, send in doors.items()}
     waiting = [await send(id=name, **SHORT) for name, send in doors.items()]
@@ -51,17 +40,6 @@ async def test_cancel_attach_and_retry_outlast_the_retention(fleet, publisher, c
     assert texts(await retry.events()) == [greedy_text(tokenizer, 5)]
     await publisher.queue_empties()
     assert await metric(worker, "segue_generation_tokens_total") == 3 + 3 + 5
-
-
-async def test_a_started_request_outlasts_the_retention_while_a_router_runs(fleet, publisher):
-    await fleet.router("--retention", 4)
-    first = await fleet.worker("--drain-timeout", 0, "--sim-step-ms", 1)
-    heard = await (await publisher.generate(prompt=[300], max_tokens=8000)).reach(2100)
-    first.signal(signal.SIGTERM)
-    await first.exited()
-    await outlast_retention(publisher)
-    await fleet.worker("--sim-step-ms", 0)
-    (await heard.end()).check([300], 8000)
 
 
 @pytest.mark.parametrize("answered_by", ["router", "worker"])

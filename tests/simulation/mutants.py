@@ -1,5 +1,7 @@
 """Segue with one rule taken away: a function of `rules`, a row of the machine's table, or a guarantee of a store."""
 
+import asyncio
+
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
@@ -10,6 +12,7 @@ from segue_fleet.ownership.machine import TRANSITIONS
 from segue_fleet.ownership.rules import Step
 from segue_fleet.ownership.settling import ack
 from segue_fleet.ownership.state import Phase
+from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
 from segue_fleet.stores.queue import Queue
 from segue_worker.tokens.journal import JournalWriter
@@ -91,9 +94,6 @@ MUTANTS = {
     ),
     "4: a duplicate does not join": decision(Step.JOIN, Step.DISCARD),
     "4: a later hand-off is dropped, not adopted": rule("decide", drop_later_hand_offs),
-    "5: a message whose claim has expired starts afresh": rule(
-        "may_begin", lambda _, work, *__: work.envelope.hand_off is None
-    ),
     "6: a hand-off's prefix is taken for output": rule(
         "prefix_of", lambda real, work, claim: getattr(work.envelope.hand_off, "prefix", real(work, claim))
     ),
@@ -116,11 +116,14 @@ PLACING_MUTANTS = {
     "3: a misfiled message goes before its copy is stored": rows(
         e.Written, [Phase.REFILING], lambda state, effects: (*ack(state), *effects)
     ),
+    "5: a message whose claim has expired starts afresh": rule(
+        "may_begin", lambda _, work, *__: work.envelope.hand_off is None
+    ),
     "16: a passed message counts as a first delivery": rule("as_passed", lambda _, delivery: delivery),
 }
 WAITING_MUTANTS = {
     "13: a message is removed by its sequence alone": rule("is_message_of", lambda *_: True),
     "13: a delivery from before a wipe is acknowledged": rule("ack_if_current", acknowledge_blindly, Queue),
-    "14: the claim of a waiting request expires": rule("is_due_for_renewal", lambda *_: False),
+    "14: the claim of a waiting request expires": rule("renew", lambda *_: asyncio.sleep(0), Claims),
     "15: durations go by the time of day": rule("__init__", one_clock, Broker),
 }

@@ -37,7 +37,7 @@ class PlacingWorld(World):
         await super()._set_up()
         broker = self.broker
         for shard in range(SHARDS):
-            await broker.journals.ensure(1, self.retention_s, shard)
+            await broker.journals.ensure(1, shard)
         if self.tenanted:
             roster, revision = await broker.registry.roster()
             await broker.registry.set_roster(replace(roster, tenants=TENANTS), revision)

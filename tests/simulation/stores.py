@@ -63,7 +63,7 @@ class JetStream:
         if subject.startswith("$JS.ACK."):
             return self._acknowledge(int(subject.split(".")[5]), data)
         if not subject.startswith("$JS.API."):
-            return self._append(self._aged(self.stream_for(subject)), subject, data, headers or {})
+            return self._append(self.stream_for(subject), subject, data, headers or {})
         *verb, name = subject.split(".")[2:]
         body = json.loads(data) if data else {}
         if not verb:  # The account has no limits.
@@ -74,19 +74,13 @@ class JetStream:
             self.streams.setdefault(name, Stream(body, created=self.loop.time()))
         if name not in self.streams:
             return fault(10059)
-        return self._stream_call(self._aged(self.streams[name]), verb[-1], body)
+        return self._stream_call(self.streams[name], verb[-1], body)
 
     def wipe(self):
         """The store is lost and set up again, so sequences start anew."""
         self.streams = {name: Stream(each.config, created=self.loop.time()) for name, each in self.streams.items()}
         for consumer in self.consumers.values():
             consumer.pulls, consumer.delivered = [], 0
-
-    def _aged(self, stream):
-        limit = self.loop.time() * 1e9 - stream.config.get("max_age", 1e30)
-        for message in [each for each in stream.messages.values() if each.at_ns < limit]:
-            del stream.messages[message.seq]
-        return stream
 
     def _append(self, stream, subject, data, headers):
         if headers.get("Nats-Msg-Id") in stream.ids:

@@ -1,10 +1,11 @@
-"""Schedules for requests that wait: longer than claims last, through a wiped store, and while clocks are set back.
+"""Schedules for requests that wait: longer than the retention, through a wiped store, and while clocks are set back.
 
-A real sweeper runs. Replay a seed with `python -m tests.simulation.waiting SEED`.
+A real sweeper runs, and two processes that expire claims. Replay a seed with `python -m tests.simulation.waiting SEED`.
 """
 
 import asyncio
 
+from segue_fleet.expiry.service import Expiry
 from segue_fleet.ownership.events import Attach
 from segue_fleet.ownership.state import Outcome
 from segue_fleet.tasks import Tasks
@@ -28,12 +29,22 @@ class WaitingWorld(World):
         catalog, tasks = Catalog(self.broker), Tasks(lambda name, error: None)
         await catalog.refresh()
         sweeper = Sweeper(self.broker, self.operations, catalog, Backlog(self.broker), tasks)
-        self.broker.bus.process.spawn(sweeper.run()).add_done_callback(self._sweeper_ended)
+        self.broker.bus.process.spawn(sweeper.run()).add_done_callback(self._chore_ended)
+        for broker in (self._connect("first"), self._connect("second")):
+            broker.bus.process.spawn(Expiry(broker, preferred=True).run()).add_done_callback(self._chore_ended)
+            self.broker.bus.process.spawn(self._freeze_now_and_then(broker.bus.process))
         await self.rng.choice([self._long_wait, self._wipe, self._wipe_under_a_worker, self._clocks_set_back])()
 
-    def _sweeper_ended(self, task):
+    def _chore_ended(self, task):
         if not task.cancelled():
-            self.problems.append(f"the sweeper failed: {task.exception()!r}")
+            self.problems.append(f"a chore failed: {task.exception()!r}")
+
+    async def _freeze_now_and_then(self, process):
+        while True:
+            await asyncio.sleep(self.rng.uniform(0, self.retention_s))
+            process.frozen = True
+            await asyncio.sleep(self.rng.uniform(0, self.retention_s))
+            process.thaw()
 
     def _send(self, name, **fields):
         story = Story(name, [300 + len(self.stories), 400], self.rng.randint(1, 6), self)

@@ -223,7 +223,6 @@ class World:
             self.excused.add("not_resumable")
             self.broker.bus.process.spawn(self._purge(worker, link))
         elif fault == "blackout":
-            self.excused.add("not_resumable")
             self.lossy = True
             for each, its_link in self.workers:
                 if not its_link.process.dead:

@@ -6,13 +6,16 @@ cost of a checkpoint or a release the same however long the output is.
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from itertools import accumulate, pairwise
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
-from segue_fleet.nats.jetstream import NS, Stream
+from segue_fleet.nats.jetstream import Stored, Stream
+from segue_fleet.stores.retention import Cutoff, Retention, find_cutoff, purge_before, take_over_retention
 from segue_schemas.errors import RequestError
 from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim, Ending, Page, Versioned, pack, unpack
@@ -26,6 +29,15 @@ _PAGES_AT_ONCE = 8
 _SIZE = 4 << 30
 
 
+class Outline(Struct):
+    """What expiry needs of a claim, whatever its format."""
+
+    state: str = ""
+    owner: str = ""
+    pages: tuple[str, ...] = ()
+    paged_at: float = 0.0
+
+
 class Claims:
     def __init__(self, bus: Bus, subjects: Subjects, now: Callable[[], float]) -> None:
         self._bus = bus
@@ -33,7 +45,13 @@ class Claims:
         self._now = now
         self._stream = Stream(bus, subjects.stream("claims"))
         self.retention_s = 0.0
-        """How long a claim lasts after its last write."""
+        """How long a claim that nothing needs lasts after its last write."""
+        self._since = 0.0
+
+    @property
+    def memory_s(self) -> float:
+        """Rule 5: a message that is in the queue, and younger than this, has not lost a claim."""
+        return self.retention_s + max(0.0, self._now() - self._since)
 
     async def ensure(self, replicas: int | None, retention_s: float) -> None:
         info = await self._stream.ensure(
@@ -41,9 +59,9 @@ class Claims:
             _SIZE,
             subjects=[self._subjects.claim(">")],
             max_msgs_per_subject=1,
-            max_age=int(retention_s * NS),
+            description=Retention(retention_s).description,
         )
-        self.retention_s = info.config["max_age"] / NS or float("inf")
+        self.retention_s, self._since = astuple(await take_over_retention(self._stream, info, self._now()))
 
     async def read(self, request_id: str, known: Claim | None = None) -> Versioned | None:
         """The pages that it shares with a `known` revision are not fetched again."""
@@ -71,6 +89,33 @@ class Claims:
         """Pages age like claims, so they are written again for one that may now rest."""
         for start, stop in pairwise([0, *_page_ends(claim)]):
             await self._write_page(claim, start, stop)
+
+    async def cutoff(self) -> Cutoff:
+        cutoff, retention = await find_cutoff(self._stream, self._now())
+        self.retention_s, self._since = astuple(retention)
+        return cutoff
+
+    async def outline(self, request_id: str) -> tuple[Stored, Outline] | None:
+        stored = await self._stream.last(self._subjects.claim(request_id), BULK_BYTES)
+        return (stored, _outline_of(stored)) if stored else None
+
+    async def due_for_renewal(self, stored: Stored, outline: Outline, cutoff: Cutoff) -> AsyncIterator[Stored]:
+        """Those of a claim's messages that the cutoff would take. A claim that is written again takes all its pages."""
+        stale = stored.seq < cutoff.sequence
+        if stale or cutoff.now - outline.paged_at > self.retention_s / 2:
+            for key in outline.pages:
+                page = await self._stream.last(self._subjects.claim(key), _PAGE_BYTES)
+                if page and (stale or page.seq < cutoff.sequence):
+                    yield page
+        if stale:
+            yield stored
+
+    async def renew(self, stored: Stored) -> None:
+        """Writes a claim or a page again as it is. Raises `Conflict` if someone has written it since."""
+        await self._stream.append(stored.subject, stored.data, after=stored.seq)
+
+    async def expire(self, cutoff: Cutoff, before: int) -> None:
+        await purge_before(self._stream, cutoff, before)
 
     def _with_full_pages(self, output: Output, ends: list[int]) -> list[int]:
         """Adds the end of each further page that the output fills, in tokens or in bytes."""
@@ -112,6 +157,13 @@ class Claims:
         if not whole.splitter:  # A process of format 1 has stripped the later marks, so the answer is plain text.
             whole.marks.clear()
         return replace(claim, output=whole)
+
+
+def _outline_of(stored: Stored) -> Outline:
+    try:
+        return msgspec.msgpack.decode(stored.data, type=Outline)
+    except msgspec.DecodeError:
+        return Outline()
 
 
 def _page_ends(claim: Claim) -> list[int]:

@@ -4,10 +4,12 @@ from functools import lru_cache
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stored, Stream
+from segue_fleet.stores.retention import take_over_retention
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import FORMAT, JournalRecord, Revoke, pack, unpack
 from segue_schemas.subjects import Subjects, shard_of
 
+MAX_SHARDS = 256
 _PARALLEL_READS = 16
 _SIZE = 4 << 30
 _REVOKES_A_RECORD = 256
@@ -23,10 +25,19 @@ class Journals:
         self._stream = lru_cache(maxsize=16)(lambda worker: self._shard(shard_of(worker)))
         self._subject = lru_cache(maxsize=16)(lambda worker: subjects.journal(worker, shard_of(worker)))
 
-    async def ensure(self, replicas: int | None, retention_s: float, shard: int = 0) -> None:
-        # Live workers trim their own journals. The age limit clears up after dead ones, once no claim can name them.
-        subjects, max_age = [self._subjects.journal("*", shard)], int(2 * retention_s * NS)
-        await self._shard(shard).ensure(replicas, _SIZE, subjects=subjects, max_age=max_age)
+    async def ensure(self, replicas: int | None, shard: int = 0) -> None:
+        """Live workers trim their own journals, and expiry clears up after dead ones."""
+        stream = self._shard(shard)
+        await take_over_retention(stream, await stream.ensure(replicas, _SIZE, subjects=[self._any(shard)]))
+
+    async def idle(self, shard: int, since: float) -> dict[str, int]:
+        """The last sequence of each of a shard's journals that has no later record, by worker."""
+        stream, ends = self._shard(shard), {}
+        await take_over_retention(stream, info := await stream.info(self._any(shard)))
+        for subject in info.state.subjects:
+            if (last := await stream.last(subject)) and last.stored_ns / NS <= since:
+                ends[subject.rpartition(".")[2]] = last.seq
+        return ends
 
     async def append(self, worker: str, record: JournalRecord, after: int | None) -> int:
         return await self._stream(worker).append(self._subject(worker), pack(record), after=after)
@@ -70,6 +81,9 @@ class Journals:
 
     async def trim(self, worker: str, keep_from: int) -> None:
         await self._stream(worker).purge(self._subject(worker), before=keep_from)
+
+    def _any(self, shard: int) -> str:
+        return self._subjects.journal("*", shard)
 
     def _shard(self, shard: int) -> Stream:
         return Stream(self._bus, self._subjects.stream(f"journal{shard or ''}"), urgent=True)

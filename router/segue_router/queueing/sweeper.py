@@ -1,8 +1,8 @@
 """Looks after requests while they wait, since no worker does.
 
 Once a backlog forms, it has each message read and indexed. A bad one gets its error, one with a deadline gets a timer,
-one that a cancel came ahead of is ended, one in the wrong lane is moved, and the claims of those that wait long are
-kept from expiring. Every router does this, and doing it twice is harmless.
+one that a cancel came ahead of is ended, and one in the wrong lane is moved. Every router does this, and doing it twice
+is harmless. It only saves time: a worker does the same when it takes the message.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ from itertools import islice
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
-from segue_fleet.ownership import rules
 from segue_fleet.ownership.events import Tend
 from segue_fleet.stores.queue_index import MAX_IDS
 from segue_fleet.tasks import Tasks
@@ -28,7 +27,7 @@ _SWEEP_S = 0.5
 _HEAD_START_S = 0.2
 """Workers usually get to a new message first."""
 _AT_ONCE = 16
-_MAX_RENEWAL_S = 900.0
+_LONGEST_ROUND_S = 900.0
 _Chore = Callable[[str], Awaitable[None]]
 
 
@@ -49,7 +48,7 @@ class Sweeper:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                for chore in (self._count(), self._renew_in_rounds(), self._urgent.run(), self._routine.run()):
+                for chore in (self._count(), self._check_in_rounds(), self._urgent.run(), self._routine.run()):
                     group.create_task(chore)
         finally:
             for timer in self._timers.values():
@@ -89,14 +88,14 @@ class Sweeper:
         # A message from the future shows that the clocks disagree, not that it is new.
         return max((abs(self._broker.now() - stored_at) for stored_at in oldest.values()), default=0.0)
 
-    async def _renew_in_rounds(self) -> None:
+    async def _check_in_rounds(self) -> None:
         while True:
-            await asyncio.sleep(min(self._broker.claims.retention_s / 4, _MAX_RENEWAL_S))
+            await asyncio.sleep(min(self._broker.claims.retention_s / 4, _LONGEST_ROUND_S))
             try:
                 await self._index.catch_up()
             except Unavailable as error:
                 log.debug("could not read the queue: %s", error)
-            self._routine.add_all(self._index.ids(), self._renew)
+            self._routine.add_all(self._index.ids(), self._check_again)
 
     def _note(self, request_id: str, delivery: Delivery, work: Work | Exception) -> None:
         if isinstance(work, RequestError):
@@ -129,11 +128,9 @@ class Sweeper:
         if claim and claim.state in ("queued", "released"):
             self.watch_deadline(claim.id, claim.deadline)
 
-    async def _renew(self, request_id: str) -> None:
-        delivery, broker = await self._index.find_seen(request_id), self._broker
-        if delivery:
-            due = rules.is_due_for_renewal(delivery, broker.now(), broker.claims.retention_s)
-            await self._operations.tend(request_id, Tend("renew" if due else "check"))
+    async def _check_again(self, request_id: str) -> None:
+        if await self._index.find_seen(request_id):
+            await self._check(request_id)
 
     async def _refuse(self, key: str) -> None:
         if (delivery := await self._find(key)) and isinstance(error := await self._index.parse(delivery), RequestError):
