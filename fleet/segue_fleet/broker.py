@@ -118,7 +118,7 @@ class Broker:
         replicas = self.options.replicas
         await self.claims.ensure(replicas, self.options.retention_s)
         for shard in {0, self.journal_shard}:
-            await self.journals.ensure(replicas, min(self.claims.retention_s, 1e9), shard)
+            await self.journals.ensure(replicas, shard)
         await self.registry.ensure(replicas)
         return await self.queue.ensure(replicas)
 

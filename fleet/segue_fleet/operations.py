@@ -101,7 +101,7 @@ class Operations:
         return state
 
     async def _run(self, request_id: str, goal: Goal, within_s: float) -> State:
-        state = State(request_id, self._broker.claims.retention_s)
+        state = State(request_id, self._broker.claims.memory_s)
         driver = Driver(state, self.performers, self._broker.now)
         driver.feed(goal)
         return await driver.run(within_s)

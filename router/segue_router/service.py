@@ -14,6 +14,7 @@ from aiohttp import web
 from segue_fleet.broker import Broker
 from segue_fleet.collector import Collector
 from segue_fleet.control import Control
+from segue_fleet.expiry.service import Expiry
 from segue_fleet.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
@@ -129,6 +130,7 @@ class RouterService:
         self._chores.spawn(self._catalog.run(), "listing models")
         self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
+        self._chores.spawn(Expiry(broker, preferred=True).run(), "expiring results")
         self._chores.spawn(self._collector.run(), "deleting stored bodies")
         self._chores.spawn(self._http.keep_time(), "timing streams")
         self._chores.spawn(self._apis.run(), "running batches and background responses")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from segue_fleet.broker import Broker
 from segue_fleet.collector import Collector
 from segue_fleet.control import Control
+from segue_fleet.expiry.service import Expiry
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import SetupError, Unavailable
@@ -158,6 +159,7 @@ class Worker:
         spawn(self._dispatcher.keep_alive(ack_wait_s), "keeping messages alive")
         spawn(self._checkpoints.run(self._dispatcher.checkpoint), "checkpointing")
         spawn(self._checkpoints.trim(), "trimming the journal")
+        spawn(Expiry(broker, preferred=False).run(), "expiring results")
         spawn(self._routers.watch(), "watching routers")
         spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")

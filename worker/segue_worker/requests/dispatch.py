@@ -52,7 +52,7 @@ class Dispatcher:
         broker.bus.on_reconnect.append(lambda: self._from_before.update(self._serving))
 
     def admit(self, delivery: Delivery, passed: Pass | None = None, *, may_wait: bool = False) -> Slot:
-        slot = self._slot_for(delivery)
+        slot = self._slot_for(delivery, passed=passed is not None)
         slot.passed, slot.may_wait = passed, may_wait
         self._slots.add(slot)
         task = self._serving[slot] = self._tasks.spawn(self._serve(slot), "serving a queue message")
@@ -106,9 +106,11 @@ class Dispatcher:
                 if slot.number <= held and slot.state.ack and not slot.state.revoked:
                     self._broker.queue.keep_alive(slot.state.ack)
 
-    def _slot_for(self, delivery: Delivery) -> Slot:
+    def _slot_for(self, delivery: Delivery, *, passed: bool = False) -> Slot:
         broker = self._broker
-        return Slot(self._slots.taken + 1, delivery, broker.claims.retention_s, self._performers, broker.now)
+        # Rule 16: a pass may come after its message has left the queue.
+        memory_s = broker.claims.retention_s if passed else broker.claims.memory_s
+        return Slot(self._slots.taken + 1, delivery, memory_s, self._performers, broker.now)
 
     async def _serve(self, slot: Slot) -> None:
         passed = slot.passed
