@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable
 
 from segue_fleet.broker import Broker
@@ -103,7 +104,8 @@ class FleetEffects:
         await persist(lambda: self._broker.queue.remove(effect.sequence, effect.id), within_s=_REMOVE_S)
 
     async def _list_workers(self, _: object, effect: fx.ListWorkers) -> Listed:
-        return Listed(await self._broker.registry.workers())
+        workers = await self._broker.registry.workers()
+        return Listed(random.sample(workers, len(workers)))  # Or the first of several equals would get every pass.
 
     async def _poke(self, _: object, effect: fx.Poke) -> Answered:
         try:

@@ -121,6 +121,8 @@ class WorkerStatus(Struct, frozen=True):
     context_tokens: int = 0
     cached_tokens: int = 0
     """Of those that its engine was given since it started, how many were in the prefix cache."""
+    blocked_at: float = 0.0
+    """When its event loop last came back from being blocked by the process's own work."""
 
 
 class Charge(Struct, frozen=True, omit_defaults=True):

@@ -97,6 +97,13 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     """A `Cause`, or the request's finish reason or error code. Empty while it lasts."""
 
 
+class Silence(Struct, frozen=True):
+    """A worker was taken for dead or hung while it ran a request. It may only have been paused or cut off."""
+
+    worker: str
+    at: float
+
+
 class Claim(Rewritable, frozen=True, kw_only=True):
     """The one authority on a request. Every write is a compare-and-set.
 
@@ -152,10 +159,15 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     """The earlier ones: the first, and the latest few."""
     crashes: int = 0
+    """The failures of its workers that are certain, since it last made progress."""
+    silences: tuple[Silence, ...] = ()
+    """Those that are not. Each counts only until its worker turns out to be well."""
     migrations: int = 0
     cause: Cause | None = None
     transfer: Transfer | None = None
 
+    sampling_defaults: dict[str, int | float] = {}
+    """The first owner's values for the fields that the request leaves unset."""
     prompt: bytes = b""
     """Its token ids until it ends, if they are few. A successor then need not tokenize."""
     prompt_tokens: int = 0
@@ -176,6 +188,10 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     paged_at: float = 0.0
     page_ends: tuple[int, ...] = ()
     """Where each page ends, unless all have the most tokens that a page may."""
+
+    @property
+    def failures(self) -> int:
+        return self.crashes + len(self.silences)
 
     @property
     def generated(self) -> list[int]:
@@ -291,6 +307,8 @@ class WorkerInfo(Record, frozen=True):
     tokenizer_revision: str = ""
     resumes_across_revisions: bool = False
     context_length: int = 0
+    revision_with_defaults: str = ""
+    """Its output revision as a stored claim has it that holds no sampling defaults, but was made with the model's."""
 
 
 _R = TypeVar("_R", bound=Record)

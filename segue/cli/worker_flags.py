@@ -64,7 +64,13 @@ worker_flags = group(
         default=Settings.placement,
         help="cache: pass a request to the worker that has its prefix cached. any: run what is pulled.",
     ),
-    flag("--resume-across-revisions", is_flag=True, help="Continue answers that other weights began."),
+    click.option(
+        "--resume-across-revisions/--no-resume-across-revisions",
+        default=True,
+        envvar="SEGUE_RESUME_ACROSS_REVISIONS",
+        show_default=True,
+        help="Continue answers that other weights began, once no worker with those weights is left.",
+    ),
     flag(
         "--journal-shards", type=click.IntRange(1, 256), default=1, help="Streams that workers' journals spread over."
     ),

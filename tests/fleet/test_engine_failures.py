@@ -1,5 +1,6 @@
 """A request error ends one request. Anything else hands every request back and ends the worker."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -68,7 +69,7 @@ async def test_a_freeze_longer_than_the_stall_timeout_is_no_stall(fleet, publish
     streams = await Streams(1, 2000).start(publisher.enqueue)
     worker.signal(signal.SIGSTOP)
     await fleet.worker("--sim-step-ms", 0)
-    await streams.end_whole(tokenizer)
+    await asyncio.gather(streams.end_whole(tokenizer), asyncio.sleep(2 * 1.5))  # The fault is the freeze's length.
     worker.signal(signal.SIGCONT)
     await until_metric(worker, "segue_num_requests_running", 0)
     await worker.ready()
@@ -109,6 +110,96 @@ async def test_a_watchdog_ends_a_worker_whose_event_loop_is_blocked(fleet, publi
     assert "event loop has been blocked" in worker.log.read_text()
     await fleet.worker()
     (await heard.end()).check([300], 5)
+
+
+async def test_workers_that_are_only_paused_in_turn_end_no_stream(fleet, publisher, tokenizer):
+    """No stream makes enough tokens on one worker to clear its record."""
+    flags = ("--sim-step-ms", 400, "--hang-timeout", 0.9)
+    workers = [await fleet.worker(*flags)]
+    streams = await Streams(4, 200).start(publisher.enqueue, 1)
+    for _ in range(3):
+        workers.append(await fleet.worker(*flags))
+        workers[-2].signal(signal.SIGSTOP)
+        await until_metric(workers[-1], "segue_rescues_total", 1)
+        if len(workers) < 4:
+            await until(lambda: metric(workers[-1], "segue_handoffs_total", cause="crash"))
+    await fleet.worker("--sim-step-ms", 0)
+    for worker in workers[:3]:
+        worker.signal(signal.SIGCONT)
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+    await streams.end_whole(tokenizer)
+
+
+HANGS = {
+    "sleeps": "time.sleep(3)",
+    "holds the interpreter": "hog()",
+    "stops for good": "os.kill(os.getpid(), signal.SIGSTOP)",
+}
+
+
+@pytest.mark.parametrize("hang", HANGS)
+async def test_a_request_that_hangs_its_workers_ends_after_three(fleet, publisher, hang):
+    """A worker that comes back by itself gets time to say why it was silent, and the others do not."""
+    sabotage = f"""
+import functools, os, signal, sys
+from segue_worker.settings import Settings
+init, submit = Settings.__init__, SimEngine.submit
+Settings.__init__ = functools.partialmethod(init, gone_after_s={1 if hang == "stops for good" else 30})
+def hog():
+    sys.setswitchinterval(100)
+    start, cpu = time.monotonic(), time.process_time()
+    while time.monotonic() < start + 3 or time.process_time() < cpu + 1: pass
+    sys.setswitchinterval(0.005)
+def hanging(self, job):
+    if job.prompt == [666]:
+        print("hanging", flush=True)
+        {HANGS[hang]}
+    submit(self, job)
+SimEngine.submit = hanging"""
+    workers = [worker_with(fleet, sabotage, "--hang-timeout", 0.9, "--sim-step-ms", 50) for _ in range(4)]
+    for worker in workers:
+        await worker.ready()
+    assert (await (await publisher.enqueue(prompt=[666], max_tokens=500)).end()).error == "too_many_crashes"
+    assert sum(worker.log.read_text().count("hanging") for worker in workers) == 3
+    (await (await publisher.enqueue(prompt=[300], max_tokens=2)).end()).check([300], 2)
+
+
+BREAKS = """
+from segue_worker.model import prompts
+from segue_worker.requests import dispatch, owner, preparer
+class Panic(BaseException): pass
+def breaking(owner, name, word, kind):
+    real = getattr(owner, name)
+    def broken(*arguments, **named):
+        if word in (said := repr(arguments)):
+            raise kind(said)
+        return real(*arguments, **named)
+    setattr(owner, name, broken)
+breaking(dispatch, "read_work", "secret message", KeyError)
+breaking(prompts.Chat, "render", "secret chat", TypeError)
+breaking(prompts.Encoder, "encode", "secret text", Panic)
+breaking(prompts, "grammar_for", "secret grammar", RecursionError)
+breaking(preparer, "decode_body", "secret body", MemoryError)
+breaking(owner, "stream_for", "secret answer", ValueError)
+"""
+
+
+async def test_an_unexpected_exception_over_one_prompt_fails_only_that_request(fleet, publisher, callers, tokenizer):
+    worker, router = worker_with(fleet, BREAKS), await fleet.router()
+    await worker.ready()
+    others = await Streams(2, 300).start(publisher.enqueue)
+    requests = [{"prompt": f"secret {word}"} for word in ("message", "text", "grammar", "answer")]
+    for fields in [*requests, {"messages": [{"role": "user", "content": "secret chat"}]}]:
+        heard = await (await publisher.enqueue(**fields, max_tokens=2)).end()
+        assert heard.error == "engine_error" and "secret" not in str(heard.last), fields
+    for body, path in [("secret body" * 200_000, "/v1/completions"), ("secret text", "/tokenize")]:
+        call = await callers.post(router, {"prompt": body}, line=f"POST {path} HTTP/1.1")
+        assert await call.error() == (500, "engine_error")
+    await others.end_whole(tokenizer)
+    assert (others.migrations, worker.exit_status) == ({0}, None)
+    assert worker.log.read_text().count("which ends that request") == 7
+    assert "secret" not in worker.log.read_text()
 
 
 async def test_a_slow_load_is_alive_but_not_ready_and_can_be_stopped(fleet):

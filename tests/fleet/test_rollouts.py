@@ -8,7 +8,7 @@ import pytest
 
 from segue.local.witness import random_prompt
 from tests.fleet.load import MOVES, Streams
-from tests.harness import until, until_metric
+from tests.harness import greedy_tokens, metric, until, until_metric
 from tests.http.callers import greedy
 
 
@@ -28,14 +28,14 @@ def changed(fleet, model_folder):
 
 @pytest.mark.parametrize("move", ["drain", "kill"])
 @pytest.mark.parametrize(
-    ("change", "flags", "says"),
-    [({"transformers_version": "9.9.9"}, (), None), ({"rope_theta": 7}, ("--resume-across-revisions",), True)],
+    ("change", "says"),
+    [({"transformers_version": "9.9.9"}, None), ({"rope_theta": 7}, True)],
     ids=["cosmetic", "new weights"],
 )
-async def test_streams_move_to_a_changed_folder(fleet, publisher, tokenizer, changed, move, change, flags, says):
+async def test_streams_move_to_a_changed_folder(fleet, publisher, tokenizer, changed, move, change, says):
     first = await fleet.worker("--sim-step-ms", 30)
     streams = await Streams(4, 600).start(publisher.enqueue)
-    await fleet.worker(*changed("config.json", lambda settings: settings.update(change)), *flags)
+    await fleet.worker(*changed("config.json", lambda settings: settings.update(change)))
 
     first.signal(MOVES[move])
 
@@ -43,14 +43,96 @@ async def test_streams_move_to_a_changed_folder(fleet, publisher, tokenizer, cha
     assert (streams.migrations, {each.last.get("revision_changed") for each in streams.heard}) == ({1}, {says})
 
 
-async def test_no_answer_goes_on_under_another_tokenizer(fleet, publisher, changed):
+def new_weights(settings):
+    settings["rope_theta"] = 7
+
+
+async def turned_back(publisher, times):
+    """Waits until the queue has made so many more deliveries."""
+
+    async def deliveries():
+        lanes = [await publisher.nc.jetstream().consumer_info("segue_queue", f"smol_{n}") for n in ("resume", "normal")]
+        return sum(lane.delivered.consumer_seq for lane in lanes)
+
+    async def reached():
+        return await deliveries() >= before + times
+
+    before = await deliveries()
+    await until(reached)
+
+
+@pytest.mark.parametrize("move", ["drain", "kill"])
+async def test_other_weights_take_over_when_all_of_the_answers_own_leave_together(
+    fleet, publisher, tokenizer, changed, move
+):
+    leaving = await asyncio.gather(*(fleet.worker("--sim-step-ms", 50, "--max-concurrency", 2) for _ in range(2)))
+    streams = await Streams(4, 2000).start(publisher.enqueue)
+    await fleet.worker(*changed("config.json", new_weights), "--sim-step-ms", 0)
+
+    for worker in leaving:
+        worker.signal(MOVES[move])
+
+    await streams.end_whole(tokenizer)
+    assert {each.last.get("revision_changed") for each in streams.heard} == {True}
+
+
+@pytest.mark.parametrize("move", ["drain", "kill"])
+async def test_an_answer_waits_for_a_full_worker_of_its_own_revision(fleet, publisher, changed, move):
+    await fleet.worker("--max-concurrency", 1)
+    await (await publisher.enqueue(id="blocker", prompt=[301], max_tokens=8000)).reach(1)
+    first = await fleet.worker("--sim-step-ms", 50, "--max-concurrency", 1)
+    heard = await (await publisher.enqueue(prompt=[300], max_tokens=300)).reach(2)
+    await fleet.worker(*changed("config.json", new_weights))
+
+    first.signal(MOVES[move])
+    await turned_back(publisher, 3)
+    await publisher.cancel("blocker")
+
+    (await heard.end()).check([300], 300)
+    assert (heard.last["migrations"], heard.last.get("revision_changed")) == (1, None)
+
+
+async def test_revisions_are_not_mixed_where_that_is_turned_off(fleet, publisher, changed):
     first = await fleet.worker("--sim-step-ms", 30)
     heard = await (await publisher.enqueue(prompt=[300], max_tokens=8000)).reach(2)
-    await fleet.worker(
-        *changed("tokenizer.json", lambda each: each["model"]["merges"].pop()), "--resume-across-revisions"
-    )
+    await fleet.worker(*changed("config.json", new_weights), "--no-resume-across-revisions")
     first.kill()
     assert (await heard.end()).error == "not_resumable"
+
+
+async def test_an_answer_waits_for_its_tokenizer_and_does_not_go_on_under_another(fleet, publisher, changed):
+    first = await fleet.worker("--sim-step-ms", 30)
+    heard = await (await publisher.enqueue(prompt=[300], max_tokens=600)).reach(2)
+    await fleet.worker(*changed("tokenizer.json", lambda each: each["model"]["merges"].pop()))
+    first.kill()
+    await turned_back(publisher, 3)
+    await fleet.worker("--sim-step-ms", 0)
+    (await heard.end()).check([300], 600)
+    assert (heard.last["migrations"], heard.last.get("revision_changed")) == (1, None)
+
+
+async def test_a_decoder_does_not_use_a_cache_that_other_weights_made(fleet, publisher, changed):
+    flags = changed("config.json", new_weights)
+    _, decoder = await asyncio.gather(fleet.worker("--role", "prefill"), fleet.worker("--role", "decode", *flags))
+    heard = await (await publisher.enqueue(prompt=[300] * 50, max_tokens=5)).end()
+    heard.check([300] * 50, 5)
+    assert await metric(decoder, "segue_recomputed_tokens_total") == 51
+
+
+@pytest.mark.parametrize("move", ["drain", "kill"])
+@pytest.mark.parametrize("modes", [("auto", "none"), ("none", "auto")], ids=" to ".join)
+async def test_a_moved_answer_keeps_the_sampling_defaults_that_it_began_with(fleet, publisher, changed, move, modes):
+    flags = changed("generation_config.json", lambda each: each.update(do_sample=False, max_new_tokens=500))
+    first = await fleet.worker(*flags, "--generation-config", modes[0], "--sim-step-ms", 30, "--max-model-len", 801)
+    heard = await (await publisher.enqueue(prompt=[300])).reach(2)
+    await fleet.worker(*flags, "--generation-config", modes[1], "--max-model-len", 801)
+
+    first.signal(MOVES[move])
+
+    (await heard.end()).check([300], 500 if modes[0] == "auto" else 800)
+    assert (heard.last["migrations"], heard.last.get("revision_changed")) == (1, None)
+    last_are_greedy = heard.tokens[-50:] == greedy_tokens([300, *heard.tokens[:-50]], 50)
+    assert last_are_greedy == (modes[0] == "auto")
 
 
 async def test_a_prompt_is_served_if_any_worker_can_and_the_listed_length_follows_them(fleet, publisher, callers):

@@ -145,14 +145,15 @@ def test_weights_are_the_same_revision_however_they_are_divided_among_files(smal
     assert revision({"a": 1, "b": 2}) == revision({"b": 2}, {"a": 1}) != revision({"a": 1, "b": 3})
 
 
-def test_a_flag_changes_the_revision_only_if_it_changes_prompts_or_sampling(small):
+def test_a_flag_changes_the_revision_only_if_it_changes_prompts(small):
     file = small / "mine.txt"
     file.write_text(TEMPLATE)
     assert load(small, chat_template=file, generation_config="auto", max_model_len=64).revision == load(small).revision
     file.write_text("Hi")
     edit(small, "generation_config.json", do_sample=True, temperature=0.5)
-    models = [load(small), load(small, chat_template=file), load(small, generation_config="auto")]
-    assert len({model.revision for model in models}) == 3
+    models = [load(small), load(small, chat_template=file), load(small, generation_config="none")]
+    tuned, other_template, neutral = ((model.revision, model.output_revision) for model in models)
+    assert tuned == neutral and not set(tuned) & set(other_template)
 
 
 def test_the_revision_flag_chooses_among_those_of_the_hub(tmp_path, monkeypatch):

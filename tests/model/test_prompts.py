@@ -79,7 +79,7 @@ async def test_a_bad_template_file_stops_the_worker_by_name(folder, source, caus
         await prepare(folder, {"chat_template": folder / "mine.txt"}, prompt="Hi")
 
 
-async def test_the_models_sampling_values_fill_unset_fields_only_when_asked(folder):
+async def test_the_models_sampling_values_fill_unset_fields_unless_turned_off(folder):
     edit(folder, "generation_config.json", do_sample=True, temperature=0.6, top_k=20.0, max_new_tokens=50)
 
     async def sampled(mode, **fields):
@@ -97,9 +97,9 @@ async def test_the_models_sampling_values_fill_unset_fields_only_when_asked(fold
 
 def test_a_sampling_value_that_no_request_may_have_is_named(folder):
     edit(folder, "generation_config.json", do_sample=True, top_p=7)
-    assert load(folder).sampling_defaults == {}
-    with pytest.raises(SetupError, match="top_p"):
-        load(folder, generation_config="auto")
+    assert load(folder, generation_config="none").sampling_defaults == {}
+    with pytest.raises(SetupError, match=r"top_p.*--generation-config none"):
+        load(folder)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_sampling_value_that_no_request_may_have_is_named(folder):
     [
         {"prompt": "word " * 1_000_000},
         {"messages": [{"role": "user", "content": ""}] * 50_000},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 100_000}] * 2},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 50_000}] * 2},
     ],
     ids=["text", "messages", "parts"],
 )

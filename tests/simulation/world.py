@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 from segue_fleet.broker import Broker, StoreOptions
 from segue_fleet.effects import Observer
@@ -48,8 +48,9 @@ class Words(dict):
 
 class Prompts:
     vocabulary = SimpleNamespace(texts=Words(), data=defaultdict(bytes))
+    sampling_defaults = MappingProxyType({})
 
-    async def prepare(self, request, queued_at, known_tokens, ids, size, tenant):
+    async def prepare(self, request, queued_at, known_tokens, ids, size, tenant, defaults):
         return Prepared(request.prompt, sampling_for(request, 100, frozenset()))
 
     def knows(self, tokens):

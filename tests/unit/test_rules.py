@@ -66,8 +66,9 @@ def test_a_watcher_leaves_a_message_that_has_found_a_new_owner():
 
 def test_only_faults_count_as_crashes():
     causes = ("drain", "preempted", "prefilled", "revoked", "crash", "fatal")
-    assert [released(claim("running"), cause, NOW).crashes for cause in causes] == [0, 0, 0, 0, 1, 1]
-    assert released(claim("running", crashes=2), "crash", NOW).ending.error.code == "too_many_crashes"
+    assert [released(claim("running"), cause, NOW).failures for cause in causes] == [0, 0, 0, 0, 1, 1]
+    assert released(claim("running", crashes=2), "fatal", NOW).ending.error.code == "too_many_crashes"
+    assert released(claim("running", crashes=2), "crash", NOW).ending is None, "its worker may only have been paused"
 
 
 def test_a_journal_extends_a_claim_only_without_a_gap():

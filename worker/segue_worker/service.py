@@ -27,7 +27,6 @@ from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
-from segue_worker.health.engine import guard_event_loop
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model, ModelOptions, load_model
 from segue_worker.model.prompts import Prompts
@@ -52,7 +51,7 @@ class WorkerConfig:
     engine_options: EngineOptions
     model_options: ModelOptions
     fastokens: bool = False
-    resume_across_revisions: bool = False
+    resume_across_revisions: bool = True
     journal_shards: int = 1
     access_log: bool = False
 
@@ -93,7 +92,7 @@ class WorkerService:
         gc.freeze()
         gc.set_threshold(50_000)
         async with asyncio.TaskGroup() as tasks:
-            guard = tasks.create_task(guard_event_loop(self._config.settings.stall_timeout_s), name="watchdog")
+            guard = tasks.create_task(worker.watchdog.run(), name="watchdog")
             await worker.run()
             guard.cancel()
         log.info("worker %s has stopped", worker.info.id)
@@ -121,6 +120,7 @@ class WorkerService:
             tokenizer_revision=model.tokenizer_revision,
             resumes_across_revisions=config.resume_across_revisions,
             context_length=model.context_length,
+            revision_with_defaults=model.revision_with_defaults,
         )
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
         listing = ModelInfo(FORMAT, info.model, int(time.time()), model.vocab_size, model.context_length)

@@ -17,6 +17,8 @@ class Settings:
 
     placement: Literal["cache", "any"] = "cache"
     probe_interval_s: float = 0.1
+    gone_after_s: float = 15.0
+    """A worker's silence can end a request only if it lasts this long, or if the worker had blocked itself."""
     calm_after_reconnect_s: float = 5.0
     """Others may need this long to reconnect too, so nobody is suspected meanwhile."""
     pull_s: float = 0.8

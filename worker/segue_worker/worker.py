@@ -17,6 +17,8 @@ from segue_worker.engines.base import Engine
 from segue_worker.health.engine import EngineChecks, EngineFailure
 from segue_worker.health.peers import Peers
 from segue_worker.health.routers import Routers
+from segue_worker.health.suspects import Suspects
+from segue_worker.health.watchdog import Watchdog
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
 from segue_worker.placement.directory import Directory
@@ -70,6 +72,7 @@ class Worker:
         transfers = self._transfers = Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s)
         operations = Operations(broker, metrics)
         self._checks = EngineChecks(batch, settings, metrics)
+        self.watchdog = Watchdog(settings)
         self._routers = Routers(broker, slots, settings)
         self._peers = Peers(info, broker, operations, settings, metrics, self._chores)
         self._tokenizer = TokenizerService(broker, prompts)
@@ -79,9 +82,8 @@ class Worker:
         reports = self._reports = Reports(info, broker, directory)
         placer = self._placer = Placer(info, broker, slots, directory, reports, metrics, enabled=by_cache)
         preparer = Preparer(info, broker, prompts, self._chores)
-        acquirer = Acquirer(
-            broker, slots, prompts, preparer, placer, batch, checkpoints, metrics, self._peers.investigate
-        )
+        inquiries = self._peers.investigate, Suspects(info, broker, settings).screen
+        acquirer = Acquirer(broker, slots, prompts, preparer, placer, batch, checkpoints, metrics, *inquiries)
         replayer, vocabulary, progress = operations.replayer, prompts.vocabulary, settings.progress_tokens
         owner = Owner(broker, replayer, slots, batch, checkpoints, transfers, placer, vocabulary, metrics, progress)
         performers = {**operations.performers, **acquirer.performers, **owner.performers}
@@ -90,7 +92,7 @@ class Worker:
             info, broker, slots, checkpoints, owner, placer, collector, performers, self._requests
         )
         self._intake = Intake(info, broker, slots, dispatcher, fairness, settings, self._repair_due.set)
-        calls = self.drain, lambda: self.draining, dispatcher.take_pass
+        calls = self.drain, lambda: self.draining, dispatcher.take_pass, self.watchdog.blocked_at
         self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine, journal.beats)
         self._peers.on_change = self._intake.note_tenants
         metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))

@@ -9,20 +9,19 @@ from segue_fleet.ownership import owning, rules, yielding
 from segue_fleet.ownership.effects import (
     Announce,
     Ask,
-    AwaitProbation,
     Evict,
     Interrupt,
-    ListWorkers,
     Pause,
     Prepare,
+    Screen,
     SendError,
     Unregister,
     WarmUp,
     WriteClaim,
 )
-from segue_fleet.ownership.events import Answered, Drain, Failed, Listed, Ready, Rejected, Serve, Stop, Warm, Written
+from segue_fleet.ownership.events import Answered, Drain, Failed, Ready, Rejected, Screened, Serve, Stop, Warm, Written
 from segue_fleet.ownership.rules import Step
-from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, join, let_go, nak, settle
+from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, free_cache, join, let_go, nak, settle
 from segue_fleet.ownership.state import Phase, Result, State, done, go, read
 from segue_schemas.calls import Offer, Release
 from segue_schemas.errors import ContextOverflow, RequestError
@@ -42,14 +41,14 @@ def serve(state: State, goal: Serve, now: float) -> Result:
 def judge(state: State, goal: Serve, now: float) -> Result:
     known, revision = state.stored or (None, 0)
     claim = rules.claim_for(goal.work, known)
-    state = replace(state, stored=Versioned(claim, revision), unwritten=claim is not known)
+    state = replace(state, overflow=None, stored=Versioned(claim, revision), unwritten=claim is not known)
     if state.epoch and rules.runs_on(state.claim, goal.worker.id, state.epoch):
         return owning.begin(state, now)  # The last write was stored, though its answer said otherwise or never came.
     if state.draining:
         return done(state, *nak(state))
     step = rules.decide(goal.work, known, now, state.retention_s)
     if step is Step.START:
-        return _start(state, goal)
+        return _start(state, goal, now)
     registered, state = state.epoch, replace(state, epoch=0, revoked=False, exit=None)
     contested = step in (Step.TAKE_OVER, Step.ASK_OWNER)
     state, effects = _contest(state, goal, step) if contested else _dispose(state, goal, step, now)
@@ -88,35 +87,44 @@ def _dispose(state: State, goal: Serve, step: Step, now: float) -> Result:
     return let_go(state)
 
 
-def _start(state: State, goal: Serve) -> Result:
+def _start(state: State, goal: Serve, now: float) -> Result:
     claim = state.claim
-    if goal.work.misfiled and claim.state == "queued" and not state.stays:
+    if goal.work.misfiled and claim.state == "queued" and "lane" not in state.stays:
         return yielding.refile(state)
-    if claim.output.tokens and not rules.may_continue(goal.worker, claim):
-        return go(state, Phase.DEFERRING, ListWorkers())
-    if claim.crashes >= rules.PROBATION_CRASHES and not state.on_probation:
-        return read(replace(state, on_probation=True), AwaitProbation())
+    if state.screened and state.screened[0] == claim.epoch:
+        claim = replace(claim, silences=state.screened[1])
+        state = replace(state, stored=Versioned(claim, state.versioned.revision))
+        if claim.failures >= rules.MAX_CRASHES:
+            return end(state, rules.TOO_MANY_CRASHES, now)
+    if _is_foreign(state, goal):
+        return yielding.seek(state, "revision")
+    if claim.failures >= rules.PROBATION_CRASHES and not (state.screened and state.screened[0] == claim.epoch):
+        return go(state, Phase.SCREENING, Screen(claim))
     return go(state, Phase.PREPARING, Prepare(claim))
 
 
-def listed(state: State, event: Listed, now: float) -> Result:
-    goal = state.aim(Serve)
-    if rules.takers(event.workers, goal.worker.model, goal.work, state.claim):
-        return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
-    return end(state, rules.not_resumable("no worker serves the model revision that began the answer"), now)
+def _is_foreign(state: State, goal: Serve) -> bool:
+    claim, worker = state.claim, goal.worker
+    tolerated = "revision" in state.stays and rules.may_continue(worker, claim)
+    return rules.has_begun(claim) and not (tolerated or rules.same_revision(worker, claim))
+
+
+def screened(state: State, event: Screened, now: float) -> Result:
+    return read(replace(state, screened=(state.claim.epoch, event.silences)))
 
 
 def rejected(state: State, event: Rejected, now: float) -> Result:
     if isinstance(event.error, ContextOverflow):
-        return yielding.measure(state, event.error)
+        return yielding.seek(replace(state, overflow=event.error), "context")
     return end(state, Ending.of(event.error), now)
 
 
 def ready(state: State, event: Ready, now: float) -> Result:
     goal, (claim, revision) = state.aim(Serve), state.versioned
     worker = goal.worker
-    if event.cramped and claim.context_length > worker.context_length and not (state.stays or state.epoch):
-        return yielding.measure(state, None, Unregister())
+    if event.cramped and claim.context_length > worker.context_length and not ("context" in state.stays or state.epoch):
+        return yielding.seek(state, "context", Unregister())
+    same = rules.same_revision(worker, claim)
     running = replace(
         goal.work.traced(rules.with_attempt_filed(claim), event.trace),
         state="running",
@@ -128,7 +136,9 @@ def ready(state: State, event: Ready, now: float) -> Result:
         model_revision=worker.model_revision,
         output_revision=worker.output_revision,
         tokenizer_revision=worker.tokenizer_revision,
-        revision_changed=claim.revision_changed or bool(claim.output.tokens and not rules.same_revision(worker, claim)),
+        revision_changed=claim.revision_changed or bool(claim.output.tokens and not same),
+        transfer=claim.transfer if same else None,
+        sampling_defaults=event.sampling_defaults,
         context_length=max(claim.context_length, worker.context_length),
         passed_by=claim.passed_by if claim.epoch else goal.passed_by,
         started_at=now,
@@ -138,7 +148,7 @@ def ready(state: State, event: Ready, now: float) -> Result:
     )
     write, revoked = WriteClaim(running, revision), state.revoked and state.epoch == running.epoch
     state = replace(state, epoch=running.epoch, revoked=revoked, movable=event.movable, in_doubt=write)
-    return go(state, Phase.CLAIMING, write)
+    return go(state, Phase.CLAIMING, *(() if same else free_cache(claim)), write)
 
 
 def claimed(state: State, event: Written, now: float) -> Result:
@@ -158,6 +168,8 @@ def _contest(state: State, goal: Serve, step: Step) -> Result:
         return offer(state)
     if not rules.may_continue(goal.worker, claim):
         return _decline(state)
+    if _is_foreign(state, goal):
+        return yielding.seek(state, "revision")
     hand_off = goal.work.envelope.hand_off
     prefix = max(claim.output.tokens, hand_off.prefix if hand_off else [], key=len)
     return go(replace(state, rounds_left=_WARM_UP_ROUNDS), Phase.WARMING, WarmUp(claim, prefix))

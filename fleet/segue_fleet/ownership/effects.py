@@ -7,7 +7,7 @@ from msgspec import Struct
 from segue_schemas.calls import Offer, Release
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
-from segue_schemas.records import Cause, Claim, Ending, Listener, Transfer, Versioned
+from segue_schemas.records import Cause, Claim, Ending, Listener, Transfer, Versioned, WorkerInfo
 from segue_schemas.subjects import Lane
 
 
@@ -159,8 +159,13 @@ class Interrupt(Effect, frozen=True):
     """Gives up the slow effect that is under way."""
 
 
-class AwaitProbation(Slow, frozen=True):
-    """Waits until the worker runs no other request that may be poison."""
+class Screen(Slow, frozen=True):
+    """Asks after the claim's silent workers. If it may still be poison, waits until no other such request runs here.
+
+    Gives `Screened`.
+    """
+
+    claim: Claim
 
 
 class Prepare(Slow, frozen=True):
@@ -170,9 +175,9 @@ class Prepare(Slow, frozen=True):
 
 
 class PassOn(Slow, frozen=True):
-    """Offers the delivery to one of these workers. Gives `Passed` or `Crowded`."""
+    """Offers the delivery to the first of these that is ready. Gives `Passed`, `Crowded` or `Alone`."""
 
-    workers: tuple[str, ...]
+    workers: list[WorkerInfo]
 
 
 class Unregister(Effect, frozen=True):

@@ -9,7 +9,7 @@ from segue_schemas.calls import Offer
 from segue_schemas.envelope import Address, Delivery, Work
 from segue_schemas.errors import RequestError
 from segue_schemas.output import Output
-from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Transfer, Versioned, WorkerInfo
+from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Silence, Transfer, Versioned, WorkerInfo
 
 
 class Event(Struct, frozen=True):
@@ -147,6 +147,16 @@ class Ready(Event, frozen=True):
     """Only this worker's context limits the answer, so one with a longer context might give more."""
     trace: str = ""
     prompt: bytes = b""
+    sampling_defaults: dict[str, int | float] = {}
+
+
+class Screened(Event, frozen=True):
+    silences: tuple[Silence, ...]
+    """Those that still count."""
+
+
+class Alone(Event, frozen=True):
+    """Each of the other workers is draining or gone."""
 
 
 class Passed(Event, frozen=True):
@@ -154,7 +164,7 @@ class Passed(Event, frozen=True):
 
 
 class Crowded(Event, frozen=True):
-    """A request that was passed to this worker has waited for a slot for as long as it may."""
+    """A request that was passed to this worker has waited for a slot for as long as it may, or another has none."""
 
 
 class Rejected(Event, frozen=True):

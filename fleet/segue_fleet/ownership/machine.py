@@ -26,10 +26,6 @@ def _found(state: State, event: e.Found, now: float) -> Result:
     return steering.pursue(state, now)
 
 
-def _listed(state: State, event: e.Listed, now: float) -> Result:
-    return (acquiring.listed if isinstance(state.goal, e.Serve) else refusing.listed)(state, event, now)
-
-
 _ELSEWHERE: dict[type[e.Event], Transition] = {e.Passed: yielding.passed, e.Crowded: yielding.give_back}
 
 _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
@@ -53,10 +49,16 @@ _UNOWNED: dict[Phase, dict[type[e.Event], Transition]] = {
     Phase.WITHDRAWING: {e.Written: steering.withdrawn},
     Phase.REFUSING: {e.Written: refusing.refused, e.Failed: refusing.refused},
     Phase.PROMOTING: {e.Queued: steering.promoted, e.Failed: steering.give_up},
-    Phase.DEFERRING: {e.Listed: _listed},
+    Phase.DEFERRING: {e.Listed: refusing.listed},
     Phase.DECLINING: {e.Answered: acquiring.declined},
     Phase.MEASURING: {e.Listed: yielding.measured},
-    Phase.PASSING: {e.Written: yielding.claim_stored, e.Passed: yielding.passed, e.Crowded: yielding.leave_for_others},
+    Phase.SCREENING: {e.Screened: acquiring.screened},
+    Phase.PASSING: {
+        e.Alone: yielding.alone,
+        e.Written: yielding.claim_stored,
+        e.Passed: yielding.passed,
+        e.Crowded: yielding.leave_for_others,
+    },
     Phase.REFILING: {e.Written: yielding.refiled, e.Queued: yielding.name_message, e.Failed: yielding.not_refiled},
     Phase.WARMING: {e.Warm: acquiring.warmed, e.Rejected: acquiring.not_warmed, e.Found: _found, **_ELSEWHERE},
     Phase.TAKING_OVER: {e.Answered: acquiring.asked_to_release},

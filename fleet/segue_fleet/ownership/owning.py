@@ -244,7 +244,7 @@ def _with_progress(state: State, event: Progress) -> Claim:
 
 
 def _cleared(claim: Claim, event: Progress) -> Claim:
-    return replace(claim, crashes=0) if event.progressed else claim
+    return replace(claim, crashes=0, silences=()) if event.progressed else claim
 
 
 def _write(state: State, claim: Claim) -> Result:

@@ -8,13 +8,20 @@ from msgspec.structs import replace
 from segue_fleet.ownership.events import Journal
 from segue_schemas.envelope import Delivery, Work, address_of
 from segue_schemas.errors import RequestError
-from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, WorkerInfo
+from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, Silence, WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 
 MAX_CRASHES = 3
 PROBATION_CRASHES = 2
 MAX_LISTENERS = 64
 MAX_ATTEMPTS = 32
+LONGER_CONTEXT_S = 600.0
+"""How long an answer that has outgrown every live worker's context waits for one like its last."""
+SAME_TOKENIZER_S = 30.0
+"""How long an answer waits for a worker with its tokenizer. That is short, as its caller could start again at once."""
+TOO_MANY_CRASHES = Ending.of(
+    RequestError("too_many_crashes", f"{MAX_CRASHES} workers failed while running this request")
+)
 _RESENT_FRAMES = 2
 
 
@@ -78,7 +85,7 @@ def may_pass(work: Work, now: float, retention_s: float) -> bool:
 def same_revision(worker: WorkerInfo, claim: Claim) -> bool:
     """Format 1 knows only the hash of the files."""
     if worker.output_revision and claim.output_revision:
-        return worker.output_revision == claim.output_revision
+        return claim.output_revision in (worker.output_revision, worker.revision_with_defaults)
     return worker.model_revision == claim.model_revision
 
 
@@ -87,10 +94,32 @@ def may_continue(worker: WorkerInfo, claim: Claim) -> bool:
     return across or same_revision(worker, claim)
 
 
-def takers(workers: Iterable[WorkerInfo], model: str, work: Work, claim: Claim) -> list[WorkerInfo]:
-    """Those of the model's workers that could be delivered the message, and go on with the request."""
-    pulling = (each for each in workers if each.model == model and work.delivery.lane in ROLE_LANES[each.role])
-    return [each for each in pulling if not claim.output.tokens or may_continue(each, claim)]
+def has_begun(claim: Claim) -> bool:
+    """A running claim lacks the tokens that its owner has only journalled."""
+    return bool(claim.output.tokens) or claim.state == "running"
+
+
+def better_workers(
+    workers: Iterable[WorkerInfo], me: WorkerInfo, work: Work, claim: Claim, *, needs_room: bool
+) -> list[WorkerInfo]:
+    """Those that could be delivered the message and suit the request better than `me`, the best first."""
+
+    def fitness(worker: WorkerInfo) -> tuple[bool, bool, bool, int]:
+        room = worker.context_length * needs_room
+        if not has_begun(claim):
+            return True, True, True, room
+        holds = not worker.context_length or worker.context_length > claim.prompt_tokens + len(claim.generated)
+        return may_continue(worker, claim), holds, same_revision(worker, claim), room
+
+    pulling = (each for each in workers if each.model == me.model and work.delivery.lane in ROLE_LANES[each.role])
+    able = (each for each in pulling if not has_begun(claim) or may_continue(each, claim))
+    return sorted((each for each in able if fitness(each) > fitness(me)), key=fitness, reverse=True)
+
+
+def sampling_defaults(worker: WorkerInfo, own: dict[str, int | float], claim: Claim) -> dict[str, int | float]:
+    """An answer keeps the values that it began with."""
+    implied = worker.revision_with_defaults and claim.output_revision == worker.revision_with_defaults
+    return claim.sampling_defaults if has_begun(claim) and not implied else own
 
 
 def with_attempt_filed(claim: Claim) -> Claim:
@@ -145,9 +174,7 @@ def verdict(claim: Claim, now: float) -> Ending | None:
         return Ending("cancelled")
     if claim.deadline is not None and now >= claim.deadline:
         return Ending.of(RequestError("deadline_exceeded", "the request did not finish within `timeout_s`"))
-    if claim.crashes >= MAX_CRASHES:
-        return Ending.of(RequestError("too_many_crashes", f"{MAX_CRASHES} workers failed while running this request"))
-    return None
+    return TOO_MANY_CRASHES if claim.crashes >= MAX_CRASHES else None
 
 
 def finished(claim: Claim, ending: Ending, now: float) -> Claim:
@@ -158,7 +185,9 @@ def finished(claim: Claim, ending: Ending, now: float) -> Claim:
 
 def released(claim: Claim, cause: Cause, now: float) -> Claim:
     """The claim once its owner is gone: finished if nobody should run it again."""
-    crashes = claim.crashes + (cause in ("crash", "fatal"))
+    crashes = claim.crashes + (cause == "fatal")
+    if cause == "crash":
+        claim = replace(claim, silences=(*claim.silences, Silence(claim.owner, now)))
     transfer = claim.transfer if cause == "prefilled" else None
     claim = replace(claim, state="released", cause=cause, crashes=crashes, transfer=transfer, ended_at=now)
     ending = verdict(claim, now)

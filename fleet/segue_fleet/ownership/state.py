@@ -10,7 +10,7 @@ from segue_fleet.ownership.effects import Effect, ReadClaim, WriteClaim
 from segue_fleet.ownership.events import Goal, Sealed
 from segue_schemas.calls import Offer
 from segue_schemas.errors import RequestError
-from segue_schemas.records import Cause, Claim, Ending, Listener, Versioned
+from segue_schemas.records import Cause, Claim, Ending, Listener, Silence, Versioned
 
 _G = TypeVar("_G", bound=Goal)
 
@@ -40,7 +40,8 @@ class Phase(Enum):
     DEFERRING = auto()
     """Asking whether another worker can do what this one cannot."""
     MEASURING = auto()
-    """Asking whether another worker has a longer context."""
+    """Asking whether another worker suits the request better."""
+    SCREENING = auto()
     PASSING = auto()
     REFILING = auto()
     """Moving a request to its tenant's lane."""
@@ -101,7 +102,8 @@ class State(Struct, frozen=True):
     """A write to repeat until its answer is certain."""
 
     draining: bool = False
-    on_probation: bool = False
+    screened: tuple[int, tuple[Silence, ...]] | None = None
+    """An epoch, and those of its silences that count."""
     absent: tuple[str, int, Cause] | None = None
     """An owner and epoch that turned out not to run the request, and why."""
     warm: list[int] | None = None
@@ -109,8 +111,9 @@ class State(Struct, frozen=True):
     rounds_left: int = 0
     overflow: RequestError | None = None
     """Why it does not fit this worker's context."""
-    stays: bool = False
-    """It has been found that no other lane or worker is to be had for it."""
+    sought: str = ""
+    stays: frozenset[str] = frozenset()
+    """What has been found not to be had for it: another `lane`, or a worker with its `revision` or more `context`."""
 
     epoch: int = 0
     """Set before the claim is written, as a revoke or a sync can arrive ahead of the write's answer."""

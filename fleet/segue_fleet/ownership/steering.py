@@ -84,7 +84,7 @@ def rescue(state: State, goal: Rescue, now: float) -> Result:
 
 def promote(state: State, goal: Promote, now: float) -> Result:
     claim = _claim(state)
-    if claim and (claim.state, claim.epoch) == ("released", goal.epoch) and claim.crashes < rules.PROBATION_CRASHES:
+    if claim and (claim.state, claim.epoch) == ("released", goal.epoch) and claim.failures < rules.PROBATION_CRASHES:
         return go(state, Phase.FINDING, FindMessage(state.id, claim.message))
     return done(state)
 

@@ -7,12 +7,8 @@ from segue_fleet.ownership.effects import Effect, Enqueue, ListWorkers, PassOn, 
 from segue_fleet.ownership.events import Event, Failed, Listed, Queued, Refile, Serve, Written
 from segue_fleet.ownership.settling import LEAVE_FOR_OTHERS_S, ack, end, nak
 from segue_fleet.ownership.state import Phase, Result, State, done, go, read
-from segue_schemas.errors import RequestError
 from segue_schemas.records import Ending, Versioned
 from segue_schemas.subjects import lane_for
-
-LONGER_CONTEXT_S = 600.0
-"""How long an answer that has outgrown every live worker's context waits for one like its last."""
 
 
 def passed(state: State, _: Event, now: float) -> Result:
@@ -28,27 +24,34 @@ def leave_for_others(state: State, _: Event, now: float) -> Result:
     return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
 
 
-def measure(state: State, overflow: RequestError | None, *first: Effect) -> Result:
-    """With no `overflow` it fits here, but might get a shorter answer than it began with."""
-    return go(replace(state, overflow=overflow), Phase.MEASURING, *first, ListWorkers())
+def seek(state: State, sought: str, *first: Effect) -> Result:
+    return go(replace(state, sought=sought), Phase.MEASURING, *first, ListWorkers())
 
 
 def measured(state: State, event: Listed, now: float) -> Result:
     goal, claim = state.aim(Serve), state.claim
-    takers = rules.takers(event.workers, goal.worker.model, goal.work, claim)
-    longest = max((each.context_length for each in takers), default=0)
-    if longest > goal.worker.context_length:
-        pass_on = PassOn(tuple(each.id for each in takers if each.context_length == longest))
+    needs_room = state.sought == "context"
+    if better := rules.better_workers(event.workers, goal.worker, goal.work, claim, needs_room=needs_room):
         # With a claim, rule 5 has nothing against any number of deliveries.
         claiming = () if state.versioned.revision else (WriteClaim(claim, 0),)
-        return go(state, Phase.PASSING, *claiming, pass_on)
-    if state.overflow is None:
-        return read(replace(state, stays=True))
-    if not claim.output.tokens:
+        return go(state, Phase.PASSING, *claiming, PassOn(better))
+    return alone(state, event, now)
+
+
+def alone(state: State, event: Event, now: float) -> Result:
+    worker, claim = state.aim(Serve).worker, state.claim
+    if rules.has_begun(claim) and not rules.may_continue(worker, claim):
+        wait_s = rules.SAME_TOKENIZER_S * worker.resumes_across_revisions
+        lack = "no worker serves the model revision that began the answer"
+    elif state.overflow is None:
+        return read(replace(state, stays=state.stays | {state.sought}))
+    elif not claim.output.tokens:
         return end(state, Ending.of(state.overflow), now)
-    if now - claim.spoke_at < LONGER_CONTEXT_S:
+    else:
+        wait_s, lack = rules.LONGER_CONTEXT_S, "no worker has a context that holds the answer so far"
+    if wait_s and now - max(claim.spoke_at, claim.ended_at) < wait_s:
         return leave_for_others(state, event, now)
-    return end(state, rules.not_resumable("no worker has a context that holds the answer so far"), now)
+    return end(state, rules.not_resumable(lack), now)
 
 
 def claim_stored(state: State, event: Written, now: float) -> Result:
@@ -57,7 +60,7 @@ def claim_stored(state: State, event: Written, now: float) -> Result:
 
 def refile_waiting(state: State, goal: Refile, now: float) -> Result:
     known, revision = state.stored or (None, 0)
-    if state.stays or rules.decide(goal.work, known, now, state.retention_s) is not rules.Step.START:
+    if "lane" in state.stays or rules.decide(goal.work, known, now, state.retention_s) is not rules.Step.START:
         return done(state)
     claim = rules.claim_for(goal.work, known)
     state = replace(state, stored=Versioned(claim, revision), unwritten=claim is not known)
@@ -91,4 +94,4 @@ def name_message(state: State, event: Queued, now: float) -> Result:
 
 def not_refiled(state: State, event: Failed, now: float) -> Result:
     """Unless another was quicker, it runs from where it is. Rule 4 deals with a hand-off that was stored after all."""
-    return read(replace(state, stays=not event.conflict))
+    return read(state if event.conflict else replace(state, stays=state.stays | {"lane"}))

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from segue_fleet.isolation import FailingAlone
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Constraint
 from segue_worker.model import Model
@@ -119,10 +120,12 @@ class Grammars:
 
         Blocks for up to seconds, so call it off the event loop.
         """
-        guide = Guide(self._matcher(constraint), self._vocabulary(), bounds_padding=not constraint.lark)
+        with FailingAlone("compiling a grammar"):
+            guide = Guide(self._matcher(constraint), self._vocabulary(), bounds_padding=not constraint.lark)
         try:
-            for token in prefix:
-                guide.accept(token)
+            with FailingAlone("resuming a grammar"):
+                for token in prefix:
+                    guide.accept(token)
         except RequestError:
             raise RequestError("not_resumable", "the output so far does not fit the schema or grammar") from None
         return guide

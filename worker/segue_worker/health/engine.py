@@ -1,14 +1,10 @@
-"""Checks that the engine and the event loop still work.
+"""Checks that the engine still works.
 
-Each counts its own ticks rather than time, so that a process that was frozen and thawed is not taken for stalled.
+Each check counts its own ticks rather than time, so that a process that was frozen and thawed is not taken for stalled.
 """
 
 import asyncio
-import faulthandler
 import logging
-import os
-import sys
-import threading
 from collections.abc import Callable
 
 from segue_fleet.tasks import wait_for_event
@@ -69,26 +65,3 @@ class EngineChecks:
                 if await wait_for_event(done, self._settings.stall_timeout_s / _TICKS):
                     return job.error.message if job.error else None if job.tokens else "no token"
         return "no answer"
-
-
-async def guard_event_loop(timeout_s: float) -> None:
-    """Ends the process from a thread if the event loop is blocked. Other workers take its requests."""
-    beat, over = threading.Event(), threading.Event()
-
-    def watch() -> None:
-        missed = 0
-        while not over.wait(timeout_s / _TICKS):
-            missed = 0 if beat.is_set() else missed + 1
-            beat.clear()
-            if missed >= _TICKS:
-                log.critical("the event loop has been blocked for %g s (--stall-timeout)", timeout_s)
-                faulthandler.dump_traceback(sys.stderr)
-                os._exit(1)
-
-    threading.Thread(target=watch, name="watchdog", daemon=True).start()
-    try:
-        while True:
-            beat.set()
-            await asyncio.sleep(timeout_s / _TICKS / 2)
-    finally:
-        over.set()

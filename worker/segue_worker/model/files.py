@@ -37,7 +37,7 @@ class ModelOptions:
     """A branch, tag or commit on Hugging Face."""
     max_model_len: int | None = None
     chat_template: Path | None = None
-    generation_config: Literal["none", "auto"] = "none"
+    generation_config: Literal["none", "auto"] = "auto"
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 
@@ -64,7 +64,8 @@ class Model:
     """For chats with tools, if the model has a template of its own for those."""
     parsers: Parsers = field(default_factory=Parsers)
     output_revision: str = ""
-    """Equal for two workers that would give the same answer."""
+    """Equal for two workers that would give the same answer. Sampling defaults travel with an answer instead."""
+    revision_with_defaults: str = ""
     tokenizer_revision: str = ""
     """Equal for two whose token ids mean the same."""
 
@@ -119,7 +120,7 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     own_template = _named_template(tokenizer.chat_template, "default")
     template = _read_template(options.chat_template) if options.chat_template else own_template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
-    overrides = defaults if template == own_template else defaults | {"chat_template": template}
+    overrides = {} if template == own_template else {"chat_template": template}
     model = Model(
         path,
         vocab_size,
@@ -134,9 +135,10 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         Parsers(options.tool_call_parser, options.reasoning_parser),
     )
     vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
-    settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens), defaults
-    essence = revisions.of_output(path, pretrained.stated_config(path), settings, weights=weights)
-    return replace(model, output_revision=essence, tokenizer_revision=vocabulary)
+    settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens)
+    of_output = partial(revisions.of_output, path, pretrained.stated_config(path), weights=weights)
+    essence, with_defaults = of_output((*settings, {})), of_output((*settings, defaults)) if defaults else ""
+    return replace(model, output_revision=essence, revision_with_defaults=with_defaults, tokenizer_revision=vocabulary)
 
 
 def _end_ids(stated: dict[str, Any], generation: dict[str, Any], of_tokenizer: int | None) -> set[int]:
@@ -171,5 +173,6 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         checked = msgspec.convert(values, Generation, strict=False)
     except msgspec.ValidationError as error:
-        raise SetupError(f"the model's generation_config.json has a value that no request may have: {error}") from error
+        fault = "the model's generation_config.json has a value that no request may have"
+        raise SetupError(f"{fault}: {error}. Mend it, or set --generation-config none") from error
     return {name: getattr(checked, name) for name, value in values.items() if value is not None}

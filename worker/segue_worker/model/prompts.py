@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -37,6 +38,8 @@ _INLINE_BYTES = 2400
 """A larger request, or one that needs a grammar, is read on a thread, so that it holds up no stream."""
 _PLAIN = Layout()
 
+Defaults = dict[str, Any]
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Prepared:
@@ -45,6 +48,8 @@ class Prepared:
     layout: Layout = _PLAIN
     ids: bytes = b""
     """The prompt, if it came packed."""
+    defaults: Defaults = dataclasses.field(default_factory=dict)
+    """The sampling defaults that it was made with."""
 
     def packed(self, request: Request, most_bytes: int) -> bytes:
         """The prompt's ids for another worker. Empty if they are too many, or if it gets them as quickly itself."""
@@ -55,6 +60,7 @@ class Prepared:
 class Prompts:
     def __init__(self, model: Model, *, fastokens: bool = False) -> None:
         self._model = model
+        self.sampling_defaults = dict(model.sampling_defaults)
         self._encoder = (FastokensEncoder if fastokens else Encoder)(model.path / "tokenizer.json")
         self._chat = Chat(model)
         self._openings = Openings(self._encoder, (model.chat_template or "") + (model.tool_template or ""))
@@ -74,9 +80,11 @@ class Prompts:
         ids: bytes = b"",
         size: float = math.inf,
         scope: str = "",
+        defaults: Defaults | None = None,
     ) -> Prepared:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
-        prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope)
+        defaults = self.sampling_defaults if defaults is None else defaults
+        prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope, defaults)
         if _is_quick(request, size) or (ids and request.prompt and not request.structured_outputs):
             return prepare()
         return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
@@ -92,7 +100,9 @@ class Prompts:
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
 
-    def _prepare(self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str) -> Prepared:
+    def _prepare(
+        self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str, defaults: Defaults
+    ) -> Prepared:
         model, most = self._model, request.truncate_prompt_tokens
         if ids:
             prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
@@ -106,12 +116,12 @@ class Prompts:
             raise RequestError("invalid_request", "the prompt is empty once it is tokenized")
         check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         grammar = grammar_for(request, layout, self.vocabulary.added_ids)
-        sampling = self._sampling(request, model.context_length - len(prompt), grammar)
-        return Prepared(prompt, sampling, layout, b"" if most else ids)
+        sampling = self._sampling(request, model.context_length - len(prompt), grammar, defaults)
+        return Prepared(prompt, sampling, layout, b"" if most else ids, defaults)
 
-    def _sampling(self, request: Request, room: int, grammar: str | None) -> Sampling:
+    def _sampling(self, request: Request, room: int, grammar: str | None, defaults: Defaults) -> Sampling:
         model, special_ids = self._model, self.vocabulary.special_ids
-        unset = {name: value for name, value in model.sampling_defaults.items() if getattr(request, name) is None}
+        unset = {name: value for name, value in defaults.items() if getattr(request, name, False) is None}
         if "max_tokens" in unset:
             unset["max_tokens"] = min(room, max(unset["max_tokens"], request.min_tokens or 0))
         # A special token has no text in which a stop string could be found.

@@ -8,10 +8,12 @@ from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
 from segue_fleet.health import ProcessMetrics
 from segue_fleet.ownership import effects as fx
-from segue_fleet.ownership.events import Answered, Crowded, Found, Passed, Ready, Rejected, Serve, Warm
+from segue_fleet.ownership import rules
+from segue_fleet.ownership.events import Alone, Answered, Crowded, Found, Passed, Ready, Rejected, Screened, Serve, Warm
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, RequestError, Unavailable
+from segue_schemas.records import Claim, Silence
 from segue_schemas.subjects import Role
 from segue_worker.engines.base import Engine, Job, Sampling
 from segue_worker.model.prompts import Prompts
@@ -40,6 +42,7 @@ class Acquirer:
         checkpoints: Checkpoints,
         metrics: ProcessMetrics,
         investigate: Callable[[str], Awaitable[bool]],
+        screen: Callable[[Claim], Awaitable[tuple[Silence, ...]]],
     ) -> None:
         """`investigate` says whether a worker that has just failed to answer is dead or hung."""
         self._broker = broker
@@ -51,15 +54,32 @@ class Acquirer:
         self._checkpoints = checkpoints
         self._tracer = metrics.tracer
         self._investigate = investigate
+        self._counting_silences = screen
         self._cutovers = asyncio.Semaphore(max(_CUTOVERS_AT_ONCE, slots.capacity // 16))
         self.performers: Performers = {
-            fx.AwaitProbation: lambda slot, _: slots.begin_probation(slot),
+            fx.Screen: self._screen,
             fx.Prepare: self._prepare,
             fx.Unregister: lambda slot, _: slots.unregister(slot),
             fx.WarmUp: self._warm_up,
             fx.Ask: self._ask,
-            fx.PassOn: lambda slot, e: placer.pass_to(slot, e.workers),
+            fx.PassOn: self._pass_on,
         }
+
+    async def _screen(self, slot: Slot, effect: fx.Screen) -> Screened:
+        silences = await self._counting_silences(effect.claim)
+        if rules.PROBATION_CRASHES <= effect.claim.crashes + len(silences) < rules.MAX_CRASHES:
+            await self._slots.begin_probation(slot)
+        return Screened(silences)
+
+    async def _pass_on(self, slot: Slot, effect: fx.PassOn) -> Passed | Crowded | Alone:
+        """The registry also lists workers that drain, and dead ones until their requests have been freed."""
+        for worker in effect.workers:
+            state = (await self._broker.workers.describe(worker)).state
+            if state == "ready":
+                return await self._placer.pass_to(slot, worker.id)
+            if state == "silent" and not await self._investigate(worker.id):
+                return Crowded()
+        return Alone()
 
     async def _prepare(self, slot: Slot, effect: fx.Prepare) -> Ready | Rejected | Passed | Crowded:
         try:
@@ -78,7 +98,7 @@ class Acquirer:
         trace = effect.claim.trace or slot.work.envelope.trace or (self._tracer.published() if self._tracer else "")
         ids = prepared.packed(slot.request, min(_CLAIMED_PROMPT_BYTES, self._broker.bus.max_payload // 16))
         cramped = self._preparer.is_cramped(slot, prepared)
-        return Ready(len(prepared.prompt), slot.number, position, movable, cramped, trace, ids)
+        return Ready(len(prepared.prompt), slot.number, position, movable, cramped, trace, ids, prepared.defaults)
 
     async def _warm_up(self, slot: Slot, effect: fx.WarmUp) -> Warm | Rejected | Found | Passed | Crowded:
         claim = effect.claim

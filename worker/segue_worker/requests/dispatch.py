@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.collector import Collector
 from segue_fleet.driver import Driver, Performers
+from segue_fleet.isolation import FailingAlone
 from segue_fleet.ownership import effects as fx
 from segue_fleet.ownership import rules
 from segue_fleet.ownership.events import CheckpointDue, Defer, Drain, Goal, Refuse, Revoked, Serve, Stop
@@ -134,7 +135,8 @@ class Dispatcher:
     def _goal_for(self, delivery: Delivery, passed_by: str) -> Goal:
         broker = self._broker
         try:
-            work = read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants)
+            with FailingAlone("reading a queue message"):
+                work = read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants)
             return Serve(work, self._info, passed_by)
         except RequestError as error:
             return Refuse(delivery, address_of(delivery, broker.subjects), error)

@@ -26,7 +26,7 @@ class Generation:
         self.stream = stream
         self.listeners = listeners
         self.closed = asyncio.Event()
-        self.suspect = claim.crashes > 0
+        self.suspect = claim.failures > 0
         """Its claim still counts crashes."""
         self.deadline: asyncio.TimerHandle | None = None
         self._claim = claim

@@ -6,13 +6,16 @@ from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
+from segue_fleet.isolation import FailingAlone
 from segue_fleet.ownership import effects as fx
 from segue_fleet.ownership import rules
 from segue_fleet.ownership.events import Progress, Sealed, Serve, Stop
 from segue_fleet.replay import Replayer
+from segue_schemas.errors import RequestError
 from segue_schemas.records import Claim, Ending
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
+from segue_worker.model.detokenizer import Transcript
 from segue_worker.model.prompts import Prepared
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.requests.acquire import is_prefill_only
@@ -24,6 +27,7 @@ from segue_worker.requests.slots import Slot, Slots
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
 from segue_worker.tokens.detailed import stream_for
+from segue_worker.tokens.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +79,12 @@ class Owner:
         if prepared is None:
             raise ValueError(f"request {claim.id} was claimed before it was tokenized")
         job = self._job(slot, prepared, effect)
-        stream = stream_for(claim, job, slot.request, prepared.layout, self._vocabulary)
+        try:
+            with FailingAlone("setting up an answer"):
+                stream = stream_for(claim, job, slot.request, prepared.layout, self._vocabulary)
+        except RequestError as error:
+            stream = Stream(claim, job, Transcript(self._vocabulary, job.sampling, []))
+            stream.ending = Ending.of(error)
         listeners = Listeners(stream, self._replayer, claim)
         on_first_token = partial(self._first_token, slot, job)
         generation = Generation(claim, stream, listeners, self._progress_tokens, slot.feed, on_first_token)
@@ -126,7 +135,7 @@ class Owner:
 
     def _checkpointed(self, slot: Slot, effect: fx.Checkpointed) -> None:
         self._checkpoints.move(slot.number, effect.claim.position)
-        if not effect.claim.crashes:
+        if not effect.claim.failures:
             _generation(slot).suspect = False
             self._slots.end_probation(slot)
 

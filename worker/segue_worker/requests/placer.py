@@ -3,7 +3,6 @@
 A claim's compare-and-set still picks the one owner, so a pass that is lost, late or doubled harms nothing.
 """
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -106,9 +105,9 @@ class Placer:
             self._announce(hashes, len(context) - cached)
         return None if await self._seated(slot) else Crowded()
 
-    async def pass_to(self, slot: Slot, workers: tuple[str, ...]) -> Passed | Crowded:
-        """For a request that needs one of them."""
-        return Passed() if await self._ask(random.choice(workers), self._call(slot, 0, 0, None), 1.0) else Crowded()
+    async def pass_to(self, slot: Slot, worker: str) -> Passed | Crowded:
+        """For a request that needs such a worker. One that was passed here is not passed again, or it might circle."""
+        return Passed() if not slot.passed and await self._ask(worker, self._call(slot, 0, 0, None), 1.0) else Crowded()
 
     def wait_s(self, call: Pass) -> float | None:
         """How long a passed request may wait for a slot. None declines it."""

@@ -38,6 +38,7 @@ class Rpc:
         drain: Callable[[], None],
         draining: Callable[[], bool],
         take_pass: Callable[[calls.Pass], bool],
+        blocked_at: Callable[[], float],
         engine: Engine,
         beats: Beats,
     ) -> None:
@@ -49,6 +50,7 @@ class Rpc:
         self._drain = drain
         self._draining = draining
         self._take_pass = take_pass
+        self._blocked_at = blocked_at
         self._engine = engine
         self._beats = beats
 
@@ -95,7 +97,7 @@ class Rpc:
                 ids = [slot.state.id for slot, _ in self._slots.running()]
                 state: Literal["ready", "draining"] = "draining" if self._draining() else "ready"
                 cache = self._engine.stats().context_tokens, self._engine.stats().cached_tokens
-                return WorkerStatus(self._info, state, len(ids), ids[:_LISTED_REQUESTS], *cache)
+                return WorkerStatus(self._info, state, len(ids), ids[:_LISTED_REQUESTS], *cache, self._blocked_at())
 
     async def _release(self, slot: Slot, generation: Generation, have: int | None) -> Answer:
         if slot.state.exit is None:

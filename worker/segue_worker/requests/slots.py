@@ -152,8 +152,9 @@ class Slots:
         self.freed.set()
 
     async def begin_probation(self, slot: Slot) -> None:
-        await self._probation.acquire()
-        self._on_probation = slot
+        if self._on_probation is not slot:
+            await self._probation.acquire()
+            self._on_probation = slot
 
     def end_probation(self, slot: Slot) -> None:
         if self._on_probation is slot:

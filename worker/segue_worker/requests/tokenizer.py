@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from segue_fleet.broker import Broker
+from segue_fleet.isolation import FailingAlone
 from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import Tasks
 from segue_schemas.calls import Detokenize, Stored, Tokenize, Tokenized, decode_tokenizer_call
@@ -74,7 +75,8 @@ class TokenizerService:
         if isinstance(call := await run(decode_tokenizer_call, data), Stored):
             async with self._large:
                 return await self._answer(await self._bodies.get(call.body))
-        return await run(lambda: pack(self._perform(call)))
+        with FailingAlone("tokenizing"):
+            return await run(lambda: pack(self._perform(call)))
 
     def _perform(self, call: Tokenize | Detokenize) -> Tokenized:
         vocabulary = self._prompts.vocabulary

@@ -27,7 +27,7 @@ _RELIED_ON = {
     "enable_iter_perf_stats": (True, "KV usage is unknown, and a long prefill looks like a stall"),
     "generation_config": (
         "trtllm",
-        "only fields that requests lack are filled in; for the others, use `--generation-config auto`",
+        "only fields that requests lack are filled in; the worker's `--generation-config` decides the rest",
     ),
     "speculative_config": (None, "a seed or a `response_format` cannot be replayed after a crash"),
 }
