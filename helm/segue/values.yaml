@@ -42,14 +42,17 @@ router:
   replicas: 2
   # A whole image reference, in place of <registry>/segue-router:<tag>.
   image: ""
-  # A Secret with keys for the HTTP API, separated by commas or lines. Without one, anyone may call it.
+  # A Secret with keys for the HTTP API, separated by commas or lines. Restart the routers after changing it.
   apiKeys:
     existingSecret: ""
     key: api-keys
-  # A Secret with the file of docs/tenants.md, which holds keys. Restart the routers after changing it.
+  # A Secret with the file of docs/tenants.md, which holds keys. A change reaches running routers.
   tenants:
     existingSecret: ""
     key: tenants.yaml
+  # With neither Secret, anyone who reaches a router may call it. The chart then refuses an Ingress, or a Service other
+  # than ClusterIP, unless this is true.
+  allowAnonymous: false
   # Origins whose pages may call the router, such as https://chat.example.com.
   corsOrigins: []
   # Requests that may wait for one model, for each tenant.
@@ -62,8 +65,10 @@ router:
     type: ClusterIP
     port: 8000
     annotations: {}
+  # A router keeps its memory within this request, which must be 256Mi or more. With less than 1Gi it takes fewer and
+  # smaller large requests.
   resources:
-    requests: {cpu: 500m, memory: 256Mi}
+    requests: {cpu: 500m, memory: 1Gi}
   # How many pods evictions may take at once. 0 blocks node drains.
   maxUnavailable: 1
   # The settings from here to the end of `router` mean what they do under `worker`.
@@ -99,7 +104,7 @@ worker:
   # Most tokens of prompt and answer. 0 is the model's own limit.
   maxModelLen: 0
   # auto: sampling fields that a request leaves unset take the model's values. Or none.
-  generationConfig: none
+  generationConfig: auto
   # The text of a Jinja template to use in place of the model's, as with `--set-file worker.chatTemplate=FILE`.
   chatTemplate: ""
   # How the model writes tool calls and thoughts, by vLLM's names, or none. Empty: the chat template decides.
@@ -117,8 +122,8 @@ worker:
   maxConcurrency: 32
   # cache: a request goes to the worker that has its prefix cached. Or any.
   placement: cache
-  # Continue answers that other weights began, so that a rollout of new weights ends none.
-  resumeAcrossRevisions: false
+  # Continue answers that other weights began once no worker has those, so that a rollout or a rollback ends none.
+  resumeAcrossRevisions: true
   # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` divides them.
   gpus: 0
   gpuResource: nvidia.com/gpu
@@ -216,8 +221,10 @@ nats:
     handshakeFirst: false
   # The JetStream domain, as behind a leaf node.
   jsDomain: ""
+  # Run on a cluster of a NATS release that can lose acknowledged writes, which is otherwise refused.
+  allowUnsafe: false
   builtin:
-    # A cluster needs 2.10.26 or later, and should have 2.15.1: replicas of 2.10 can lose writes.
+    # docs/guarantees.md lists the releases that work.
     image: nats:2.15.1-alpine
     # 1, 3 or 5. Choose before installing: streams keep the replicas that they were created with.
     replicas: 3
@@ -226,8 +233,8 @@ nats:
     storageClassName: ""
     # It bounds a request that a plain NATS client publishes.
     maxPayload: 8MB
-    # How often writes are flushed to disk, or `always`.
-    syncInterval: 2m
+    # `always` has each write on disk before it is acknowledged. With a time, such as 2m, a power cut can lose that much.
+    syncInterval: always
     # More lines for nats.conf.
     extraConfig: ""
     resources:

@@ -44,6 +44,10 @@ def render(*layers, release="segue"):
     return Manifests(filter(None, yaml.safe_load_all(_template(release, json.dumps(values), *files))))
 
 
+def mebibytes(quantity):
+    return int(quantity[:-2]) * {"Mi": 1, "Gi": 1024}[quantity[-2:]]
+
+
 def selects(selector, pod):
     return selector.items() <= pod["metadata"]["labels"].items()
 

@@ -13,13 +13,14 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 from segue.local.nats_binary import find_nats_server
 from segue.local.nats_cluster import form_cluster
 from segue.local.process import Process, free_port
-from tests.deploy.chart import NAMESPACE, Manifests, render, selects
+from tests.deploy.chart import NAMESPACE, Manifests, mebibytes, render, selects
 from tests.deploy.programs import ROOT
 
 _ON_LOOPBACK = {
@@ -148,9 +149,21 @@ class Pod(Process):
             claim = volumes.get(name, {}).get("persistentVolumeClaim", {}).get("claimName")
             self._folders[path] = self._node.claim(claim, folder / name)
             self._folders[path].mkdir(exist_ok=True)
-        for path, name in mounts.items():
-            for file, text in self._files(volumes.get(name, {})).items():
-                (self._folders[path] / file).write_text(text)
+        self._volumes = {self._folders[path]: volumes.get(name, {}) for path, name in mounts.items()}
+        assert not any("subPath" in each for each in self.container.get("volumeMounts", []))
+        self.update_volumes()
+
+    def update_volumes(self):
+        """As a kubelet does it: each file is a link through `..data`, which is turned to a new folder."""
+        for folder, volume in self._volumes.items():
+            if files := self._files(volume):
+                version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+                for name, text in files.items():
+                    (version / name).write_text(text)
+                    if not (folder / name).is_symlink():
+                        (folder / name).symlink_to(f"..data/{name}")
+                (folder / "..next").symlink_to(version)
+                (folder / "..next").replace(folder / "..data")
 
     def _files(self, volume):
         if "configMap" in volume:
@@ -168,6 +181,8 @@ class Pod(Process):
                 return self.name
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
                 return str(math.ceil(self.container["resources"]["requests"]["cpu"]))
+            case {"valueFrom": {"resourceFieldRef": {"resource": "requests.memory", "divisor": "1Mi"}}}:
+                return str(mebibytes(self.container["resources"]["requests"]["memory"]))
         raise ValueError(f"cannot supply {variable}")
 
     def _localize(self, text):

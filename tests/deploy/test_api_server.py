@@ -19,7 +19,11 @@ RARE_SETTINGS = {
     "image": {"pullSecrets": ["pull"]},
     "ingress": {"enabled": True, "host": "*.example.com", "tlsSecret": "tls"},
     "networkPolicy": {"enabled": True, "natsClients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
-    "router": {"service": {"type": "LoadBalancer", "annotations": {"a": "b"}}, "maxUnavailable": "50%"},
+    "router": {
+        "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
+        "maxUnavailable": "50%",
+        "allowAnonymous": True,
+    },
     "nats": {"builtin": {"replicas": 5, "storageClassName": "fast", "podAnnotations": {"a": "b"}}},
     "pools": {"123": {"env": {"HOME": "/models", "SEGUE_THREADS": 2}, "envFrom": [{"secretRef": {"name": "more"}}]}},
     "worker": {
@@ -117,6 +121,7 @@ def test_an_upgrade_keeps_the_passwords_and_leaves_nats_running(cluster):
     assert "port-forward svc/live-segue-router" in notes
     assert "WARNING" not in notes
     before = nats()
-    notes = cluster("helm", "upgrade", "live", CHART, "--set=image.tag=next,ingress.enabled=true")
+    cluster("helm", "upgrade", "live", CHART, "--set=image.tag=next")
     assert nats() == before
-    assert "needs no key" in notes
+    with pytest.raises(Refused, match="needs no key"):
+        cluster("helm", "upgrade", "live", CHART, "--set=ingress.enabled=true")

@@ -130,8 +130,13 @@ def test_vllm_pools_use_their_gpus_and_can_reach_each_other():
 
 
 def test_model_settings_reach_the_command_line():
-    values = {"revision": "0123456", "maxModelLen": 2_000_000, "generationConfig": "auto"}
-    values |= {"toolCallParser": "hermes", "reasoningParser": "none", "placement": "any", "resumeAcrossRevisions": True}
+    values = {"revision": "0123456", "maxModelLen": 2_000_000, "generationConfig": "none"}
+    values |= {
+        "toolCallParser": "hermes",
+        "reasoningParser": "none",
+        "placement": "any",
+        "resumeAcrossRevisions": False,
+    }
     given = flags(render({"worker": values}), "segue-worker-default")
     names = ("revision", "max_model_len", "generation_config", "tool_call_parser", "reasoning_parser")
     names += ("placement", "resume_across_revisions")
@@ -145,7 +150,7 @@ def test_a_routers_settings_reach_the_command_line():
 
 
 def test_tenants_tracing_shards_and_a_leaf_node_reach_the_pods():
-    nats = {"url": "tls://leaf", "jsDomain": "hub", "tls": {"handshakeFirst": True}}
+    nats = {"url": "tls://leaf", "jsDomain": "hub", "allowUnsafe": True, "tls": {"handshakeFirst": True}}
     nats["auth"] = {"type": "nkey", "existingSecret": "seed"}
     values = {"router": {"tenants": {"existingSecret": "teams"}}, "streams": {"journalShards": 4}, "accessLog": True}
     manifests = render(values | {"nats": nats, "tracing": {"endpoint": "http://collector:4318"}})
@@ -154,7 +159,7 @@ def test_tenants_tracing_shards_and_a_leaf_node_reach_the_pods():
     assert {"--journal-shards=4", "--access-log"} <= set(worker)
     volumes = manifests.pods()["segue-router"]["spec"]["volumes"]
     assert {each["secret"]["secretName"] for each in volumes if "secret" in each} == {"teams", "seed"}
-    wanted = {"SEGUE_NATS_JS_DOMAIN": "hub", "SEGUE_NATS_TLS_FIRST": "true"}
+    wanted = {"SEGUE_NATS_JS_DOMAIN": "hub", "SEGUE_NATS_TLS_FIRST": "true", "SEGUE_ALLOW_UNSAFE_NATS": "true"}
     wanted |= {
         "SEGUE_NATS_NKEY": "/etc/segue/nats-creds/nats.nk",
         "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318",

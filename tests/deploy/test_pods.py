@@ -55,7 +55,8 @@ async def test_a_locked_fleet_passes_its_helm_test_and_keeps_strangers_out(node,
     status, output = await helm_test(node)
     assert (status, output.split()[:2]) == (0, ["smol", "answered"])
     assert len(json.loads(await router.execute("segue", "status", "--json"))["workers"]) == 1
-    assert json.loads((await node.running("segue-nats")[0].get("/varz"))[1])["max_payload"] == 8 << 20
+    server = json.loads((await node.running("segue-nats")[0].get("/varz"))[1])
+    assert (server["max_payload"], server["jetstream"]["config"]["sync_always"]) == (8 << 20, True)
 
     node.secrets["keys"] = {"api-keys": "wrong"}
     status, output = await helm_test(node)
@@ -71,6 +72,26 @@ async def test_an_empty_key_secret_stops_the_router_and_does_not_open_it(node):
     router = node.start("segue-router")
     with pytest.raises(SetupError, match="must not be empty"):
         await router.ready("/healthz")
+
+
+async def test_a_changed_tenants_secret_reaches_a_running_router(node, callers):
+    def tenants(*keys):
+        return {"tenants.yaml": json.dumps({"tenants": [{"name": "a", "api_keys": keys}]})}
+
+    async def status(key):
+        connection = await callers.post(router, b"", {"Authorization": f"Bearer {key}"}, line="GET /v1/models HTTP/1.1")
+        return await connection.head()
+
+    async def rotated():
+        return (await status("old"), await status("new")) == (401, 200)
+
+    node.secrets["teams"] = tenants("old")
+    await node.install({"router": {"replicas": 1, "tenants": {"existingSecret": "teams"}}, "worker": {"replicas": 0}})
+    (router,) = node.running("segue-router")
+    assert (await status("old"), await status("new")) == (200, 401)
+    node.secrets["teams"] = tenants("new")
+    router.update_volumes()
+    await until(rotated)
 
 
 async def test_an_external_nats_with_a_token_and_mutual_tls(node, bare_fleet):

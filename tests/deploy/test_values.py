@@ -33,6 +33,10 @@ SCALED = {"autoscaling": {"enabled": True, "minReplicas": 5}}
         ({"pools": {"a": {"model": "x/y"}, "b": {"model": "x.y"}}}, "x.y and x/y would share one queue"),
         ({"worker": SCALED}, "needs monitoring.prometheusUrl"),
         ({"worker": SCALED, "monitoring": {"prometheusUrl": "http://127.0.0.1:1"}}, "more than maxReplicas"),
+        ({"ingress": {"enabled": True}}, "ingress.enabled would publish an API that needs no key.*allowAnonymous"),
+        ({"router": {"service": {"type": "LoadBalancer"}}}, "router.service.type LoadBalancer would publish"),
+        ({"router": {"service": {"type": "NodePort"}}}, "router.service.type NodePort would publish"),
+        ({"ingress": {"enabled": True}, "router": {"allowAnonymous": "false"}}, "allowAnonymous"),
         ({"streams": {"replicas": 5}}, "more than nats.builtin.replicas"),
         ({"nats": {"tls": {"caSecret": "ca"}}}, "set nats.url"),
         ({"nats": {"url": EXTERNAL, "auth": {"type": "creds"}}}, "must name a Secret"),
@@ -42,6 +46,16 @@ SCALED = {"autoscaling": {"enabled": True, "minReplicas": 5}}
 def test_a_mistake_is_named(values, complaint):
     with pytest.raises(Refused, match=complaint):
         render(values)
+
+
+@pytest.mark.parametrize(
+    "router", [{"apiKeys": {"existingSecret": "s"}}, {"tenants": {"existingSecret": "s"}}, {"allowAnonymous": True}]
+)
+def test_a_router_is_published_with_keys_or_when_told_to(router):
+    manifests = render({"ingress": {"enabled": True}, "router": router | {"service": {"type": "LoadBalancer"}}})
+    assert manifests.of("Ingress")
+    required = {"name": "SEGUE_REQUIRE_API_KEY", "value": "true"} in manifests.container("segue-router")["env"]
+    assert required != ("allowAnonymous" in router)
 
 
 def test_a_list_or_map_with_its_entries_commented_out_is_empty():

@@ -16,6 +16,11 @@
   {{- end -}}
 {{- end -}}
 
+{{- $published := include "segue.router.needsKeys" . -}}
+{{- if and $published (not .Values.router.apiKeys.existingSecret) (not (.Values.router.tenants).existingSecret) -}}
+  {{- fail (printf "%s would publish an API that needs no key: set router.apiKeys.existingSecret or router.tenants.existingSecret, or router.allowAnonymous: true if something else guards it" $published) -}}
+{{- end -}}
+
 {{- $pools := include "segue.pools" . | fromYaml -}}
 {{- $queues := dict -}}
 {{- range $name, $pool := $pools -}}

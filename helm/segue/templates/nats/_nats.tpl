@@ -37,6 +37,9 @@ nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $name }}-headless.{
 {{- with $nats.jsDomain }}
 - {name: SEGUE_NATS_JS_DOMAIN, value: {{ quote . }}}
 {{- end }}
+{{- if $nats.allowUnsafe }}
+- {name: SEGUE_ALLOW_UNSAFE_NATS, value: "true"}
+{{- end }}
 {{- if $nats.tls.handshakeFirst }}
 - {name: SEGUE_NATS_TLS_FIRST, value: "true"}
 {{- end }}

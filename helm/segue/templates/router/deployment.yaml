@@ -44,6 +44,18 @@ spec:
             {{- /* An empty variable counts as unset and would open the API. With the comma it is an error. */}}
             - {name: SEGUE_API_KEY, value: "$(API_KEYS),"}
             {{- end }}
+            {{- if include "segue.router.needsKeys" . }}
+            {{- /* The chart cannot see whether the file of tenants has a key. */}}
+            - {name: SEGUE_REQUIRE_API_KEY, value: "true"}
+            {{- end }}
+            {{- $resources := $router.resources | default dict }}
+            {{- $hasMemory := or ($resources.requests).memory ($resources.limits).memory }}
+            {{- if and $hasMemory (not (hasKey ($router.env | default dict) "SEGUE_MAX_MEMORY_MIB")) }}
+            {{- /* Kubernetes takes the limit as the request if only that is given. */}}
+            - name: SEGUE_MAX_MEMORY_MIB
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory, divisor: 1Mi}
+            {{- end }}
             {{- include "segue.env" $part | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
@@ -66,9 +78,10 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
           resources:
-            {{- toYaml ($router.resources | default dict) | nindent 12 }}
+            {{- toYaml $resources | nindent 12 }}
           volumeMounts:
             {{- if ($router.tenants).existingSecret }}
+            {{- /* The whole folder is mounted, as Kubernetes never updates a subPath. */}}
             - {name: tenants, mountPath: /etc/segue/tenants, readOnly: true}
             {{- end }}
             {{- include "segue.volumeMounts" $part | nindent 12 }}

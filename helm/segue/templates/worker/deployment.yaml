@@ -68,8 +68,8 @@ spec:
             {{- if eq ($pool.placement | default "cache") "any" }}
             - --placement=any
             {{- end }}
-            {{- if $pool.resumeAcrossRevisions }}
-            - --resume-across-revisions
+            {{- if eq (toString $pool.resumeAcrossRevisions) "false" }}
+            - --no-resume-across-revisions
             {{- end }}
             {{- if gt (int $.Values.streams.journalShards) 1 }}
             - --journal-shards={{ $.Values.streams.journalShards }}
@@ -86,8 +86,8 @@ spec:
             {{- with $pool.reasoningParser }}
             - --reasoning-parser={{ . }}
             {{- end }}
-            {{- if eq ($pool.generationConfig | default "none") "auto" }}
-            - --generation-config=auto
+            {{- if eq ($pool.generationConfig | default "auto") "none" }}
+            - --generation-config=none
             {{- end }}
             {{- if $pool.chatTemplate }}
             - --chat-template=/etc/segue/engine/chat-template.jinja
