@@ -12,7 +12,8 @@ import msgspec
 
 from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
-from segue_fleet.nats.connection import Message
+from segue_fleet.nats.connection import Denial, Message
+from segue_fleet.nats.watchdog import Probe
 from segue_fleet.stores.bodies import Bodies
 from segue_fleet.tasks import persist
 from segue_schemas.bodies import Submit
@@ -119,7 +120,8 @@ class Client:
 
     async def connect(self) -> None:
         await self._bus.subscribe(f"{self._inbox}.*", self._receive)
-        await self._bus.connect(patient=False)
+        # Any router or worker refuses an empty attach, which shows that it can be reached.
+        await self._bus.connect(patient=False, probe=Probe(self._subjects.attach, bool))
         await self._bus.flush()
         if denial := self._bus.denial:
             await self._bus.close()
@@ -220,11 +222,12 @@ class Client:
             needs = "a request above NATS's max_payload needs a router of this release to have started"
             raise RequestError("unavailable", f"cannot store the request: {error}; {needs}") from None
 
-    def _denied(self, denial: str) -> None:
+    def _denied(self, denial: Denial) -> None:
         """NATS does not say which message it was."""
+        error = RequestError("unavailable", f"NATS: {denial.text}")
         for call in self._calls.values():
-            if not call.under_way and f'"{call.door}"'.lower() in denial:
-                call.follower.receive(error_delta(call.follower.id, RequestError("unavailable", f"NATS: {denial}")))
+            if not call.under_way and call.door.lower() == denial.subject:
+                call.follower.receive(error_delta(call.follower.id, error))
 
     def _receive(self, message: Message) -> None:
         if call := self._calls.get(message.subject):

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from segue_fleet.keeper import QueueKeeper
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import StreamInfo, version_of
 from segue_fleet.stores.bodies import Bodies
@@ -71,8 +72,14 @@ class Broker:
         """The journal's stream that this process writes to, which `ensure_stores` sees to as well."""
         self.obstacle = ""
         """What `open` is waiting for."""
+        self.keeper = QueueKeeper(self)
         self._reconnected_at = -math.inf
         bus.on_reconnect.append(self._reconnected)
+
+    @property
+    def outage(self) -> str:
+        """Why no work can pass through NATS, or nothing if it can."""
+        return self.keeper.outage if self.bus.connected else self.bus.failure
 
     def steady_for(self, seconds: float) -> bool:
         """Whether the connection has held for so long, so that another process's silence says something of it."""
@@ -80,13 +87,14 @@ class Broker:
 
     async def open(self) -> None:
         """Waits for NATS, and creates what is missing."""
-        await self.bus.connect(patient=True)
+        await self.bus.connect(patient=True, probe=self.queue.probe())
         try:
             await self.set_up(self._ensure_within_limits, _SETUP_S)
         except Unavailable as error:
             raise SetupError(
                 f"cannot set up the streams: {error}. A cluster of fewer than three servers needs --replicas 1"
             ) from None
+        self.bus.tasks.spawn(self.keeper.run(), "keeping the queue")
         if self.bus.max_payload < _SAFE_PAYLOAD:
             log.warning("NATS's `max_payload` may not hold the claim of a long answer: raise it to 64KB or more")
         if self.bus.clustered and version_of(self.bus.server_version) < (2, 11):

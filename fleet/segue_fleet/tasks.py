@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
-from tenacity import AsyncRetrying, retry_if_exception_type
+from tenacity import AsyncRetrying, RetryError, retry_if_exception_type, stop_after_attempt, stop_never
 
 from segue_schemas.errors import Conflict, Unavailable
 
@@ -102,9 +102,10 @@ async def persist(
     attempt: Callable[[], Awaitable[_T]],
     *,
     within_s: float | None = None,
+    attempts: int | None = None,
     on: tuple[type[Exception], ...] = (Unavailable, Conflict),
 ) -> _T:
-    """Repeats an attempt that is safe to repeat. After `within_s` it raises `Unavailable`.
+    """Repeats an attempt that is safe to repeat. After `within_s`, or so many `attempts`, it raises `Unavailable`.
 
     Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it. The log says why it waits.
     """
@@ -113,7 +114,11 @@ async def persist(
         return await attempt()  # Nearly every call ends here, without the cost of a retry controller.
     except on as error:
         last: BaseException = error
-    retrying = AsyncRetrying(retry=retry_if_exception_type(on), wait=lambda trial: backoff_s(trial.attempt_number))
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(on),
+        wait=lambda trial: backoff_s(trial.attempt_number),
+        stop=stop_never if attempts is None else stop_after_attempt(attempts - 1),
+    )
     try:
         async with asyncio.timeout_at(None if within_s is None else started + within_s):
             async for trial in retrying:
@@ -121,7 +126,7 @@ async def persist(
                     return await attempt()
                 last = (trial.retry_state.outcome and trial.retry_state.outcome.exception()) or last
                 complain_of_retry(last, asyncio.get_running_loop().time() - started)
-    except TimeoutError:
+    except (TimeoutError, RetryError):
         pass
     raise Unavailable(str(last)) from last
 

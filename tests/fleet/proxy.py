@@ -28,6 +28,7 @@ class Proxy:
         """Up and down."""
         self._wires = [asyncio.Lock(), asyncio.Lock()]
         self.refusing, self.refused = False, 0
+        self._greetings, self._silenced = {}, set()
         self.url = f"nats://127.0.0.1:{self._port}"
 
     async def __aenter__(self):
@@ -46,7 +47,11 @@ class Proxy:
         for writer in self._writers:
             writer.transport.abort()
         await asyncio.gather(*self._pumps)
-        self._writers, self._pumps = [], []
+        self._writers, self._pumps, self._greetings = [], [], {}
+
+    def silence(self, name):
+        """From now on, the open connections that have introduced themselves with these bytes carry nothing."""
+        self._silenced |= {connection for connection, greeting in self._greetings.items() if name in greeting}
 
     async def _serve(self, reader, writer):
         if self.refusing:
@@ -61,11 +66,17 @@ class Proxy:
             writer.close()
             return
         self._writers.append(up_writer)
-        await asyncio.gather(self._pump(reader, up_writer, bytes, 0), self._pump(up_reader, writer, self._rewrite, 1))
+        await asyncio.gather(
+            self._pump(reader, up_writer, bytes, 0, writer), self._pump(up_reader, writer, self._rewrite, 1, writer)
+        )
 
-    async def _pump(self, reader, writer, rewrite, way):
+    async def _pump(self, reader, writer, rewrite, way, connection):
         with suppress(ConnectionError):
             while data := await reader.read(1 << (14 if self.bytes_a_s else 16)):
+                if way == 0:
+                    self._greetings.setdefault(connection, data)
+                if connection in self._silenced:
+                    continue
                 if self.withhold and self.withhold in data and not self.withheld.is_set():
                     self.passing.clear()
                     self.withheld.set()

@@ -149,10 +149,8 @@ async def test_an_nkey_logs_in_over_tls_that_comes_first(bare_fleet, tokenizer):
     tls = f'tls {{ cert_file: "{cert}", key_file: "{private}", handshake_first: true }}'
     await bare_fleet.start_nats(config=f"{tls}\nauthorization {{ users: [{{nkey: {user.public_key.decode()}}}] }}")
 
-    # The client is not told, and finds out.
-    await serves(
-        bare_fleet, tokenizer, "--nats-nkey", seed, "--nats-tls-ca", cert, "--nats-tls-first", nkey=seed, tls_ca=cert
-    )
+    flags = "--nats-nkey", seed, "--nats-tls-ca", cert, "--nats-tls-first"
+    await serves(bare_fleet, tokenizer, *flags, nkey=seed, tls_ca=cert, tls_first=True)
     assert "--nats-tls-first" in await command(bare_fleet, "status", status=1)
 
 

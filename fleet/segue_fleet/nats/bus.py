@@ -12,11 +12,12 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from segue_fleet.nats.connection import Connection, Message, encode_publish
-from segue_fleet.nats.dialer import LINK_ERRORS, Dialer, hang_up
+from segue_fleet.nats.connection import LINK_ERRORS, Connection, Denial, Message, encode_publish
+from segue_fleet.nats.dialer import Dialer
 from segue_fleet.nats.options import DEFAULT_URL, NatsOptions
+from segue_fleet.nats.watchdog import SILENCE_S, Probe, find_better_server, until_lost
 from segue_fleet.tasks import Allowance, Tasks, complain, persist, wait_for_event
 from segue_schemas.errors import NoResponders, SetupError, Unavailable
 
@@ -32,27 +33,24 @@ _ALARM_GAP_S = 0.005
 _BULK_AT_ONCE_BYTES = 2 << 20
 _SLOWEST_BYTES_A_S = 256 << 10
 _BULK_CONNECT_S = 1.0
+_BULK_PING_TIMEOUT_S = 60
 _DOWN = "not connected to NATS"
 _T = TypeVar("_T")
 
 
 class Bus:
-    def __init__(self, options: NatsOptions, name: str, inbox_prefix: str = "_INBOX", *, silence_s: int = 5) -> None:
-        """A connection is given up after `silence_s` without an answer to its pings."""
+    def __init__(self, options: NatsOptions, name: str, inbox_prefix: str = "_INBOX") -> None:
         self._options = options
         self._name = name
         self._inbox_prefix = options.inbox_prefix or inbox_prefix
-        self._dialer = Dialer(
-            options,
-            name=name,
-            ping_interval=1,
-            max_outstanding_pings=silence_s,
-            error_cb=self._on_error,
-            closed_cb=self._on_closed,
-        )
+        self._dialer = Dialer(options, name)
         self._client = Connection()
-        self._tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
-        self._trouble, self._up = asyncio.Event(), asyncio.Event()
+        self._probe: Probe | None = None
+        self._main: Bus | None = None
+        """The first connection, if this is the second."""
+        self.tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
+        """They end when the bus is closed."""
+        self._up = asyncio.Event()
         self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
@@ -76,38 +74,43 @@ class Bus:
         """What to say while it is not connected."""
         self.denial = ""
         """The server's words for the last thing that this user may not do."""
-        self.on_denial: Callable[[str], None] = lambda denial: None
+        self.on_denial: Callable[[Denial], None] = lambda denial: None
+
+    @property
+    def server_info(self) -> dict[str, Any]:
+        return self._client.server_info
 
     @property
     def server_version(self) -> str:
-        return str(self._client.server_info.get("version", ""))
+        return str(self.server_info.get("version", ""))
 
     @property
     def clustered(self) -> bool:
         """Whether other servers are involved. A leaf node with a name counts as a cluster of its own."""
-        return bool(self._client.server_info.get("cluster") or self._options.js_domain)
+        return bool(self.server_info.get("cluster") or self._options.js_domain)
 
     def new_inbox(self) -> str:
         return f"{self._inbox_prefix}.{secrets.token_hex(11)}"
 
-    async def connect(self, *, patient: bool) -> None:
-        """A server is `patient` and waits for NATS to come up; a command tries twice."""
+    async def connect(self, *, patient: bool, probe: Probe | None = None) -> None:
+        """A server is `patient` and waits for NATS to come up; a command tries twice.
+
+        With a `probe`, it leaves a server of a cluster that fails the probe for one that passes.
+        """
+        self._probe, dial = probe, partial(self._dial, first=True)
         try:
-            await self._dial(first=True)
-        except Unavailable:
-            try:
-                await (persist(partial(self._dial, first=True)) if patient else self._dial(first=True))
-            except Unavailable as error:
-                raise SetupError(str(error)) from None
-        self._tasks.spawn(self._stay_connected(), "nats-connection")
+            await persist(dial, attempts=None if patient else 2)
+        except Unavailable as error:
+            raise SetupError(str(error)) from None
+        self.tasks.spawn(self._stay_connected(), "nats-connection")
 
     async def for_bulk(self) -> "Bus":
         """The second connection, which is made at the first call. While it is down, this one has to do."""
         if self._bulk is None or self._bulk_tried is None:
-            self._bulk = bulk = Bus(self._options, f"{self._name} (bulk)", self._inbox_prefix, silence_s=20)
-            bulk.on_denial = self._denied
-            bulk._tasks.spawn(bulk._keep_second(), "nats-connection")
-            self._bulk_tried = self._tasks.spawn(wait_for_event(bulk._up, _BULK_CONNECT_S), "connecting for bulk")
+            self._bulk = bulk = Bus(self._options, f"{self._name} (bulk)", self._inbox_prefix)
+            bulk._main, bulk._probe, bulk.on_denial = self, self._probe, self._denied
+            bulk.tasks.spawn(bulk._keep_second(), "nats-connection")
+            self._bulk_tried = self.tasks.spawn(wait_for_event(bulk._up, _BULK_CONNECT_S), "connecting for bulk")
         if not self._bulk_tried.done():
             await asyncio.wait([self._bulk_tried])
         return self._bulk
@@ -115,7 +118,7 @@ class Bus:
     async def close(self) -> None:
         await self.flush()
         for bus in filter(None, (self._bulk, self)):
-            await bus._tasks.close()
+            await bus.tasks.close()
             await bus._drop()
 
     async def flush(self) -> None:
@@ -223,36 +226,60 @@ class Bus:
 
     async def _stay_connected(self) -> None:
         while True:
-            while self._client.is_connected:
-                await wait_for_event(self._trouble, 1.0)
-                self._trouble.clear()
-            log.warning("%s lost the connection to NATS: %s", self._name, self._client.last_error or "it was closed")
+            better = await self._watch()
+            if self._bulk and self._bulk._client.server_id == self._client.server_id:
+                self._bulk._client.lost.set()  # It would take longer to notice, as it allows for large uploads.
             await self._drop()
-            await persist(self._dial)
-            log.info("%s reconnected to NATS", self._name)
+            await (self._take(better) if better else persist(self._dial))
+            log.info("%s reconnected to NATS at %s", self._name, self._client.server)
             self.reconnects += 1
             for callback in self.on_reconnect:
                 callback()
 
+    async def _watch(self) -> Connection | None:
+        """Returns when the connection is to be left, with the next one if that has been made."""
+        client, main, search = self._client, self._main, None
+        lost = self.tasks.spawn(until_lost(client, _BULK_PING_TIMEOUT_S if main else SILENCE_S), "pinging NATS")
+        if self._probe and self.clustered:
+            # On the first connection's server, the second need only follow the first.
+            def is_needed() -> bool:
+                return main is None or main._client.server_id != client.server_id
+
+            finding = find_better_server(client, self._dialer, self._probe, self.new_inbox, is_needed)
+            search = self.tasks.spawn(finding, "probing NATS")
+        _, pending = await asyncio.wait(filter(None, (lost, search)), return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        better = search.result() if search and search.done() else None
+        why = "the fleet cannot be reached through its server" if better else lost.result()
+        log.warning("%s lost the connection to NATS at %s: %s", self._name, client.server, why)
+        return better
+
     async def _drop(self) -> None:
         self.connected = False
+        self._up.clear()
         self._outbox = []
         self._give_up(math.inf, "lost the connection to NATS")
         self._set_alarm(math.inf)
-        await hang_up(self._client)
+        await self._client.hang_up()
 
     async def _dial(self, *, first: bool = False) -> None:
+        servers = self._dialer.servers_after(self._client)
+        if self._main:  # The second connection goes where the first has gone.
+            await self._main._up.wait()
+            servers = [*filter(None, [self._main._client.server]), *servers]
         try:
-            await self._dialer.dial(self._take, first=first)
+            await self._take(await self._dialer.dial(servers, first=first))
         except Unavailable as error:
             self.failure = f"{_DOWN}: {error}"
             raise
 
     async def _take(self, client: Connection) -> None:
         self._client, self.denial, self.failure = client, "", _DOWN
-        while missing := self._subscriptions.keys() - client.subjects.keys():
-            await self._subscribe(missing.pop())
-        client.on_limits = self._read_limits
+        client.on_limits, client.on_denial = self._read_limits, self._denied
+        with suppress(*LINK_ERRORS):  # A connection that is lost already is replaced like any other.
+            while missing := self._subscriptions.keys() - client.subjects.keys():
+                await self._subscribe(missing.pop())
         self._read_limits()
         self.connected = True
         self._up.set()
@@ -264,16 +291,7 @@ class Bus:
         callback, queue = self._subscriptions[subject]
         await self._client.listen(subject, queue, callback)
 
-    async def _on_error(self, error: Exception) -> None:
-        if "permissions violation" in str(error):  # The protocol has no code for it.
-            self._denied(str(error).removeprefix("nats: "))
-        else:
-            log.debug("NATS: %r", error)
-
-    def _denied(self, denial: str) -> None:
-        self.denial = denial
-        complain(f"NATS denies this user something that it needs: {denial}", "denial")
+    def _denied(self, denial: Denial) -> None:
+        self.denial = denial.text
+        complain(f"NATS denies this user something that it needs: {denial.text}", "denial")
         self.on_denial(denial)
-
-    async def _on_closed(self) -> None:
-        self._trouble.set()

@@ -1,23 +1,43 @@
 """One connection to one server: nats-py's client, with a shorter way in and out for messages.
 
-The library does the handshake, TLS, credentials, subscriptions and pings. It would also pass each message through
+The library does the handshake, TLS, credentials and subscriptions. It would also pass each message through
 queues and tasks in either direction, which costs a worker more than the rest of an engine step. This is the only
 module that relies on its private names, and the reason why its version is capped.
 """
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import aiohttp
+import nats.errors
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.transport import WebSocketTransport
+from nkeys import NkeysError  # type: ignore[import-untyped]
+
+from segue_fleet.nats.options import Server
+from segue_schemas.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+LINK_ERRORS = (OSError, nats.errors.Error, aiohttp.ClientError, NkeysError, SetupError)
+
 _MAX_UNSENT_BYTES = 64 << 20
+# The protocol's -ERR lines have no codes. These two are read here, as nats-py passes them on, and nowhere else.
+_LOGIN_REFUSED = "nats: 'Authorization Violation'"
+_DENIED = re.compile(r'\'?(permissions violation for (?:publish|subscription)[a-z ]* "([^"]*)"[^\']*)')
+
+
+class Denial(NamedTuple):
+    """The server's word that this user may not use a subject. nats-py has put both fields in lower case."""
+
+    text: str
+    subject: str
 
 
 class Message(Struct, frozen=True, gc=False):
@@ -55,8 +75,10 @@ class MessageReader(asyncio.Protocol):
         self._receivers = receivers
         self._unread = bytearray()
         self._needed = 0
+        self.reads = 0
 
     def data_received(self, data: bytes) -> None:
+        self.reads += 1
         if self._needed:
             self._unread += data
             if len(self._unread) < self._needed:
@@ -108,7 +130,7 @@ class _FrameParser(asyncio.Protocol):
 
     def __init__(self, library: Any, receivers: dict[str, Receiver]) -> None:
         self._library = library
-        self._reader = MessageReader(self, receivers)
+        self.reader = MessageReader(self, receivers)
         self._lines = bytearray()
         self.reset = library.reset
 
@@ -116,32 +138,71 @@ class _FrameParser(asyncio.Protocol):
         self._lines += data
 
     async def parse(self, data: bytes) -> None:
-        self._reader.data_received(data)
+        self.reader.data_received(data)
         lines, self._lines = self._lines, bytearray()
         await self._library.parse(lines)
 
 
 class Connection(Client):
-    def __init__(self) -> None:
+    def __init__(self, server: Server | None = None) -> None:
+        """Without a `server` it stands for a connection that has yet to be made."""
         super().__init__()
+        self.server = server
         self._receivers: dict[str, Receiver] = {}
+        self._reader = MessageReader(asyncio.Protocol(), {})
         self.subjects: dict[str, Any] = {}
+        self.sent_bytes = 0
+        self.lost = asyncio.Event()
         self.on_limits: Callable[[], None] = lambda: None
+        self.on_denial: Callable[[Denial], None] = lambda denial: None
 
     @property
     def server_info(self) -> dict[str, Any]:
         return self._server_info
 
+    @property
+    def server_id(self) -> str:
+        return str(self._server_info.get("server_id", ""))
+
+    @property
+    def peers(self) -> list[Server]:
+        """Servers gossip bare addresses, which need this one's scheme and login, and fit no certificate."""
+        if self.server is None or self._server_info.get("tls_required"):
+            return []
+        return [self.server._replace(address=url.netloc) for url in self.discovered_servers]
+
+    @property
+    def reads(self) -> int:
+        """How often bytes have arrived."""
+        return self._reader.reads
+
     @cached_property
     def _socket(self) -> asyncio.Transport:
         return self._transport._io_writer.transport  # type: ignore[union-attr,no-any-return]
 
+    async def open(self, **settings: Any) -> None:
+        """`settings` go to nats-py."""
+
+        async def note_error(error: Exception) -> None:
+            log.debug("NATS: %r", error)
+
+        async def note_close() -> None:
+            self.lost.set()
+
+        await self.connect(
+            str(self.server), allow_reconnect=False, error_cb=note_error, closed_cb=note_close, **settings
+        )
+        if isinstance(self._transport, WebSocketTransport):
+            self._ps = parser = _FrameParser(self._ps, self._receivers)  # type: ignore[assignment]
+            self._reader = parser.reader
+        await self.sync(2.0)  # An account's own limits come in a second INFO.
+        if not self.is_connected:
+            raise self.last_error or nats.errors.ConnectionClosedError
+        if not isinstance(self._transport, WebSocketTransport) and not self._socket.is_closing():
+            self._reader = MessageReader(cast(asyncio.Protocol, self._socket.get_protocol()), self._receivers)
+            self._socket.set_protocol(self._reader)
+
     async def listen(self, subject: str, queue: str, receiver: Receiver) -> None:
-        if not self._receivers and isinstance(self._transport, WebSocketTransport):
-            self._ps = _FrameParser(self._ps, self._receivers)  # type: ignore[assignment]
-        elif not self._receivers and not self._socket.is_closing():
-            library = cast(asyncio.Protocol, self._socket.get_protocol())
-            self._socket.set_protocol(MessageReader(library, self._receivers))
         self._receivers[str(self._sid + 1)] = receiver
         self.subjects[subject] = await self.subscribe(subject, queue)
 
@@ -156,29 +217,55 @@ class Connection(Client):
             return
         socket = self._socket
         if self.is_connected and not socket.is_closing() and socket.get_write_buffer_size() < _MAX_UNSENT_BYTES:
-            socket.write(b"".join(self._pending + commands))
+            socket.write(data := b"".join(self._pending + commands))
             self._pending, self._pending_data_size = [], 0
+            self.sent_bytes += len(data)
 
-    async def sync(self, timeout_s: float) -> None:
-        """Waits until the server has read all that was sent. The library's `flush` can overtake its own commands."""
+    def ping(self) -> asyncio.Future[None]:
+        """It is done when the server has read all that was sent. The library's `flush` can overtake its commands."""
         self._pongs.append(pong := asyncio.Future[None]())
         self.send([b"PING\r\n"])
-        await asyncio.wait([pong], timeout=timeout_s)
+        return pong
+
+    async def sync(self, timeout_s: float) -> None:
+        await asyncio.wait([self.ping()], timeout=timeout_s)
 
     async def hang_up(self) -> None:
         """In any state. After a failed handshake the library would leave its transport open."""
-        if self.is_connected or self.is_connecting:
-            await self.close()
-        elif self._transport:
-            self._transport.close()  # type: ignore[no-untyped-call]
-            await self._transport.wait_closed()  # type: ignore[no-untyped-call]
+        with suppress(*LINK_ERRORS):
+            async with asyncio.timeout(1.0):
+                if self.is_connected or self.is_connecting:
+                    await self.close()
+                elif self._transport:
+                    self._transport.close()  # type: ignore[no-untyped-call]
+                    await self._transport.wait_closed()  # type: ignore[no-untyped-call]
 
     def _send_in_frames(self, data: bytes) -> None:
         if self.is_connected and self._flush_queue and self._pending_data_size < _MAX_UNSENT_BYTES:
             self._pending.append(data)
             self._pending_data_size += len(data)
+            self.sent_bytes += len(data)
             if self._flush_queue.empty():
                 self._flush_queue.put_nowait(asyncio.Future())
+
+    async def _select_next_server(self) -> None:
+        """The library would try twice, and then hide the cause behind "no servers available"."""
+        self._current_server = self._server_pool[0]
+        await self._connect_to_server(self._current_server)
+
+    async def _process_connect_init(self) -> None:
+        try:
+            await super()._process_connect_init()
+        except (TimeoutError, nats.errors.Error) as error:
+            if not self._server_info:
+                raise ConnectionError("no greeting; a server with `handshake_first` needs --nats-tls-first") from None
+            raise nats.errors.AuthorizationError if str(error) == _LOGIN_REFUSED else error from None
+
+    async def _process_err(self, err_msg: str) -> None:
+        if denied := _DENIED.match(err_msg):
+            self.on_denial(Denial(*denied.groups()))
+        else:
+            await super()._process_err(err_msg)
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         """The library takes `max_payload` from the first INFO alone, and a larger message ends the connection."""

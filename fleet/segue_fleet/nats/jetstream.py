@@ -9,12 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
+from segue_fleet.nats.watchdog import Probe
 from segue_fleet.tasks import complain
 from segue_schemas.errors import Conflict, OverLimit, SetupError, StoreFull, Unavailable
 
 _TIMEOUT_S = 2.0
 _SMALLEST_STORE_BYTES = 1 << 18
 _SHORTEST_STRETCH = 8
+_HEARD_S = 3
+"""Replicas answer their leader's heartbeat once a second."""
 OLDEST_FOR_REPLICAS = (2, 10, 26)
 NS = 1_000_000_000
 
@@ -85,12 +88,33 @@ class _State(Struct):
     bytes: int = 0
     first_seq: int = 0
     last_seq: int = 0
+    consumer_count: int = 0
+
+
+class _Replica(Struct):
+    current: bool = False
+    active: int = 0
+    """Nanoseconds since the leader heard from it, and 0 if it never has."""
+
+
+class _Group(Struct):
+    leader: str = ""
+    replicas: list[_Replica] = []
 
 
 class StreamInfo(Reply):
     created: str = ""
     config: dict[str, Any] = msgspec.field(default_factory=dict)
     state: _State = msgspec.field(default_factory=_State)
+    cluster: _Group | None = None
+
+    @property
+    def has_quorum(self) -> bool:
+        """A leader that is cut off from its replicas goes on answering reads for up to 20 s."""
+        if self.cluster is None or not self.cluster.replicas:
+            return True
+        heard = sum(each.active < _HEARD_S * NS and (each.current or each.active > 0) for each in self.cluster.replicas)
+        return bool(self.cluster.leader) and 2 * (heard + 1) > len(self.cluster.replicas) + 1
 
 
 class Limits(Struct):
@@ -141,6 +165,15 @@ class Stream:
                 info = await self._create_as_allowed(config, 1, size)
         self._check_replicas(info.config["num_replicas"])
         return info
+
+    def probe(self) -> Probe:
+        """It passes where the stream could be written to, or where JetStream says that there is none yet."""
+
+        def passes(data: bytes) -> bool:
+            info = msgspec.json.decode(data, type=StreamInfo)
+            return _FAILURES.get(info.error.err_code) is Missing if info.error else info.has_quorum
+
+        return Probe(f"{self._bus.js_api}.STREAM.INFO.{self.name}", passes)
 
     async def limits(self, replicas: int) -> Limits:
         account = await self.api("INFO", None, _Account)

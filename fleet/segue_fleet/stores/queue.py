@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
 from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
+from segue_fleet.nats.watchdog import Probe
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import complain, off_loop, persist
 from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
@@ -68,6 +69,12 @@ class Queue:
         self._message_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self.max_batch = 1 << 16
         """The most messages that the server lets one pull ask for."""
+        self.lanes_made = 0
+        self._ack_waits_ns: dict[str, int] = {}
+        """By model. Its workers keep messages alive at this pace, so a lane that is made later gets the same."""
+
+    def probe(self) -> Probe:
+        return self._stream.probe()
 
     async def ensure(self, replicas: int | None) -> StreamInfo:
         # No age limit, and `discard: new`: the defaults would delete accepted work in silence.
@@ -246,14 +253,17 @@ class Queue:
                 "durable_name": name,
                 "filter_subject": self._subjects.queue(model, lane, tenant),
                 "ack_policy": "explicit",
-                "ack_wait": int(ack_wait_s * NS),
+                "ack_wait": self._ack_waits_ns.get(model, int(ack_wait_s * NS)),
                 "max_ack_pending": -1,
                 "max_waiting": 1 << 16,
             }
             body = {"stream_name": stream.name, "config": config}
             info = await stream.api(f"CONSUMER.DURABLE.CREATE.{stream.name}.{name}", body, _ConsumerInfo)
+            self.lanes_made += 1
         if not info.config:
             raise Unavailable("the queue's consumer has no leader yet")
+        if not tenant:
+            self._ack_waits_ns[model] = info.config["ack_wait"]
         return info.config
 
     async def _consumer_info(self, model: str, lane: Lane, tenant: str) -> _ConsumerInfo:
