@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from segue_fleet.keeper import QueueKeeper
 from segue_fleet.nats.bus import Bus
-from segue_fleet.nats.jetstream import StreamInfo, version_of
+from segue_fleet.nats.jetstream import Missing, StreamInfo
+from segue_fleet.nats.releases import check_release, is_cluster_member
 from segue_fleet.stores.bodies import Bodies
 from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
@@ -42,6 +44,8 @@ class StoreOptions:
     ack_wait_s: float = 8.0
     storage_days: float = 30.0
     """For responses, files and batches."""
+    allow_unsafe_nats: bool = False
+    """Unlike the others, it is needed by every process that starts on such a cluster."""
 
 
 class Broker:
@@ -97,12 +101,6 @@ class Broker:
         self.bus.tasks.spawn(self.keeper.run(), "keeping the queue")
         if self.bus.max_payload < _SAFE_PAYLOAD:
             log.warning("NATS's `max_payload` may not hold the claim of a long answer: raise it to 64KB or more")
-        if self.bus.clustered and version_of(self.bus.server_version) < (2, 11):
-            log.warning(
-                "a cluster of nats-server %s can lose acknowledged writes, and so streams, when its servers are "
-                "killed in turn: upgrade to 2.15.1 or later",
-                self.bus.server_version,
-            )
 
     async def set_up(self, attempt: Callable[[], Awaitable[_T]], within_s: float | None = None) -> _T:
         """Repeats a step of the start. A limit or a permission that is in its way is a `SetupError`."""
@@ -155,7 +153,18 @@ class Broker:
         return ack_wait_s
 
     async def _ensure_within_limits(self) -> None:
-        await self.queue.check_limits((await self.ensure_stores()).config["num_replicas"])
+        try:
+            existing = await self.queue.info()
+        except Missing:
+            existing = None
+        account, server = await self.queue.account(), self.bus.server_info
+        check = partial(check_release, server, account, allow_unsafe=self.options.allow_unsafe_nats)
+        if not existing and self.options.replicas != 1 and is_cluster_member(server, account):
+            check()  # New streams would be replicated, and a refusal is to leave none behind.
+        replicas = (await self.ensure_stores()).config["num_replicas"]
+        if replicas > 1:
+            check()
+        await self.queue.check_limits(replicas)
 
     def _reconnected(self) -> None:
         self._reconnected_at = self.clock()

@@ -108,6 +108,7 @@ store_flags = group(
         default=StoreOptions.storage_days,
         help="Days that new streams keep stored responses, files and batches.",
     ),
+    flag("--allow-unsafe-nats", is_flag=True, help="Run on a NATS cluster that can lose acknowledged writes (2.10)."),
 )
 
 log_flags = group(

@@ -1,10 +1,8 @@
 """Nothing that was accepted is lost when NATS restarts, is away, changes leader or runs out of room."""
 
 import asyncio
-import re
 import shutil
 import signal
-from functools import partial
 
 import nats
 import pytest
@@ -200,26 +198,6 @@ async def test_the_fleet_recovers_from_a_broker_that_lost_its_disk(fleet, client
             return None
 
     assert len((await until(served)).token_ids) == 3
-
-
-async def test_replicated_streams_are_refused_on_an_old_server(bare_fleet):
-    await bare_fleet.start_nats(3)
-    async with Proxy(
-        bare_fleet.urls[0], lambda data: re.sub(rb'"version":"[^"]*"', b'"version":"2.10.25"', data)
-    ) as old:
-        worker = bare_fleet.launch("worker", "--nats", old.url)
-        assert await worker.exited() == 1
-    assert "nats-server 2.10.25" in worker.log.read_text()
-    assert "2.10.26 or later" in worker.log.read_text()
-
-
-async def test_a_cluster_of_a_release_that_can_lose_writes_gets_a_warning(bare_fleet):
-    await bare_fleet.start_nats(3)
-    for version, warnings in ((b"2.10.29", 1), (b"2.15.1", 0)):
-        claim = partial(re.sub, rb'"version":"[^"]*"', b'"version":"%b"' % version)
-        async with Proxy(bare_fleet.urls[0], claim) as server:
-            router = await bare_fleet.router("--nats", server.url)
-        assert router.log.read_text().count("can lose acknowledged writes") == warnings
 
 
 async def test_the_soak_notices_replicas_that_end_differently(fleet, publisher):

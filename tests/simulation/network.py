@@ -64,7 +64,6 @@ class Link:
 
     max_payload = 1 << 20
     clustered = False
-    server_version = "2.10.27"
     reconnects = 0
     js_api, denial = "$JS.API", ""
     publish_all = Bus.publish_all

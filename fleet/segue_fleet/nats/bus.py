@@ -81,10 +81,6 @@ class Bus:
         return self._client.server_info
 
     @property
-    def server_version(self) -> str:
-        return str(self.server_info.get("version", ""))
-
-    @property
     def clustered(self) -> bool:
         """Whether other servers are involved. A leaf node with a name counts as a cluster of its own."""
         return bool(self.server_info.get("cluster") or self._options.js_domain)

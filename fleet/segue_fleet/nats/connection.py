@@ -259,7 +259,7 @@ class Connection(Client):
         except (TimeoutError, nats.errors.Error) as error:
             if not self._server_info:
                 raise ConnectionError("no greeting; a server with `handshake_first` needs --nats-tls-first") from None
-            raise nats.errors.AuthorizationError if str(error) == _LOGIN_REFUSED else error from None
+            raise SetupError(str(error)) if str(error) == _LOGIN_REFUSED else error from None
 
     async def _process_err(self, err_msg: str) -> None:
         if denied := _DENIED.match(err_msg):

@@ -18,7 +18,6 @@ LEAST_PAYLOAD = 2 * ENVELOPE_BYTES
 
 _REFUSALS = (
     ssl.SSLError,
-    nats.errors.AuthorizationError,
     nats.errors.SecureConnWantedError,
     nats.errors.InvalidUserCredentialsError,
     NkeysError,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from msgspec import Struct
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.watchdog import Probe
 from segue_fleet.tasks import complain
-from segue_schemas.errors import Conflict, OverLimit, SetupError, StoreFull, Unavailable
+from segue_schemas.errors import Conflict, OverLimit, StoreFull, Unavailable
 
 _TIMEOUT_S = 2.0
 _SMALLEST_STORE_BYTES = 1 << 18
@@ -129,7 +130,13 @@ class _Tier(Struct):
     limits: Limits = msgspec.field(default_factory=Limits)
 
 
-class _Account(Reply):
+class _Api(Struct):
+    level: int = 0
+
+
+class Account(Reply):
+    domain: str = ""
+    api: _Api = msgspec.field(default_factory=_Api)
     limits: Limits = msgspec.field(default_factory=Limits)
     tiers: dict[str, _Tier] = {}
 
@@ -153,18 +160,15 @@ class Stream:
 
         With no `replicas` it has three where it can. It gets `size` as its `max_bytes` if the account demands one.
         """
+        with suppress(Missing):
+            return await self.info()
+        config = {"name": self.name, "storage": "file", **config}
         try:
-            info = await self.info()
-        except Missing:
-            config = {"name": self.name, "storage": "file", **config}
-            try:
-                info = await self._create_as_allowed(config, replicas or (3 if self._bus.clustered else 1), size)
-            except _NoReplicas:
-                if replicas:
-                    raise
-                info = await self._create_as_allowed(config, 1, size)
-        self._check_replicas(info.config["num_replicas"])
-        return info
+            return await self._create_as_allowed(config, replicas or (3 if self._bus.clustered else 1), size)
+        except _NoReplicas:
+            if replicas:
+                raise
+            return await self._create_as_allowed(config, 1, size)
 
     def probe(self) -> Probe:
         """It passes where the stream could be written to, or where JetStream says that there is none yet."""
@@ -175,8 +179,11 @@ class Stream:
 
         return Probe(f"{self._bus.js_api}.STREAM.INFO.{self.name}", passes)
 
+    async def account(self) -> Account:
+        return await self.api("INFO", None, Account)
+
     async def limits(self, replicas: int) -> Limits:
-        account = await self.api("INFO", None, _Account)
+        account = await self.account()
         return account.tiers[f"R{replicas}"].limits if f"R{replicas}" in account.tiers else account.limits
 
     async def info(self, subjects: str = "") -> StreamInfo:
@@ -238,7 +245,6 @@ class Stream:
         return await self._call(f"{self._bus.js_api}.{endpoint}", data, kind, None, size)
 
     async def _create_as_allowed(self, config: dict[str, Any], replicas: int, size: int) -> StreamInfo:
-        self._check_replicas(replicas)
         config = config | {"num_replicas": replicas}
         if "max_bytes" not in config:
             try:
@@ -289,11 +295,3 @@ class Stream:
         if failure is StoreFull and kind is _Ack:
             complain(f"the stream {self.name} has no room: {cause}")
         raise failure(f"JetStream ({self.name}): {cause}" + (f": {_REMEDIES[code]}" if code in _REMEDIES else ""))
-
-    def _check_replicas(self, replicas: int) -> None:
-        version = self._bus.server_version
-        if replicas > 1 and version_of(version) < OLDEST_FOR_REPLICAS:
-            raise SetupError(
-                f"nats-server {version} does not enforce conditional writes on replicated streams, "
-                "so streams could be corrupted: a cluster needs 2.10.26 or later"
-            )

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
-from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
+from segue_fleet.nats.jetstream import NS, Account, Missing, Reply, Stored, Stream, StreamInfo
 from segue_fleet.nats.watchdog import Probe
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import complain, off_loop, persist
@@ -185,6 +185,9 @@ class Queue:
 
     async def info(self) -> StreamInfo:
         return await self._stream.info()
+
+    async def account(self) -> Account:
+        return await self._stream.account()
 
     async def data_of(self, delivery: Delivery, size: int) -> bytes | None:
         """None if the message has left the queue."""
