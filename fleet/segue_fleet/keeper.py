@@ -33,21 +33,26 @@ class QueueKeeper:
         """The queue's number of consumers when no lane was missing."""
         self.own_model: str | None = None
         """A worker keeps only the lanes of its model. A router keeps those of every model."""
+        self._failing_since: float | None = None
         self.outage = ""
 
     async def run(self) -> None:
-        clock, failing_since = self._broker.clock, None
+        self._broker.bus.on_reconnect.append(self._clear_outage)
         for look in itertools.count(1):
             await asyncio.sleep(_LOOK_S)
             if look % _LOOKS_BETWEEN_CHECKS == 0:
                 self._consumers = None
             try:
                 await self._look()
-                self.outage, failing_since = "", None
+                self._clear_outage()
             except Unavailable as error:
-                failing_since = failing_since or clock()
-                if clock() - failing_since >= _OUTAGE_S:
+                now = self._broker.clock()
+                self._failing_since = self._failing_since or now
+                if now - self._failing_since >= _OUTAGE_S:
                     self.outage = f"the queue cannot be used: {error}"
+
+    def _clear_outage(self) -> None:
+        self.outage, self._failing_since = "", None
 
     async def _look(self) -> None:
         broker, queue = self._broker, self._broker.queue

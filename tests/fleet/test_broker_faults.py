@@ -136,9 +136,7 @@ async def test_streams_end_although_the_store_goes_back_to_older_claims(fleet, p
 async def test_a_leader_election_causes_no_takeover(bare_fleet, tokenizer):
     fleet, admin = bare_fleet, Publisher()
     await fleet.start_nats(3)
-    await fleet.router()
-    for _ in range(2):
-        await fleet.worker(*FLAGS)
+    processes = [await fleet.router(), await fleet.worker(*FLAGS), await fleet.worker(*FLAGS)]
     await admin.connect(fleet.url)
     async with Client(fleet.url) as client:
         streams = await Followed(client, 12, 300).flow()
@@ -148,6 +146,7 @@ async def test_a_leader_election_causes_no_takeover(bare_fleet, tokenizer):
         await streams.end_whole(tokenizer)
     await admin.nc.close()
     assert streams.migrations == {0}
+    assert [await metric(process, "segue_nats_reconnects_total") for process in processes] == [0, 0, 0]
 
 
 async def test_a_full_store_refuses_new_work_and_keeps_the_old(bare_fleet, tokenizer):

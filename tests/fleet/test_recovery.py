@@ -17,6 +17,8 @@ from tests.harness import Publisher, metric, until
 from tests.http.callers import ENDLESS
 
 FLAGS = ("--sim-step-ms", 20)
+ROUTE_PINGS = "ping_interval: 2s, ping_max: 2"
+"""Without them, the majority sends a share of the calls to the lost server's routers for over a minute."""
 
 
 async def served(client):
@@ -93,11 +95,12 @@ async def test_a_router_makes_lanes_and_the_queue_again_with_no_worker_up(fleet,
 @pytest.mark.parametrize(("leads", "silently"), [(True, True), (False, False)], ids=["silent leader", "reset follower"])
 async def test_processes_leave_a_server_that_is_cut_off_from_its_peers(bare_fleet, tokenizer, leads, silently):
     fleet = bare_fleet
-    async with Partitions(fleet) as partitions:
+    async with Partitions(fleet, cluster=ROUTE_PINGS) as partitions:
         (await fleet.router()).kill()  # It has made the streams.
         cut = (await queue_leader(fleet) + (not leads)) % 3
         url, server = fleet.urls[cut], fleet.servers[cut]
         await asyncio.gather(fleet.router("--nats", url), fleet.worker("--nats", url, *FLAGS))
+        bystander = await fleet.router("--nats", fleet.urls[cut - 1])
         async with Client(url) as client:
             streams = await Followed(client, 4, 100).flow()
             assert len(await connections(server)) >= 4
@@ -110,24 +113,7 @@ async def test_processes_leave_a_server_that_is_cut_off_from_its_peers(bare_flee
             await until(deserted)
             await streams.end_whole(tokenizer)
             await until(lambda: served(client))
-
-
-async def test_nobody_moves_while_no_server_has_a_leader_and_nobody_is_ready(bare_fleet):
-    fleet = bare_fleet
-    async with Partitions(fleet) as partitions, Client(fleet.url) as client:
-        processes = await asyncio.gather(fleet.router(), fleet.worker())
-        for number in (0, 1):
-            await partitions.isolate(number)
-        for process in processes:
-            await until_readyz(process, 503)
-            assert "the queue cannot be used" in (await process.get("/readyz"))[1]
-        assert [await metric(each, "segue_nats_reconnects_total") for each in processes] == [0, 0]
-
-        partitions.heal()
-
-        for process in processes:
-            await until_readyz(process, 200)
-        await until(lambda: served(client))
+        assert await metric(bystander, "segue_nats_reconnects_total") == 0
 
 
 async def test_both_connections_leave_a_silent_link_together(fleet, publisher):

@@ -17,7 +17,7 @@ from segue_schemas.errors import Conflict, OverLimit, StoreFull, Unavailable
 _TIMEOUT_S = 2.0
 _SMALLEST_STORE_BYTES = 1 << 18
 _SHORTEST_STRETCH = 8
-_HEARD_S = 3
+_HEARD_S = 2.5
 """Replicas answer their leader's heartbeat once a second."""
 OLDEST_FOR_REPLICAS = (2, 10, 26)
 NS = 1_000_000_000

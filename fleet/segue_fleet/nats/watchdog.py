@@ -48,28 +48,27 @@ async def find_better_server(
     """Returns a connection to a server that passes the probe, once the server of `client` does not.
 
     A server that is cut off answers pings as ever, and cannot be told from one whose cluster is holding an election.
-    But an election ends for all servers at once. So the present one is left only if it fails both before and after
-    another has passed.
+    But an election ends for all servers at once. So the present one is left only if it goes on failing between two
+    passes of another. The second pass also rules out a server that had only just been cut off at the first.
     """
     present = await _Prober(client, probe, new_inbox()).open()
     while True:
         await asyncio.sleep(_PROBE_S)
-        if not is_needed() or await present.passes(tries=1):
+        if not is_needed() or await present.passes():
             continue
         for server in dict.fromkeys(dialer.servers_after(client)):
             with suppress(*LINK_ERRORS):
                 async with AsyncExitStack() as cleanup:
                     other = await dialer.open(server)
                     cleanup.push_async_callback(other.hang_up)
-                    if other.server_id != client.server_id and await _passes(other, probe, new_inbox()):
-                        if await present.passes(tries=2):
-                            break
+                    candidate = await _Prober(other, probe, new_inbox()).open()
+                    if other.server_id == client.server_id or not await candidate.passes():
+                        continue
+                    if await present.passes(tries=2):
+                        break
+                    if await candidate.passes():
                         cleanup.pop_all()
                         return other
-
-
-async def _passes(client: Connection, probe: Probe, inbox: str) -> bool:
-    return await (await _Prober(client, probe, inbox).open()).passes(tries=1)
 
 
 class _Prober:
@@ -82,7 +81,7 @@ class _Prober:
             await self._client.listen(self._inbox, "", self._receive)
         return self
 
-    async def passes(self, *, tries: int) -> bool:
+    async def passes(self, *, tries: int = 1) -> bool:
         self._passed.clear()
         for _ in range(tries):
             self._client.send([encode_publish(self._probe.subject, b"", self._inbox, None)])
