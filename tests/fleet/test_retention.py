@@ -5,9 +5,15 @@ import signal
 import time
 
 import pytest
+from nats.js.errors import APIError
 
+from segue import NatsOptions
+from segue_fleet.nats.bus import Bus
+from segue_fleet.stores.claims import Claims
+from segue_schemas.errors import Unavailable
+from segue_schemas.subjects import Subjects
 from tests.fleet.expiry import holds_only, outlast_retention
-from tests.harness import metric, until
+from tests.harness import Publisher, metric, until
 from tests.http.batches import line, reach, results, submit
 
 RETENTION_S = 2
@@ -145,3 +151,49 @@ async def test_a_max_age_that_is_set_on_the_claims_becomes_the_retention(fleet, 
         return not config.max_age and '"retention_s":600' in config.description
 
     await until(taken_over)
+
+
+async def test_a_full_store_expires_nothing_that_it_cannot_write_again(bare_fleet):
+    fleet, publisher = bare_fleet, Publisher()
+    await fleet.start_nats(jetstream="max_file_store: 4MB")
+    await publisher.connect(fleet.url)
+    jetstream = publisher.nc.jetstream()
+    first = await fleet.worker("--drain-timeout", 0)
+    await jetstream.publish("segue.internal.claim.older", b"")
+    heard = await (await publisher.enqueue(prompt=[300], max_tokens=2000)).reach(5)
+    first.signal(signal.SIGSTOP)
+    router = await fleet.router()
+    router.signal(signal.SIGSTOP)
+    first.kill()
+    await jetstream.add_stream(name="ballast", subjects=["ballast"])
+    with pytest.raises(APIError):
+        for _ in range(20):
+            await jetstream.publish("ballast", bytes(500_000))
+    await outlast_with_no_process()
+    router.signal(signal.SIGCONT)
+    await until(lambda: "segue_claims has no room" in router.log.read_text())
+    await holds_only(publisher, "claims", 1)
+    await jetstream.purge_stream("ballast")
+    await fleet.worker("--sim-step-ms", 0)
+    (await heard.end()).check([300], 2000)
+    await publisher.nc.close()
+
+
+async def test_a_round_from_before_a_wipe_purges_nothing(fleet, publisher):
+    bus = Bus(NatsOptions(fleet.url), "test")
+    await bus.connect(patient=True)
+    claims, jetstream = Claims(bus, Subjects(), time.time), publisher.nc.jetstream()
+
+    async def set_up(retention_s):
+        await claims.ensure(1, retention_s)
+        for index in range(3):
+            await jetstream.publish(f"segue.internal.claim.r{index}", b"")
+
+    await set_up(0.0)
+    cutoff = await claims.cutoff()
+    await jetstream.delete_stream("segue_claims")
+    await set_up(60.0)
+    with pytest.raises(Unavailable, match="made anew"):
+        await claims.expire(cutoff, cutoff.sequence)
+    assert await publisher.stored("claims") == 3
+    await bus.close()

@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
-from segue_fleet.nats.jetstream import Stored, Stream
+from segue_fleet.nats.jetstream import Stored, Stream, StreamInfo
 from segue_fleet.stores.retention import Cutoff, Retention, find_cutoff, purge_before, take_over_retention
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import RequestError, StoreFull
 from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim, Ending, Page, Versioned, pack, unpack
 from segue_schemas.subjects import Subjects
@@ -25,6 +25,8 @@ PAGE_TOKENS = 2048
 """Format 1 counts on exactly so many in each page."""
 _PAGE_BYTES = 256 << 10
 """Of logprobs. Nothing else can make a page this large."""
+_TOKEN_BYTES = 10
+"""Roughly, without logprobs."""
 _PAGES_AT_ONCE = 8
 _SIZE = 4 << 30
 
@@ -32,10 +34,15 @@ _SIZE = 4 << 30
 class Outline(Struct):
     """What expiry needs of a claim, whatever its format."""
 
+    id: str = ""
     state: str = ""
+    message: int = 0
+    caller: str = ""
+    tenant: str = ""
     owner: str = ""
     pages: tuple[str, ...] = ()
     paged_at: float = 0.0
+    page_ends: tuple[int, ...] = ()
 
 
 class Claims:
@@ -47,6 +54,8 @@ class Claims:
         self.retention_s = 0.0
         """How long a claim that nothing needs lasts after its last write."""
         self._since = 0.0
+        self.refusals = 0
+        """How many of this process's writes have found no room."""
 
     @property
     def memory_s(self) -> float:
@@ -82,7 +91,7 @@ class Claims:
             tail = output.copy(ends[-1] if ends else 0)
             claim = await self._paged(claim, ends)
             stored = replace(claim, output=tail)
-        sequence = await self._stream.append(self._subjects.claim(claim.id), pack(stored), after=revision)
+        sequence = await self._append(claim.id, pack(stored), revision)
         return Versioned(claim, sequence)
 
     async def keep_pages(self, claim: Claim) -> None:
@@ -117,9 +126,46 @@ class Claims:
     async def expire(self, cutoff: Cutoff, before: int) -> None:
         await purge_before(self._stream, cutoff, before)
 
+    async def info(self) -> StreamInfo:
+        return await self._stream.info()
+
+    async def finished_among(self, sequences: range) -> list[tuple[int, int, Outline]]:
+        """In order, the sequence of each, and its size with an estimate for its pages."""
+        found: list[tuple[int, int, Outline]] = []
+
+        async def note(stored: Stored) -> None:
+            if (outline := _outline_of(stored)).state == "finished":
+                page = self._page_bytes if outline.page_ends else PAGE_TOKENS * _TOKEN_BYTES
+                found.append((stored.seq, len(stored.subject) + len(stored.data) + page * len(outline.pages), outline))
+
+        await self._stream.scan(self._subjects.claim("*"), sequences, _PAGES_AT_ONCE, note, _PAGE_BYTES)
+        return sorted(found, key=lambda each: each[0])
+
+    async def outline_at(self, sequence: int) -> Outline | None:
+        stored = await self._stream.at(sequence, _PAGE_BYTES)
+        return _outline_of(stored) if stored else None
+
+    async def remove(self, outline: Outline, revision: int, horizon: int) -> None:
+        """Unless it has been written since `revision`. Pages after `horizon` stay, for a new use of the id."""
+        subject = self._subjects.claim(outline.id)
+        await self._stream.purge(subject, before=revision + 1)
+        if outline.pages and await self._stream.last(subject, _PAGE_BYTES) is None:
+            await self._stream.purge(f"{subject}.*", before=horizon + 1)
+
+    @property
+    def _page_bytes(self) -> int:
+        return min(_PAGE_BYTES, self._bus.max_payload // 4)
+
+    async def _append(self, key: str, data: bytes, revision: int | None = None) -> int:
+        try:
+            return await self._stream.append(self._subjects.claim(key), data, after=revision)
+        except StoreFull:
+            self.refusals += 1
+            raise
+
     def _with_full_pages(self, output: Output, ends: list[int]) -> list[int]:
         """Adds the end of each further page that the output fills, in tokens or in bytes."""
-        room = min(_PAGE_BYTES, self._bus.max_payload // 4)
+        room = self._page_bytes
         while True:
             start = ends[-1] if ends else 0
             sizes = accumulate(map(len, output.logprobs[start : start + PAGE_TOKENS]))
@@ -138,7 +184,7 @@ class Claims:
     async def _write_page(self, claim: Claim, start: int, stop: int) -> str:
         page = pack(Page(FORMAT, claim.output.part(start, stop)))
         key = f"{claim.id}.{hashlib.sha256(page).hexdigest()[:24]}"
-        await self._stream.append(self._subjects.claim(key), page)
+        await self._append(key, page)
         return key
 
     async def _with_pages(self, claim: Claim, known: Claim | None) -> Claim:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import NS, Stored, Stream
 from segue_fleet.stores.retention import take_over_retention
-from segue_schemas.errors import Unavailable
+from segue_schemas.errors import StoreFull, Unavailable
 from segue_schemas.records import FORMAT, JournalRecord, Revoke, pack, unpack
 from segue_schemas.subjects import Subjects, shard_of
 
@@ -13,6 +13,8 @@ MAX_SHARDS = 256
 _PARALLEL_READS = 16
 _SIZE = 4 << 30
 _REVOKES_A_RECORD = 256
+_BYTES_A_TRIM = 4 << 20
+"""Logprobs can fill a small store between two of a worker's timed trims."""
 
 Records = dict[int, JournalRecord]
 """By sequence, in order."""
@@ -24,6 +26,9 @@ class Journals:
         self._bus = bus
         self._stream = lru_cache(maxsize=16)(lambda worker: self._shard(shard_of(worker)))
         self._subject = lru_cache(maxsize=16)(lambda worker: subjects.journal(worker, shard_of(worker)))
+        self._untrimmed_bytes = self._trimmed_to = 0
+        self.refusals = 0
+        """How many of this process's appends have found no room."""
 
     async def ensure(self, replicas: int | None, shard: int = 0) -> None:
         """Live workers trim their own journals, and expiry clears up after dead ones."""
@@ -40,7 +45,16 @@ class Journals:
         return ends
 
     async def append(self, worker: str, record: JournalRecord, after: int | None) -> int:
-        return await self._stream(worker).append(self._subject(worker), pack(record), after=after)
+        if self._untrimmed_bytes >= _BYTES_A_TRIM and record.needed_from not in (0, self._trimmed_to):
+            self._untrimmed_bytes, self._trimmed_to = 0, record.needed_from
+            await self.trim(worker, record.needed_from)
+        data = pack(record)
+        self._untrimmed_bytes += len(data)
+        try:
+            return await self._stream(worker).append(self._subject(worker), data, after=after)
+        except StoreFull:
+            self.refusals += 1
+            raise
 
     async def revoke(self, worker: str, revokes: list[Revoke]) -> int:
         """Breaks the worker's chain of appends. Gives the sequence of the last record that this took."""
