@@ -14,6 +14,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, Self, TypeVar
 
+from segue_fleet.tasks import off_loop
+from segue_schemas.decoding import weigh
 from segue_schemas.errors import RequestError
 
 WAIT_S = 30.0
@@ -33,7 +35,7 @@ class _Waiter(NamedTuple):
     turn: int
     lease: "Lease"
     amount: int
-    granted: asyncio.Future[None]
+    granted: asyncio.Future[bool]
 
 
 class Budget:
@@ -63,10 +65,11 @@ class Budget:
             self._add(lease, amount)
         return fits
 
+    def _could_fit(self, size: int) -> bool:
+        return size * (_LARGE + 1) <= self.limit * _LARGE
+
     async def _wait(self, lease: "Lease", amount: int, spare: int) -> bool:
         waiting = self._waiting.setdefault(lease.caller, [])
-        if len(waiting) >= _MOST_WAITING and not lease.age < waiting[-1].age:
-            return False
         waiter = _Waiter(lease.age, next(self._serial), lease, amount + spare, asyncio.Future())
         insort(waiting, waiter)
         self._add(lease, -spare)
@@ -75,15 +78,22 @@ class Budget:
             if not waiter.granted.done():
                 await asyncio.wait([waiter.granted], timeout=WAIT_S)
         finally:
-            if not (granted := waiter.granted.done()):
+            if not waiter.granted.done():
+                waiter.granted.set_result(False)
                 waiting.remove(waiter)
                 self._grant()
-        return granted
+        return waiter.granted.result()
 
     def _grant(self) -> None:
         for caller, waiting in list(self._waiting.items()):
             while waiting and (waiting[0].lease.closed or self._try(waiting[0].lease, waiting[0].amount, _LARGE)):
-                waiting.pop(0).granted.set_result(None)
+                waiting.pop(0).granted.set_result(True)
+            # What the others hold while they wait must not keep the first waiting for ever.
+            while waiting and not (
+                len(waiting) <= _MOST_WAITING
+                and self._could_fit(waiting[0].amount + sum(each.lease.size for each in waiting))
+            ):
+                waiting.pop().granted.set_result(False)
             if not waiting:
                 del self._waiting[caller]
 
@@ -127,7 +137,9 @@ class Lease:
         """For new work. A large lease waits up to `WAIT_S`, and meanwhile gives up what it has to `spare`."""
         if (self.size + amount) * _LARGE_FROM <= self._budget.limit or self.closed:
             self.take(amount)
-        elif amount and not (self._could_fit(amount) and await self._budget._wait(self, amount, spare)):
+        elif amount and not (
+            self._budget._could_fit(self.size + amount) and await self._budget._wait(self, amount, spare)
+        ):
             raise self.refusal(amount)
 
     def grow(self, amount: int) -> bool:
@@ -144,13 +156,10 @@ class Lease:
             self.shrink_to(0)
 
     def refusal(self, amount: int) -> RequestError:
-        if self._could_fit(amount):
+        if self._budget._could_fit(self.size + amount):
             return RequestError("overloaded", "the router has no memory to spare for this caller just now: try again")
         need = f"the call needs at least {(self.size + amount) >> 20} MiB of the router's memory"
         return RequestError("too_large", f"{need}, which is more than --max-memory-mib leaves for one call")
-
-    def _could_fit(self, amount: int) -> bool:
-        return (self.size + amount) * (_LARGE + 1) <= self._budget.limit * _LARGE
 
 
 _current = ContextVar[Lease | None]("lease", default=None)
@@ -164,6 +173,15 @@ def current_lease() -> Lease:
 async def reserve(amount: int) -> None:
     """Counts memory that the running call is about to use, until the call ends."""
     await current_lease().reserve(amount)
+
+
+async def reserve_json(data: bytes, *, reserved: int = 0) -> None:
+    """Counts all that is made of a request's JSON on its way to the queue, in place of what was `reserved` for it."""
+    lease, weight = current_lease(), await off_loop(len(data), weigh, data)
+    if weight > reserved:
+        await lease.reserve(weight - reserved, spare=max(0, reserved - len(data)))
+    else:
+        lease.shrink_to(lease.size - reserved + weight)
 
 
 class LeasedThreads(ThreadPoolExecutor):

@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from segue_fleet.broker import Broker
+from segue_fleet.budget import Budget, Lease, reserve_json
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.ownership import events
@@ -22,12 +23,19 @@ from segue_schemas.request import Attach, Cancel, Cancelled
 
 log = logging.getLogger(__name__)
 
-_MAX_CALLS = 8192
+_CALL_BYTES = 8 << 10
+_STAND_IN_BYTES = 256 << 20
 _SECOND_LOOK_S = 0.1
 
 
+class _Whose(msgspec.Struct):
+    tenant: str | None = None
+
+
 class Control:
-    def __init__(self, broker: Broker, operations: Operations, *, stand_in: bool) -> None:
+    def __init__(self, broker: Broker, operations: Operations, budget: Budget | None = None, *, stand_in: bool) -> None:
+        """A router's calls count against its one `budget`."""
+        self._budget = budget or Budget(_STAND_IN_BYTES)
         self._broker = broker
         self._operations = operations
         self._stand_in = stand_in
@@ -39,7 +47,10 @@ class Control:
         await self.serve(self._broker.subjects.cancel, self._cancel)
 
     async def serve(self, subject: str, handler: Callable[[Message], Awaitable[None]]) -> None:
-        """Calls `handler` for a share of the subject's requests, and turns its errors into error frames."""
+        """Calls `handler` for a share of the subject's requests, and turns its errors into error frames.
+
+        Each subject and tenant is a caller of its own, so that a flood of requests holds up no cancel.
+        """
 
         def receive(message: Message) -> None:
             try:
@@ -48,10 +59,13 @@ class Control:
             except RequestError as error:
                 log.warning("ignored a call to %s: %s", subject, error.message)
                 return
-            if len(self._calls) < _MAX_CALLS:
-                self._calls.spawn(self._answer(message, handler), subject)
+            lease = self._budget.lease(f"{subject} {self._tenant_in(message)}")
+            try:
+                lease.take(_CALL_BYTES + len(message.data) + len(message.headers or b""))
+            except RequestError as error:
+                self._refuse(message, error)
             else:
-                self._refuse(message, RequestError("overloaded", "too many calls at once: try again"))
+                self._calls.spawn(self._answer(message, handler, lease), subject)
 
         self._subjects.append(subject)
         await self._broker.bus.subscribe(subject, receive, "workers" if self._stand_in else "routers")
@@ -62,17 +76,27 @@ class Control:
         await self._calls.wait(timeout_s)
         await self._calls.close()
 
-    async def _answer(self, message: Message, handler: Callable[[Message], Awaitable[None]]) -> None:
-        if self._stand_in:
-            with suppress(Unavailable):
-                await self._broker.bus.request(self._broker.subjects.routers, b"", 0.5)
-                return
-        try:
-            await handler(message)
-        except RequestError as error:
-            self._refuse(message, error)
-        except Unavailable as error:
-            self._refuse(message, RequestError("unavailable", str(error)))
+    def _tenant_in(self, message: Message) -> str:
+        """Only a tenant that exists counts, or a publisher could pose as any number of callers."""
+        if tenants := self._broker.tenants:
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                if (name := msgspec.json.decode(message.data, type=_Whose).tenant) in tenants:
+                    return name or ""
+        return ""
+
+    async def _answer(self, message: Message, handler: Callable[[Message], Awaitable[None]], lease: Lease) -> None:
+        with lease:
+            if self._stand_in:
+                with suppress(Unavailable):
+                    await self._broker.bus.request(self._broker.subjects.routers, b"", 0.5)
+                    return
+            try:
+                await reserve_json(message.data)
+                await handler(message)
+            except RequestError as error:
+                self._refuse(message, error)
+            except Unavailable as error:
+                self._refuse(message, RequestError("unavailable", str(error)))
 
     def _refuse(self, message: Message, error: RequestError) -> None:
         if message.reply:

@@ -21,8 +21,10 @@ from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_fleet.usage import Usage
 from segue_router.apis.all import Apis
+from segue_router.http.connections import Runner
 from segue_router.http.cors import allow_origins
 from segue_router.http.server import HttpServer
+from segue_router.memory import budget_within
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
@@ -48,6 +50,7 @@ class RouterConfig:
     declared_models: tuple[str, ...] = ()
     max_queue: int = 10_000
     max_body_bytes: int = MAX_REQUEST_BYTES
+    max_memory_mib: int = 1024
     keep_alive_s: float = 10.0
     drain_timeout_s: float = 300.0
     cors_origins: tuple[str, ...] = ()
@@ -64,6 +67,7 @@ class RouterService:
         self._metrics.logs_calls = config.access_log
         self._metrics.on_ending = Usage(broker, self._metrics.registry).record
         tenancy = self._tenancy = Tenancy(broker, config.tenants, config.api_keys)
+        budget = budget_within(config.max_memory_mib)
         self._chores = Tasks(self._fail)
         self._errands = Tasks(lambda name, error: log.warning("%s failed: %r", name, error))
         operations, backlog = Operations(broker, self._metrics), Backlog(broker)
@@ -76,8 +80,8 @@ class RouterService:
         )
         self._collector = Collector(broker, operations)
         self._relay = Relay(broker, operations, self._admission, self._errands)
-        self._control = Control(broker, operations, stand_in=False)
-        self._http = HttpServer(self._relay, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
+        self._control = Control(broker, operations, budget, stand_in=False)
+        self._http = HttpServer(self._relay, budget, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
         self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy)
         for part in (backlog, tenancy, quota):
             self._metrics.registry.register(Sampled(part.sample))
@@ -93,7 +97,7 @@ class RouterService:
         add_probes(app, self._metrics, self._obstacle)
         allow_origins(app, config.cors_origins)
         self._apis.add_routes(app)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        runner = Runner(app, self._http.connections)
         port = await listen(runner, config.host, config.port)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled)

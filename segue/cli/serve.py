@@ -24,6 +24,7 @@ from segue.cli.options import (
     split_commas,
 )
 from segue.cli.worker_flags import worker_flags
+from segue_router.memory import LEAST_MEMORY_MIB
 from segue_router.service import RouterConfig, RouterService
 from segue_schemas.errors import SetupError
 from segue_schemas.subjects import Role
@@ -104,6 +105,12 @@ def worker(**flags: Any) -> None:
 )
 @flag("--max-queue", type=COUNT, default=RouterConfig.max_queue, help="Requests that may wait, a model and tenant.")
 @flag("--max-body-bytes", type=COUNT, default=RouterConfig.max_body_bytes, help="Largest HTTP body.")
+@flag(
+    "--max-memory-mib",
+    type=click.IntRange(min=LEAST_MEMORY_MIB),
+    default=RouterConfig.max_memory_mib,
+    help="The most memory that the router uses. Calls that would take more wait, or get 429.",
+)
 @flag(
     "--keep-alive",
     "keep_alive_s",

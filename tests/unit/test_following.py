@@ -48,7 +48,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     await relay.healer.close()
     relay.healer.heal = lambda each: healed.append(each.count)
     follower = relay.follow(Request(id="r"), 0, None, Terms(), stream=True)
-    follower.outlet = SimpleNamespace(write_text=lambda _, text: written.append(text))
+    follower.write, follower.template = written.append, (b"<", b">")
 
     def receive(offset, end, text):
         relay._receive(Message("", "", encode_columns(Columns(["r"], [offset], [end], [text]))))
@@ -57,7 +57,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
         receive(*row)
     follower.paused = True
     receive(4, 5, "unread")
-    assert (written, healed, follower.count) == (["a\n", "", "b"], [2], 4)
+    assert (written, healed, follower.count) == ([rb'<"a\n">', b'<"b">'], [2], 4)
 
 
 async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
@@ -65,13 +65,13 @@ async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
     relay = Relay(SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[])), None, None, None)
     await relay.healer.close()
     follower = relay.follow(Request(id="r"), 0, delivered.append, Terms(), stream=True)
-    follower.outlet, follower.meaning = SimpleNamespace(write_text=lambda _, text: written.append(text)), 0
+    follower.write, follower.template, follower.meaning = written.append, (b"", b""), 0
     marked = [Part("tool_call", "", 0)]
 
     for at, meaning in enumerate([0, None, REASONING, 1, marked, 0]):
         relay._receive(Message("", "", encode_columns(Columns(["r"], [at], [at + 1], [str(at)], [meaning]))))
 
-    assert written == ["0", "5"]
+    assert written == [b'"0"', b'"5"']
     assert [each.parts for each in delivered] == [None, [Part("reasoning", "2")], [Part("tool_call", "3", 1)], marked]
 
 

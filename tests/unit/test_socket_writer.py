@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter
+from segue_router.http.socket_writer import SocketWriter
 
 
 @pytest.fixture
@@ -36,12 +36,12 @@ async def test_a_backlog_leaves_as_one_chunk(connection):
     assert writer.close() == b""
 
 
-async def test_texts_go_into_their_template_in_order_and_an_empty_one_makes_no_event(connection):
+async def test_writers_that_share_a_turn_each_keep_their_order(connection):
     (transport, client), due = connection, []
     first, second = (SocketWriter(transport, due, pytest.fail, chunked=False) for _ in range(2))
-    for writer, text in ((first, "a\n"), (second, ""), (second, "%b"), (first, ""), (second, "c")):
-        writer.write_text((b"<", b">"), text)
-    assert await read(client, 18) == b'<"a\\n"><"%b"><"c">'
+    for writer, data in ((first, b"a"), (second, b"c"), (first, b"b"), (second, b"d")):
+        writer.write(data)
+    assert await read(client, 4) == b"abcd"
     assert first.close() == second.close() == b""
 
 
@@ -56,13 +56,13 @@ async def test_closing_gives_back_what_has_not_left_and_lets_the_connection_end(
 
 async def test_nothing_overtakes_what_a_full_socket_left_over(connection):
     transport, client = connection
-    full, first = [], os.urandom(32 * MAX_UNSENT_BYTES)
-    writer = SocketWriter(transport, [], lambda: full.append(True), chunked=False)
+    full, first = [], os.urandom(4 << 20)
+    writer = SocketWriter(transport, [], full.append, chunked=False)
     writer.write(first)
     await asyncio.sleep(0)
     assert full
     received = client.recv(len(first))  # The socket has room again, and the transport has not noticed yet.
-    second = os.urandom(MAX_UNSENT_BYTES)
+    second = os.urandom(128 << 10)
     writer.write(second[:1])
     writer.write(second[1:])  # Too much to gather, so it is sent at once.
     assert received + await read(client, len(first + second) - len(received)) == first + second

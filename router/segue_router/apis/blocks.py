@@ -15,19 +15,24 @@ from segue_schemas.delta import Delta, Logprob, Part
 from segue_schemas.errors import RequestError
 from segue_schemas.parts import spelt_out
 
+REPEATS = 10
+"""The last events repeat an answer up to four times, and are copied on their way out."""
+_BLOCK_BYTES = 4 << 10
+
 
 @dataclass(slots=True)
 class Block:
     index: int
     first: Part
-    pieces: list[str] = field(default_factory=list)
+    data: bytearray = field(default_factory=bytearray)
+    """Its text. A string for each token would take fifteen times the memory."""
     logprobs: list[Raw] = field(default_factory=list)
     """Encoded as they come, as the events that close a block repeat them all."""
     cut_short: bool = False
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return self.data.decode()
 
 
 class BlockEncoder(ABC):
@@ -37,7 +42,7 @@ class BlockEncoder(ABC):
         """Events are numbered from 0, and those up to `after` are left out."""
         self._after: float = after
         self._with_ids = ids
-        self._number = 0
+        self._number = self.size = 0
         self._events: list[bytes] = []
         self._blocks: list[Block] = []
         self._running = False
@@ -57,8 +62,10 @@ class BlockEncoder(ABC):
             if not blocks or (blocks[-1].first.type, blocks[-1].first.index) != (part.type, part.index):
                 self._close_last()
                 blocks.append(Block(len(blocks), part))
+                self.size += _BLOCK_BYTES
                 self._open(blocks[-1])
-            blocks[-1].pieces.append(part.text)
+            blocks[-1].data += (data := part.text.encode())
+            self.size += REPEATS * len(data)
             self._grow(blocks[-1], part.text, logprobs)
             logprobs = []
         if delta.finish_reason:

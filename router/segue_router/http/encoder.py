@@ -17,6 +17,9 @@ ErrorResponse = Callable[[ErrorInfo], web.Response]
 class Encoder(Protocol):
     """It serves one call, which has one request for each choice. `index` counts those."""
 
+    size: int
+    """The memory that it needs for what it keeps of the request and of the deltas so far, and for its last events."""
+
     @property
     def offsets(self) -> Sequence[int]:
         """For each choice, the token from which it wants deltas."""
@@ -50,6 +53,7 @@ class Call:
 
     id: str
     requests: list[Request]
+    """Only their outlines are left once they are queued."""
     encoder: Encoder
     stream: bool
     size: int

@@ -7,20 +7,26 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from segue_fleet.budget import Budget, Lease, current_lease
 from segue_router.http.callers import Caller, identify
+from segue_router.http.connections import Connections
 from segue_router.http.encoder import Call, Encoder, ErrorResponse
 from segue_router.http.socket_writer import SocketWriter
 from segue_router.http.sse import EventStream
+from segue_router.http.transfer import BODY_S, SLICE_BYTES, large_body, read_body, send_in_slices
 from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Terms
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
+from segue_schemas.bodies import INLINE_BYTES, outline_of
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 
-BODY_S = 60.0
+__all__ = ["BODY_S", "HttpServer", "read_body"]
+
+_CHOICE_BYTES = 4 << 10
 _MAX_TICK_S = 2.0
 _CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
@@ -31,12 +37,15 @@ class HttpServer:
     def __init__(
         self,
         relay: Relay,
+        budget: Budget,
         metrics: RouterMetrics,
         obstacle: Callable[[], str | None],
         tenancy: Tenancy,
         keep_alive_s: float,
     ) -> None:
         self._relay = relay
+        self._budget = budget
+        self.connections = Connections(budget)
         self._metrics = metrics
         self._obstacle = obstacle
         self._tenancy = tenancy
@@ -55,7 +64,7 @@ class HttpServer:
             if self._metrics.tracer or self._metrics.logs_calls:
                 self._visits[id(request)] = Visit(request, self._metrics)
             try:
-                response = await self._answer(request, route, error_response)
+                response = await self._respond(request, route, error_response)
                 status = response.status
             except asyncio.CancelledError:
                 status = _CLIENT_LEFT
@@ -65,10 +74,6 @@ class HttpServer:
                 self._metrics.responses(status).inc()
                 if self._visits:
                     self._visits.pop(id(request)).end(status, _own_id(request).get("X-Request-Id"))
-            if self._obstacle():  # The client's next call should find another router.
-                response.force_close()
-            if not response.prepared:
-                response.headers.update(_own_id(request))
             return response
 
         return guarded
@@ -81,13 +86,19 @@ class HttpServer:
         resumes = call.stream and bool(caller.last_event_id)
         terms = Terms(caller.owner, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
         answer = EventStream(http, call.encoder, self._due) if call.stream else WholeAnswer(call.encoder)
+        lease, choices = current_lease(), len(call.requests)
+        await lease.reserve(call.encoder.size + (choices - 1) * (_CHOICE_BYTES + 3 * min(call.size, INLINE_BYTES)))
         self.calls.add(answer)
         try:
             self.note(http, call, answer)
-            for index, (request, offset) in enumerate(zip(call.requests, call.encoder.offsets, strict=True)):
+            for index, offset in enumerate(call.encoder.offsets):
                 receiver = answer.receiver(index)
-                answer.subscriptions.append(self._relay.follow(request, offset, receiver, terms, stream=call.stream))
+                answer.subscriptions.append(
+                    self._relay.follow(call.requests[index], offset, receiver, terms, stream=call.stream)
+                )
             await self._relay.submit(answer.subscriptions)
+            call.requests[:] = map(outline_of, call.requests)  # It may wait for hours, and the queue has its prompts.
+            self.connections.settle(http, lease, choices * _CHOICE_BYTES + answer.size)
             return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
         finally:
             self._end(answer)
@@ -96,6 +107,7 @@ class HttpServer:
         self, http: web.Request, request_id: str, encoder: Encoder, kept: list[Delta] | None
     ) -> web.StreamResponse:
         """Streams an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
+        await current_lease().reserve(encoder.size)
         self.calls.add(answer := EventStream(http, encoder, self._due))
         try:
             answer.subscriptions.append(self._relay.watch(request_id, answer.receiver(0), kept))
@@ -125,7 +137,25 @@ class HttpServer:
             if isinstance(call, EventStream):
                 call.tick(period_s, self._keep_alive_s)
 
-    async def _answer(self, request: web.Request, route: Route, refuse: ErrorResponse) -> web.StreamResponse:
+    async def _respond(self, request: web.Request, route: Route, refuse: ErrorResponse) -> web.StreamResponse:
+        with self._budget.lease("") as lease:
+            try:
+                response = await self._answer(request, lease, route, refuse)
+                if body := large_body(response):
+                    size = len(body) + 3 * min(len(body), SLICE_BYTES)
+                    if (lacking := self.connections.settle(request, lease, size)) and not lease.grow(lacking):
+                        response, body = refuse(ErrorInfo.of(lease.refusal(lacking))), b""
+                if self._obstacle():  # The client's next call should find another router.
+                    response.force_close()
+                if not response.prepared:
+                    response.headers.update(_own_id(request))
+                return await send_in_slices(request, response, body) if body else response
+            finally:
+                self.connections.end_call(request)
+
+    async def _answer(
+        self, request: web.Request, lease: Lease, route: Route, refuse: ErrorResponse
+    ) -> web.StreamResponse:
         visit = self._visits.get(id(request))
         try:
             caller = identify(request, self._tenancy)
@@ -135,6 +165,8 @@ class HttpServer:
                 visit.caller = caller
             if obstacle := self._obstacle():
                 raise Unavailable(f"this router takes no work: {obstacle}")
+            lease.caller = caller.name
+            self.connections.begin_call(request, lease)
             return await route(request, caller)
         except RequestError as error:
             fault = ErrorInfo.of(error)
@@ -145,21 +177,6 @@ class HttpServer:
         if visit:
             visit.error = fault
         return refuse(fault)
-
-
-async def read_body(request: web.Request) -> bytes:
-    too_large = f"the body is larger than {request.client_max_size} bytes"
-    if (request.content_length or 0) > request.client_max_size:
-        raise RequestError("too_large", too_large)
-    try:
-        if request.content.is_eof() and request.content.total_bytes <= request.client_max_size:
-            return request.content.read_nowait()
-        async with asyncio.timeout(BODY_S):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise RequestError("too_large", too_large) from None
-    except (TimeoutError, web.RequestPayloadError):
-        raise RequestError("invalid_request", "the body did not arrive whole") from None
 
 
 def _own_id(request: web.Request) -> dict[str, str]:

@@ -6,13 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
-import msgspec
-
-from segue_router.streaming.subscription import Template
-
-MAX_UNSENT_BYTES = 128 << 10
+FEW_UNSENT_BYTES = 4 << 10
 _MAX_GATHERED_BYTES = 8 << 10
-encode_text = msgspec.json.Encoder().encode
 _chunk_head = lru_cache(maxsize=1024)(b"%x\r\n".__mod__)
 
 
@@ -24,15 +19,23 @@ class SocketWriter:
     another client at any time.
     """
 
-    __slots__ = ("_backed_up", "_chunked", "_due", "_gathered", "_on_full", "_socket", "_transport", "used")
+    __slots__ = ("_backed_up", "_chunked", "_due", "_gathered", "_on_backlog", "_socket", "_transport", "used")
 
     def __init__(
-        self, transport: asyncio.Transport, due: list["SocketWriter"], on_full: Callable[[], None], *, chunked: bool
+        self,
+        transport: asyncio.Transport,
+        due: list["SocketWriter"],
+        on_backlog: Callable[[int], None],
+        *,
+        chunked: bool,
     ) -> None:
-        """`due` is shared by all writers, and lists those that have gathered something."""
+        """`due` is shared by all writers, and lists those that have gathered something.
+
+        `on_backlog` is told how many bytes wait in the transport, whenever those are more than a few.
+        """
         self._transport = transport
         self._due = due
-        self._on_full = on_full
+        self._on_backlog = on_backlog
         self._chunked = chunked
         self._gathered = b""
         self._backed_up = True
@@ -53,14 +56,6 @@ class SocketWriter:
             asyncio.get_running_loop().call_soon(self._send_due)
         self._due.append(self)
         self._gathered = data
-
-    def write_text(self, template: Template, text: str) -> None:
-        """This is a token's way, so it spares the usual case a call."""
-        if text and self._due and not self._gathered:
-            self._due.append(self)
-            self._gathered = encode_text(text).join(template)
-        elif text:
-            self.write(encode_text(text).join(template))
 
     def close(self) -> bytes:
         """Gives what was written and has not been sent."""
@@ -91,5 +86,5 @@ class SocketWriter:
         if data and not self._transport.is_closing():
             self._backed_up = True
             self._transport.write(data)
-            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-                self._on_full()
+            if (unsent := self._transport.get_write_buffer_size()) > FEW_UNSENT_BYTES:
+                self._on_backlog(unsent)

@@ -1,7 +1,8 @@
 """One streamed HTTP response.
 
 Deltas go from the NATS callback to the socket with no task switch for a token. A client that stops
-reading has its deltas dropped, and they are fetched again by offset when it reads on.
+reading has its deltas dropped, and they are fetched again by offset when it reads on. The same happens while its
+caller has no memory left for what the encoder keeps.
 """
 
 import asyncio
@@ -11,13 +12,19 @@ from functools import partial
 
 from aiohttp import web
 
+from segue_fleet.budget import WAIT_S, current_lease
 from segue_router.http.encoder import Encoder
-from segue_router.http.socket_writer import MAX_UNSENT_BYTES, SocketWriter, encode_text
-from segue_router.streaming.subscription import Subscription, Template
+from segue_router.http.socket_writer import FEW_UNSENT_BYTES, SocketWriter
+from segue_router.http.transfer import UNREAD_S
+from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.parts import channel_of, meaning_of
 
-_MAX_UNREAD_S = 300.0
+_MAX_UNREAD_S = UNREAD_S
+_MAX_UNSENT_BYTES = 128 << 10
+"""A stream may have more than a few bytes unsent only if its caller has room for these."""
+_UNSENT_WEIGHT = 3
+_STEP_BYTES = 8 << 10
 _POLL_S = 0.05
 _KEEP_ALIVE = b": keep-alive\n"
 """With a blank line after it, the Python SDK would raise once it has seen an event id."""
@@ -44,15 +51,18 @@ class EventStream:
         self._blocked = False
         self._silent_s = self._unread_s = 0.0
         self._unsent_bytes = 0
+        self._lease = current_lease()
+        self._most_unsent = FEW_UNSENT_BYTES
+        self._paid_bytes = encoder.size
+        """What the lease covers of the encoder's size."""
         self._write(encoder.opening())
+
+    @property
+    def size(self) -> int:
+        return self._paid_bytes + _UNSENT_WEIGHT * (self._most_unsent - FEW_UNSENT_BYTES)
 
     def receiver(self, index: int) -> Callable[[Delta], None]:
         return partial(self._deliver, index)
-
-    def write_text(self, template: Template, text: str) -> None:
-        """The outlet while there is no writer."""
-        if text:
-            self._write(encode_text(text).join(template))
 
     def fail(self, error: ErrorInfo) -> None:
         self.error = self.error or error
@@ -90,9 +100,9 @@ class EventStream:
         transport = self._request.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has left")
-        self._writer = SocketWriter(transport, self._due, self._block, chunked=self._request.version >= (1, 1))
+        self._writer = SocketWriter(transport, self._due, self._note_backlog, chunked=self._request.version >= (1, 1))
         for subscription in self.subscriptions:
-            subscription.outlet = subscription.outlet and self._writer
+            subscription.write = self._writer.write if subscription.template else None
         if self._held:
             self._write(self._take_held())
         while self.error is None and len(self.endings) < len(self.subscriptions):
@@ -104,7 +114,7 @@ class EventStream:
             self._held += self._writer.close()
         self._writer = None
         for subscription in self.subscriptions:
-            subscription.outlet = None
+            subscription.write = None
 
     def _take_held(self) -> bytes:
         held, self._held = self._held, bytearray()
@@ -120,14 +130,18 @@ class EventStream:
             self._changed.set()
             if len(self.endings) == len(self.subscriptions):
                 self._close_writer()  # The last event leaves with the tail.
-        if not (event := self._encoder.event(index, delta)):
+        event = self._encoder.event(index, delta)
+        if self._encoder.size > self._paid_bytes and not self._pay():
+            self._block()
+        if not event:
             return
         self._write(event)
         meaning = meaning_of(channel_of(delta.parts[-1])) if delta.parts else None
         subscription = self.subscriptions[index]
-        known = subscription.outlet and subscription.meaning == meaning
+        known = subscription.template and subscription.meaning == meaning
         if not (known or delta.finish_reason) and (template := self._encoder.template(index, meaning)):
-            subscription.outlet, subscription.template, subscription.meaning = self._writer or self, template, meaning
+            subscription.template, subscription.meaning = template, meaning
+            subscription.write = self._writer.write if self._writer else None
 
     def _write(self, data: bytes) -> None:
         if not data:
@@ -138,8 +152,20 @@ class EventStream:
             return
         self._held += data
         self._changed.set()
-        if len(self._held) > MAX_UNSENT_BYTES:
+        self._note_backlog(len(self._held))
+
+    def _note_backlog(self, unsent: int) -> None:
+        more = _MAX_UNSENT_BYTES - self._most_unsent
+        if unsent > self._most_unsent and more and self._lease.grow(_UNSENT_WEIGHT * more):
+            self._most_unsent += more
+        if unsent > self._most_unsent:
             self._block()
+
+    def _pay(self) -> bool:
+        owed = self._encoder.size - self._paid_bytes
+        if owed > 0 and self._lease.grow(owed + _STEP_BYTES):
+            self._paid_bytes += owed + _STEP_BYTES
+        return self._encoder.size <= self._paid_bytes
 
     def _block(self) -> None:
         self._pause(True)
@@ -151,6 +177,11 @@ class EventStream:
             subscription.paused = paused
 
     async def _wait_for_reader(self) -> None:
+        give_up_at = time.monotonic() + WAIT_S
+        while not (self.error or self._pay()):
+            if time.monotonic() > give_up_at:  # Its caller's other streams may all be waiting too.
+                self.fail(ErrorInfo.of(self._lease.refusal(self._encoder.size - self._paid_bytes)))
+            await asyncio.sleep(_POLL_S)
         while not (self.error or self._can_read_on()):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         self._pause(False)
@@ -162,7 +193,7 @@ class EventStream:
         # An attach asked for during another would be put off for seconds.
         return (
             not any(subscription.healing for subscription in self.subscriptions)
-            and self._unsent() < MAX_UNSENT_BYTES // 4
+            and self._unsent() < self._most_unsent // 4
         )
 
     def _unsent(self) -> int:

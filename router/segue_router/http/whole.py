@@ -6,16 +6,29 @@ from functools import partial
 
 from aiohttp import web
 
+from segue_fleet.budget import current_lease
 from segue_fleet.tasks import off_loop
 from segue_router.http.encoder import Encoder
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, ErrorInfo, size_of
+
+_DELTA_BYTES, _TOKEN_BYTES, _CHARACTER_BYTES, _LOGPROB_BYTES = 768, 48, 24, 512
+
+
+def weight_of(delta: Delta) -> int:
+    """The memory that a delta takes while it is kept, together with its part of the encoded answer."""
+    weight = _DELTA_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + _CHARACTER_BYTES * len(delta.text)
+    if delta.logprobs:
+        weight += _LOGPROB_BYTES * len(delta.logprobs) * (1 + len(delta.logprobs[-1].top or ()))
+    return weight
 
 
 class WholeAnswer:
     def __init__(self, encoder: Encoder) -> None:
         self.subscriptions: list[Subscription] = []
         self._encoder = encoder
+        self._lease = current_lease()
+        self.size = encoder.size
         self._deltas: dict[int, list[Delta]] = {}
         self.error: ErrorInfo | None = None
         self._over = asyncio.Event()
@@ -34,16 +47,21 @@ class WholeAnswer:
         await self._over.wait()
         if self.error:
             return self._encoder.error_response(self.error)
-        answers = list(self._deltas.values())
+        answers, self._deltas = list(self._deltas.values()), {}
         body = await off_loop(sum(map(size_of, answers)), self._encoder.whole, answers)
         await self._encoder.settle()
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     def _deliver(self, deltas: list[Delta], delta: Delta) -> None:
+        if error := self.error or delta.error:
+            self.fail(error)
+            return
+        if not self._lease.grow(weight := weight_of(delta)):
+            self.fail(ErrorInfo.of(self._lease.refusal(weight)))
+            return
+        self.size += weight
         deltas.append(delta)
-        if delta.error:
-            self.fail(delta.error)
-        elif delta.finish_reason:
+        if delta.finish_reason:
             self.endings.append(delta)
             if len(self.endings) == len(self.subscriptions):
                 self._over.set()

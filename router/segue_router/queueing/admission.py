@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.budget import reserve, reserve_json
 from segue_fleet.health import ProcessMetrics
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import PATIENCE_S, Operations
@@ -24,7 +25,7 @@ from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.bodies import Body, Submit
 from segue_schemas.callers import PUBLISHER, Owner
 from segue_schemas.checks import check, check_fits
-from segue_schemas.decoding import decode
+from segue_schemas.decoding import TEXT_WEIGHT, decode
 from segue_schemas.envelope import Envelope, Work
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
 from segue_schemas.records import Listener, ModelInfo
@@ -88,7 +89,10 @@ class Admission:
     async def submit(self, message: Message) -> None:
         """The same for a request that its sender has stored."""
         call = decode(message.data, Submit)
-        request = await off_loop(call.body.size, decode, await self._broker.bodies.get(call.body), Request)
+        await reserve(TEXT_WEIGHT * call.body.size)
+        data = await self._broker.bodies.get(call.body)
+        await reserve_json(data, reserved=TEXT_WEIGHT * call.body.size)
+        request = await off_loop(len(data), decode, data, Request)
         await self._take(message, replace(request, id=call.id), call.body)
 
     async def check(self, request: Request, size: int) -> Request:

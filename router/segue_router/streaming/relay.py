@@ -7,6 +7,8 @@ from functools import partial
 from itertools import islice
 from operator import attrgetter
 
+import msgspec
+
 from segue_fleet.broker import Broker
 from segue_fleet.following import Healer
 from segue_fleet.nats.connection import Message
@@ -27,6 +29,7 @@ from segue_schemas.records import Listener
 from segue_schemas.request import Request
 
 _CANCEL_S = 600.0
+_encode_text = msgspec.json.Encoder().encode
 _EXPIRED = RequestError("not_resumable", "the broker no longer has the request")
 
 
@@ -51,7 +54,7 @@ class Relay:
     ) -> Subscription:
         """For a checked request, which `submit` then queues."""
         request_id = request.id or ""
-        # Caught here, as a worker's refusal would reach the other calls too.
+        # Until the first has its claim, only a worker could tell, and its refusal would reach both calls.
         if any(each.request not in (None, request) for each in self._subscriptions.get(request_id, ())):
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
         new = Subscription(self.healer, request_id, offset, deliver, self._attach, terms, stream=stream)
@@ -83,7 +86,7 @@ class Relay:
             subscriptions[0].sent &= len(subscriptions) > 1  # Of several, some may have been stored.
             raise
         for subscription in subscriptions:
-            subscription.admitted = True
+            subscription.admitted, subscription.request = True, None
 
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""
@@ -120,10 +123,11 @@ class Relay:
             self._late_beats.hear(step.beat)
         for request_id, offset, end, text, meaning, logprobs in step.rows():
             only = alone.get(request_id)
-            outlet = only.outlet if only and only.meaning == meaning and not logprobs else None
-            if only and outlet and only.count == offset and not (only.paused or only.done):
+            write = only.write if only and only.meaning == meaning and not logprobs else None
+            if only and write and only.count == offset and not (only.paused or only.done):
                 only.count = end
-                outlet.write_text(only.template, text)
+                if text:
+                    write(_encode_text(text).join(only.template))
             else:
                 delta = Delta(request_id, offset, end, text, None, parts_in(meaning, text), logprobs)
                 (only.receive if only else self._deliver)(delta)
@@ -140,7 +144,8 @@ class Relay:
 
     async def _attach(self, subscription: Subscription) -> None:
         if subscription.admitted:
-            outcome = await self._operations.attach(subscription.id, Attach(self._listener(subscription)), 1.0)
+            with subscription.lease.another():  # It reads all of the output so far.
+                outcome = await self._operations.attach(subscription.id, Attach(self._listener(subscription)), 1.0)
             if outcome is not Outcome.KNOWN:
                 subscription.receive(error_delta(subscription.id, GONE if outcome is Outcome.GONE else _EXPIRED))
 

@@ -1,8 +1,9 @@
 """One request of one call, as its router follows it."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
+from segue_fleet.budget import current_lease
 from segue_fleet.following import Follower, Healer
 from segue_router.queueing.admission import Terms
 from segue_schemas.delta import Delta
@@ -12,12 +13,8 @@ Template = tuple[bytes, ...]
 """An event, cut wherever a text goes into it as a JSON string."""
 
 
-class Outlet(Protocol):
-    def write_text(self, template: Template, text: str) -> None: ...
-
-
 class Subscription(Follower):
-    __slots__ = ("admitted", "meaning", "outlet", "request", "sent", "stream", "template", "terms")
+    __slots__ = ("admitted", "lease", "meaning", "request", "sent", "stream", "template", "terms", "write")
 
     def __init__(
         self,
@@ -32,13 +29,14 @@ class Subscription(Follower):
     ) -> None:
         super().__init__(healer, request_id, offset, deliver, attach)
         self.request: Request | None = None
-        """None for one who only watches."""
+        """It is kept only until it is queued."""
+        self.lease = current_lease()
         self.stream = stream
         self.terms = terms
-        self.outlet: Outlet | None = None
+        self.write: Callable[[bytes], None] | None = None
         self.template: Template = ()
         self.meaning: int | None = None
-        """A short cut past `deliver`, for deltas that are only text with this meaning. It touches little memory."""
+        """A delta that is only text with this meaning goes into the template and to `write`, past `deliver`."""
         self.admitted = False
         self.sent = False
         """The broker may have it, even if the router never heard back."""

@@ -10,6 +10,7 @@ from segue_router.apis.blocks import event_number
 from segue_router.apis.bodies import Ignored
 from segue_router.apis.messages.body import parse_body
 from segue_router.apis.messages.wire import MessageEncoder, error_response
+from segue_router.apis.openai.tokenizing import reserve_tokens
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
@@ -32,15 +33,18 @@ class MessagesApi:
         app.router.add_post("/v1/messages/count_tokens", guarded(self._count_tokens))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
+        return await self._server.serve(http, caller, await self._translate(http, caller))
+
+    async def _translate(self, http: web.Request, caller: Caller) -> Call:
         request, stream, size, headers = await self._read(http)
         request = replace(request, id=(call_id := f"msg_{caller.token}"))
         after = event_number(caller.resumes_after(stream=stream), "Last-Event-ID")
         encoder = MessageEncoder(request, after, ids=caller.keyed)
-        call = Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id})
-        return await self._server.serve(http, caller, call)
+        return Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id})
 
     async def _count_tokens(self, http: web.Request, _: Caller) -> web.StreamResponse:
-        request, _stream, _size, headers = await self._read(http)
+        request, _stream, size, headers = await self._read(http)
+        await reserve_tokens(size)
         counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False))
         return json_response(encode({"input_tokens": len(counted.tokens)}), headers=headers)
 

@@ -19,6 +19,7 @@ class OpenAiEncoder:
     """The shapes of one call's responses."""
 
     error_response = staticmethod(error_response)
+    size = 0
 
     def __init__(self, call_id: str, model: str, n: int, cursor: Cursor, *, chat: bool, usage: bool, ids: bool) -> None:
         """Events have `ids` only for a caller that can come back."""

@@ -1,21 +1,28 @@
 """A response's body and its events."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
-from segue_router.apis.blocks import Block, BlockEncoder
+from segue_fleet.budget import current_lease
+from segue_fleet.tasks import off_loop
+from segue_router.apis.blocks import REPEATS, Block, BlockEncoder
 from segue_router.apis.openai.errors import error_fields, error_response
 from segue_router.apis.openai.wire import chat_logprob
 from segue_router.apis.replies import Json, encode
 from segue_schemas.delta import Delta, ErrorInfo, Logprob
+from segue_schemas.errors import RequestError
 from segue_schemas.stored import ResponseInput
 
 Unfinished = Literal["queued", "in_progress"]
 _STATUS = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "error": "failed"}
 _ID_PREFIXES = {"content": "msg", "reasoning": "rs", "tool_call": "fc"}
+_DECODED_WEIGHT = 10
+_decode_delta = msgspec.json.Decoder(Delta).decode
 _EVENTS = {"content": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
 
 
@@ -25,11 +32,13 @@ class ResponseEncoder(BlockEncoder):
     def __init__(self, given: ResponseInput, after: int = -1, *, ids: bool = False, at_once: bool = False) -> None:
         """`at_once`: its first events do not wait for a worker."""
         super().__init__(after, ids=ids)
-        self._given = given
+        self._given = replace(given, messages=[])
+        self.size = REPEATS * len(given.settings)
         self._settings = msgspec.json.decode(given.settings, type=dict[str, Raw])
         self._at_once = at_once or given.background
         self._announced = False
-        self._deltas: list[Delta] = []
+        self._kept = bytearray()
+        """The deltas as lines of JSON, which take a fifth of the memory."""
         self.status: Unfinished = "queued" if given.background else "in_progress"
         self.keep: Callable[[list[Delta]], Awaitable[None]] | None = None
 
@@ -40,12 +49,15 @@ class ResponseEncoder(BlockEncoder):
 
     def event(self, index: int, delta: Delta) -> bytes:
         if self.keep:
-            self._deltas.append(delta)
+            self._kept += (line := encode(replace(delta, id="", tokens=None)) + b"\n")
+            self.size += len(line)
         return super().event(index, delta)
 
     async def settle(self) -> None:
         if self.keep:
-            await self.keep(self._deltas)
+            with suppress(RequestError), current_lease().another() as lease:  # Else its claim still has the answer.
+                await lease.reserve(_DECODED_WEIGHT * len(self._kept))
+                await self.keep(await off_loop(len(self._kept), _decoded, self._kept))
 
     def tail(self) -> bytes:
         body = self.body()
@@ -94,6 +106,8 @@ class ResponseEncoder(BlockEncoder):
 
     def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None:
         block.logprobs += (scores := [Raw(encode(chat_logprob(each))) for each in logprobs])
+        if scores:
+            self.size += REPEATS * sum(map(len, scores))
         fields = self._place(block) | {"delta": text} | _scores(block, scores)
         self._emit(f"response.{_EVENTS[block.first.type]}.delta", fields)
 
@@ -132,6 +146,10 @@ class ResponseEncoder(BlockEncoder):
 def response_of(item_id: str) -> str:
     """The id of the response that an item is from."""
     return f"resp_{item_id.partition('_')[2].rpartition('_')[0]}"
+
+
+def _decoded(lines: bytearray) -> list[Delta]:
+    return [_decode_delta(line) for line in lines.splitlines()]
 
 
 def _scores(block: Block, logprobs: list[Raw]) -> Json:
