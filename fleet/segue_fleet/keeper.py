@@ -1,7 +1,7 @@
 """Makes the queue and its lanes again if NATS has lost them, and says when the queue has been out of reach for long.
 
-NATS tells nobody that a consumer is gone, and a pull from one that is missing may get no answer at all. So each
-router and worker watches the queue's number of consumers, and goes through the lanes when that changes.
+Only an open pull hears that its consumer is gone, and a later one may get no answer at all. So each router and worker
+watches the queue's number of consumers, and goes through the lanes when that changes.
 """
 
 import asyncio

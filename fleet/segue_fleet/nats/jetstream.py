@@ -27,8 +27,8 @@ class Missing(Unavailable):
     """There is no such message, consumer or stream."""
 
 
-class _NeedsSize(Unavailable):
-    """The account has `max_bytes_required`."""
+class InvalidConfig(Unavailable):
+    """The server does not accept a setting of the stream."""
 
 
 class _NoReplicas(OverLimit):
@@ -43,10 +43,11 @@ _REMEDIES = {
     10120: "the account has no JetStream limits for this number of replicas: set --replicas to one that it has",
     10121: "Segue needs `max_ack_pending` to be at least the number of the fleet's slots",
 }
+_NO_PEERS = 10005
 _FAILURES: dict[int, type[Exception]] = {
     **dict.fromkeys(_REMEDIES, OverLimit),
     10074: _NoReplicas,
-    10113: _NeedsSize,
+    10052: InvalidConfig,
     **dict.fromkeys((10071, 10164), Conflict),
     **dict.fromkeys((10014, 10037, 10043, 10057, 10059), Missing),
     **dict.fromkeys((10002, 10023, 10047, 10077), StoreFull),
@@ -56,6 +57,13 @@ _FAILURES: dict[int, type[Exception]] = {
 class _Fault(Struct):
     err_code: int = 0
     description: str = ""
+
+    @property
+    def kind(self) -> type[Exception]:
+        # A cluster gives one code for a lack of servers and for a lack of room, so only here do the words count.
+        if self.err_code == _NO_PEERS and "insufficient storage" in self.description:
+            return StoreFull
+        return _FAILURES.get(self.err_code, Unavailable)
 
 
 class Reply(Struct):
@@ -124,6 +132,7 @@ class Limits(Struct):
     storage_max_stream_bytes: int = 0
     max_consumers: int = 0
     max_ack_pending: int = 0
+    max_bytes_required: bool = False
 
 
 class _Tier(Struct):
@@ -175,7 +184,7 @@ class Stream:
 
         def passes(data: bytes) -> bool:
             info = msgspec.json.decode(data, type=StreamInfo)
-            return _FAILURES.get(info.error.err_code) is Missing if info.error else info.has_quorum
+            return info.error.kind is Missing if info.error else info.has_quorum
 
         return Probe(f"{self._bus.js_api}.STREAM.INFO.{self.name}", passes)
 
@@ -245,20 +254,22 @@ class Stream:
         return await self._call(f"{self._bus.js_api}.{endpoint}", data, kind, None, size)
 
     async def _create_as_allowed(self, config: dict[str, Any], replicas: int, size: int) -> StreamInfo:
-        config = config | {"num_replicas": replicas}
+        config, limits = config | {"num_replicas": replicas}, await self.limits(replicas)
+        if "max_bytes" not in config and limits.max_bytes_required:
+            config |= {"max_bytes": size, "discard": "new"}  # By default a full stream drops its oldest in silence.
         if "max_bytes" not in config:
-            try:
-                return await self._create(config)
-            except _NeedsSize:  # By default a full stream would drop its oldest messages in silence.
-                config |= {"max_bytes": size, "discard": "new"}
-        return await self._create_bounded(config)
+            return await self._create(config)
+        return await self._create_bounded(config, limits.storage_max_stream_bytes)
 
     async def _create(self, config: dict[str, Any]) -> StreamInfo:
         return await self.api(f"STREAM.CREATE.{self.name}", config, StreamInfo)
 
-    async def _create_bounded(self, config: dict[str, Any]) -> StreamInfo:
-        """Lowers `max_bytes` to at most a quarter of the store. Its size shows only in what the server will reserve."""
-        most = (await self.limits(config["num_replicas"])).storage_max_stream_bytes
+    async def _create_bounded(self, config: dict[str, Any], most: int) -> StreamInfo:
+        """Lowers `max_bytes` to at most a quarter of the store, or of the `most` that the account allows a stream.
+
+        A server tells its `max_file_store` only to its system account and its monitoring port. To any other user, the
+        size shows only in what the server will reserve.
+        """
         reserved = min(4 * config["max_bytes"], most) if most > 0 else 4 * config["max_bytes"]
         while True:
             try:
@@ -289,9 +300,7 @@ class Stream:
         reply = msgspec.json.decode(message.data, type=kind)
         if reply.error is None:
             return reply
-        code, cause = reply.error.err_code, reply.error.description
-        # A cluster says "insufficient storage" under the same code as for a lack of servers.
-        failure = StoreFull if "insufficient storage" in cause else _FAILURES.get(code, Unavailable)
+        failure, code, cause = reply.error.kind, reply.error.err_code, reply.error.description
         if failure is StoreFull and kind is _Ack:
             complain(f"the stream {self.name} has no room: {cause}")
         raise failure(f"JetStream ({self.name}): {cause}" + (f": {_REMEDIES[code]}" if code in _REMEDIES else ""))

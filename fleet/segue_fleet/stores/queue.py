@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.connection import Message
-from segue_fleet.nats.jetstream import NS, Account, Missing, Reply, Stored, Stream, StreamInfo
+from segue_fleet.nats.jetstream import NS, Account, InvalidConfig, Missing, Reply, Stored, Stream, StreamInfo
 from segue_fleet.nats.watchdog import Probe
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import complain, off_loop, persist
@@ -81,10 +81,8 @@ class Queue:
         config = {"subjects": self._patterns(""), "retention": "workqueue", "discard": "new", "max_bytes": _MAX_BYTES}
         try:
             return await self._stream.ensure(replicas, 0, **config, duplicate_window=60 * NS)
-        except Unavailable as error:
-            if "duplicates window" not in str(error):  # It has no code of its own.
-                raise
-        return await self._stream.ensure(replicas, 0, **config)  # The server then applies its limit.
+        except InvalidConfig:  # The server has a lower limit for the window, which it does not tell but applies.
+            return await self._stream.ensure(replicas, 0, **config)
 
     async def check_limits(self, replicas: int) -> None:
         """Finds out now what would otherwise show only after a model has loaded."""
@@ -294,8 +292,9 @@ def _consumer(model: str, lane: Lane, tenant: str) -> str:
 
 
 def _is_empty(end: Message) -> bool:
-    if end.status == b"409" and b"Exceeded" in (said := (end.headers or b"").splitlines()[0][13:]):
-        complain(f"NATS refuses to deliver requests: {said.decode(errors='replace')}. Raise that limit")
+    if end.status == b"409":  # A limit is in the way, or the consumer has moved or gone.
+        said = (end.headers or b"").splitlines()[0].partition(b"409 ")[2]
+        complain(f"NATS ended a pull from the queue: {said.decode(errors='replace')}")
     return end.status in (b"404", b"408")
 
 
