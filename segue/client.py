@@ -167,14 +167,16 @@ class Client:
             raise RequestError("invalid_request", "`offset` must not be negative")
         return self._follow(request_id, offset, None, stream=True, owned=False)
 
-    async def cancel(self, request_id: str) -> None:
-        """Returns once the cancel is recorded."""
+    async def cancel(self, request_id: str) -> bool:
+        """Returns once the cancel is recorded, with whether any request has the id yet."""
         data = msgspec.json.encode(Cancel(request_id))
         try:
             reply = await persist(lambda: self._bus.request(self._subjects.cancel, data, 3.0), within_s=_CANCEL_S)
         except Unavailable as error:
             raise RequestError("unavailable", f"no router or worker answered the cancel: {error}") from None
-        _raise_if(msgspec.json.decode(reply.data, type=Cancelled).error)
+        answer = msgspec.json.decode(reply.data, type=Cancelled)
+        _raise_if(answer.error)
+        return not answer.unknown
 
     def _submit(
         self, prompt: str | Sequence[int] | None, options: Options, *, stream: bool

@@ -1,24 +1,26 @@
-"""Deletes the stored bodies of requests that have ended.
+"""The sweep of the blob store: it frees what has expired, was never finished, or has no request left to serve.
 
-Whoever ends a request tries at once. Routers go through all bodies in rounds, for those whose worker, router or client
-died first. Claims decide: a body goes only when none of its requests can be started again.
+Whoever ends a request tries to delete its stored body at once. Routers go through all bodies in rounds, for those whose
+worker, router or client died first. Claims decide: a body goes only when none of its requests can be started again.
 """
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Tend
-from segue_schemas.errors import Unavailable, UnknownFormat
+from segue_fleet.stores.blobs import Blobs, Entry, Store
+from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 
 log = logging.getLogger(__name__)
 
 _ROUND_S = 5.0
 _REST = 20
 """A round is followed by so many times its own length, so that a large backlog costs little."""
-_UPLOAD_S = 60.0
-"""How long a body may stay as it is before one of its requests is in the queue."""
 
 
 class Collector:
@@ -40,19 +42,35 @@ class Collector:
         except (Unavailable, UnknownFormat) as error:
             log.debug("could not collect a stored body: %s", error)
 
-    async def run(self) -> None:
-        broker = self._broker
+    async def run(self, blobs: Blobs, reviews: Mapping[Store, Callable[[Entry], Awaitable[None]]]) -> None:
+        """`reviews` has what to do with each store's entries when they are due."""
+
+        async def review_due() -> None:
+            for store, review in reviews.items():
+                for entry in await blobs.due(store):
+                    with suppress(UnknownFormat):
+                        await review(entry)
+
+        async with asyncio.TaskGroup() as tasks:
+            for chore in (review_due, partial(self._collect_all, blobs)):
+                tasks.create_task(self._in_rounds(chore))
+
+    async def _in_rounds(self, chore: Callable[[], Awaitable[None]]) -> None:
         while True:
-            began = broker.clock()
+            began = self._broker.clock()
             try:
-                sizes = await broker.bodies.sizes()
-            except Unavailable:
-                sizes = {}
-            seen = {key: self._seen.get(key, (0, began)) for key in sizes}
-            self._seen = {key: seen[key] if seen[key][0] == size else (size, began) for key, size in sizes.items()}
-            for key, (_, since) in self._seen.items():
-                await self.collect(key, settled=began - since >= min(_UPLOAD_S, max(broker.claims.retention_s, 10)))
-            await asyncio.sleep(max(_ROUND_S, _REST * min(broker.clock() - began, 10)))
+                await chore()
+            except (Unavailable, RequestError) as error:
+                log.debug("could not sweep the blob store: %s", error)
+            await asyncio.sleep(max(_ROUND_S, _REST * min(self._broker.clock() - began, 5)))
+
+    async def _collect_all(self, blobs: Blobs) -> None:
+        began, sizes = self._broker.clock(), await self._broker.bodies.sizes()
+        sizes.update([entry.key async for entry in blobs.entries("bodies")])
+        seen = {key: self._seen.get(key, (0, began)) for key in sizes}
+        self._seen = {key: seen[key] if seen[key][0] == size else (size, began) for key, size in sizes.items()}
+        for key, (_, since) in self._seen.items():
+            await self.collect(key, settled=began - since >= blobs.lease_s)
 
     async def _has_ended(self, request_id: str, *, settled: bool) -> bool:
         if settled:

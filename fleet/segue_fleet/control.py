@@ -119,4 +119,8 @@ class Control:
         call = decode(message.data, Cancel)
         await self._operations.cancel(call.id)
         if message.reply:
-            self._broker.bus.publish(message.reply, msgspec.json.encode(Cancelled(call.id, True)))
+            unknown = False
+            with suppress(Unavailable):
+                stored = await self._broker.claims.read(call.id)
+                unknown = not (stored and stored.claim.digest)
+            self._broker.bus.publish(message.reply, msgspec.json.encode(Cancelled(call.id, True, unknown=unknown)))

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
-from segue_fleet.stores.bodies import Bodies
+from segue_fleet.stores.bodies import Bodies, Write
 from segue_fleet.tasks import off_loop
 from segue_schemas.calls import Answer, Call, Describe, Detokenize, Stored, Tokenize, Tokenized, WorkerStatus
 from segue_schemas.errors import Unavailable
@@ -38,10 +38,10 @@ class Workers:
         except Unavailable:
             return WorkerStatus(info, "silent")
 
-    async def ask_tokenizer(self, model: str, call: Tokenize | Detokenize) -> Tokenized:
+    async def ask_tokenizer(self, model: str, call: Tokenize | Detokenize, write: Write) -> Tokenized:
         """Any worker of the model answers."""
         data = await asyncio.to_thread(pack, call)
-        stored = [await self._bodies.put(data)] if len(data) > self._bus.max_payload else []
+        stored = [await self._bodies.put(data, write)] if len(data) > self._bus.max_payload else []
         try:
             data = pack(Stored(*stored)) if stored else data
             answer = await self._call(self._subjects.tokenizer(model), data, _TOKENIZE_S, Tokenized, BULK_BYTES)
@@ -51,7 +51,7 @@ class Workers:
             return await off_loop(answer.stored.size, _read, await self._bodies.get(answer.stored), Tokenized)
         finally:
             for body in stored:
-                await self._bodies.discard(body)
+                await self._bodies.discard(body.key)
 
     def tell(self, worker: str, call: Call) -> None:
         self._bus.publish(self._subjects.worker(worker), pack(call))

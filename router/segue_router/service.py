@@ -12,12 +12,12 @@ from pathlib import Path
 from aiohttp import web
 
 from segue_fleet.broker import Broker
-from segue_fleet.collector import Collector
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
 from segue_fleet.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import Tasks, persist
 from segue_fleet.usage import Usage
 from segue_router.apis.all import Apis
@@ -29,6 +29,7 @@ from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
+from segue_router.queueing.packing import Packer
 from segue_router.queueing.quota import Quota
 from segue_router.queueing.sweeper import Sweeper
 from segue_router.queueing.tenancy import Tenancy
@@ -73,16 +74,19 @@ class RouterService:
         operations, backlog = Operations(broker, self._metrics), Backlog(broker)
         self._backlog, quota = backlog, Quota(broker, tenancy, backlog, config.max_queue)
         self._rates = quota.rates
-        self._catalog = Catalog(broker)
+        blobs = Blobs(broker, lambda: tenancy.callers.total() + tenancy.needs_key)  # Those with no key count as one.
+        self._catalog = Catalog(broker, blobs)
+        packer = Packer(broker, self._catalog, blobs)
         self._sweeper = Sweeper(broker, operations, self._catalog, backlog, self._errands)
         self._admission = Admission(
-            broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, self._metrics
+            broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, packer, self._metrics
         )
-        self._collector = Collector(broker, operations)
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, budget, stand_in=False)
         self._http = HttpServer(self._relay, budget, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
-        self._apis = Apis(broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy)
+        self._apis = Apis(
+            broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy, blobs
+        )
         for part in (backlog, tenancy, quota):
             self._metrics.registry.register(Sampled(part.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
@@ -135,7 +139,6 @@ class RouterService:
         self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
         self._chores.spawn(Expiry(broker, preferred=True).run(), "expiring results")
-        self._chores.spawn(self._collector.run(), "deleting stored bodies")
         self._chores.spawn(self._http.keep_time(), "timing streams")
         self._chores.spawn(self._apis.run(), "running batches and background responses")
         gc.freeze()

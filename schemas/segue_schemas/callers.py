@@ -33,6 +33,10 @@ def is_named(caller: str) -> bool:
     return _MARK in caller
 
 
+def tenant_in(named: str) -> str:
+    return named.partition(_MARK)[0]
+
+
 def has_key(caller: str) -> bool:
     return caller not in (PUBLISHER, ANYONE, COMMAND)
 

@@ -20,6 +20,8 @@ _MAX_STRINGS = 500_000
 _MAX_VALUES = 4_250_000
 _T = TypeVar("_T")
 _PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$(.*)`", re.DOTALL)
+_BYTE = re.compile(r"\(byte (\d+)\)")
+_NOT_FINITE = re.compile(rb"NaN|Infinity")
 _SURROGATES = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 
 
@@ -42,7 +44,7 @@ def decode(data: bytes, kind: type[_T]) -> _T:
     except msgspec.ValidationError as error:
         raise _refusal(error) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError("invalid_request", f"not valid JSON: {_lone_surrogate(data) or error}") from None
+        raise RequestError("invalid_request", f"not valid JSON: {_cause(data, error)}") from None
     except RecursionError:
         raise RequestError("invalid_request", "the JSON is nested too deeply") from None
 
@@ -75,6 +77,14 @@ def _refusal(error: msgspec.ValidationError, at: str = "") -> RequestError:
     cause, place = located.groups() if located else (str(error), "")
     place, cause = (at + place).lstrip("."), cause[0].lower() + cause[1:]
     return RequestError("invalid_request", f"`{place}`: {cause}" if place else cause)
+
+
+def _cause(data: bytes, error: Exception) -> object:
+    """Python's `json` writes `NaN` and `Infinity`, which msgspec calls an invalid character at some byte."""
+    at = int(found[1]) if (found := _BYTE.search(str(error))) else len(data)
+    if word := _NOT_FINITE.search(data, at, at + len(codecs.BOM_UTF8) + len("Infinity")):
+        return f"`{word[0].decode()}` at byte {word.start()} is not a JSON number: write a number or null"
+    return _lone_surrogate(data) or error
 
 
 def _lone_surrogate(data: bytes) -> str | None:

@@ -47,6 +47,13 @@ class ContextOverflow(RequestError):
         self.param = param
 
 
+class NoRoom(RequestError):
+    """A store cannot take what a caller wants to put there."""
+
+    size = 0
+    """How many bytes that was, if the quota refused them."""
+
+
 class SetupError(Exception):
     """The process cannot start as configured. The message says what to change."""
 

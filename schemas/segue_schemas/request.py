@@ -161,6 +161,8 @@ class Cancelled(Struct, frozen=True, omit_defaults=True):
     id: str
     cancelled: bool = False
     error: ErrorInfo | None = None
+    unknown: bool = False
+    """No request has the id yet. The cancel applies to one that arrives."""
 
 
 def digest(request: Request, model: str) -> str:

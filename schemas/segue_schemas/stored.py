@@ -12,6 +12,7 @@ from segue_schemas.errors import RequestError
 from segue_schemas.records import Record, Rewritable
 
 BatchStatus = Literal["validating", "failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
+BATCH_ID = re.compile(r"batch_[0-9a-f]{1,64}")
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST_WINDOW_S = 7 * 86400
 
@@ -127,7 +128,12 @@ class Batch(Rewritable, frozen=True, kw_only=True):
 
     def file_id(self, kind: str) -> str:
         """Of its `output` or its `errors`."""
-        return f"file-{self.id.removeprefix('batch_')}{kind[0]}"
+        return output_ids(self.id)[kind == "errors"]
+
+
+def output_ids(batch_id: str) -> tuple[str, str]:
+    stem = f"file-{batch_id.removeprefix('batch_')}"
+    return f"{stem}o", f"{stem}e"
 
 
 def window_s(text: str) -> int:

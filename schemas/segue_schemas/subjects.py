@@ -94,6 +94,10 @@ class Subjects:
     def stored(self, store: str, key: str) -> str:
         return f"{self._internal}{store}.{key}"
 
+    def room(self, store: str) -> str:
+        """What the subjects of a store's entries begin with."""
+        return self.stored("body" if store == "bodies" else store, "room.")
+
     def batch_result(self, key: str) -> str:
         """It notes that a batch's line has ended. The key is the batch's id and the request's."""
         return f"{self.namespace}.batch-results.{key}"

@@ -14,6 +14,7 @@ from segue.cli import options
 from segue.cli.options import FILE, flag, run
 from segue.cli.steer import connected
 from segue_fleet.stores.batches import Batches
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.files import Files
 from segue_schemas.callers import COMMAND, Owner
 from segue_schemas.errors import SetupError, Unavailable
@@ -48,7 +49,8 @@ def batch(source: Path, output: Path, completion_window: str, again: bool, cance
         window_s(completion_window)
         async with connected(flags) as broker:
             await broker.registry.worker_ids()  # A mistyped namespace would otherwise wait for ever.
-            batches = Batches(broker, Files(broker))
+            await broker.read_tenants()
+            batches = Batches(broker, Files(broker, Blobs(broker)))
             known = None if again else await _find(batches, mark)
             if cancel and not (known and await batches.cancel(COMMAND, known.id)):
                 raise SetupError("this command has no batch to cancel")
@@ -79,10 +81,13 @@ async def _start(batches: Batches, source: Path, window: str, mark: str) -> Batc
                 yield chunk
 
     # With no record of its own, the input goes when the batch ends.
-    content = await batches.files.write(file_id := batches.files.new_id("file-"), chunks())
-    return await batches.create(
-        Owner(COMMAND), File(FORMAT, file_id, 0, "", "batch", content), "", window, {_MARK: mark}
-    )
+    blob = batches.files.new_blob(owner := Owner(COMMAND))
+    try:
+        file = File(FORMAT, blob.key, 0, "", "batch", await batches.files.upload(blob, chunks()))
+        return await batches.create(owner, file, "", window, {_MARK: mark})
+    finally:
+        with suppress(Unavailable):
+            await batches.files.collect(blob.key)
 
 
 async def _wait(batches: Batches, batch: Batch) -> Batch:

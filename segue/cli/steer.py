@@ -17,8 +17,12 @@ from segue.status import read_status, render
 from segue_fleet.broker import Broker
 from segue_fleet.nats.bus import NatsOptions
 from segue_fleet.nats.jetstream import Missing
+from segue_fleet.stores.batches import Batches
+from segue_fleet.stores.blobs import Blobs
+from segue_fleet.stores.files import Files
 from segue_schemas.calls import Drain
 from segue_schemas.errors import SetupError, Unavailable
+from segue_schemas.stored import BATCH_ID
 
 
 @click.command()
@@ -125,12 +129,16 @@ def drain(worker: str, **flags: Any) -> None:
 @click.argument("request_id", metavar="ID")
 @options.nats_flags
 def cancel(request_id: str, **flags: Any) -> None:
-    """Cancel the request ID, whether it waits, runs or is yet to arrive."""
+    """Cancel the batch or the request ID, whether it waits or runs. A request may also be yet to arrive."""
 
     async def send() -> None:
+        if BATCH_ID.fullmatch(request_id):
+            click.echo(f"{await _cancel_batch(flags, request_id)} {request_id}")
+            return
         async with _client(flags) as client:
-            await client.cancel(request_id)
-        click.echo(f"cancelled {request_id}")
+            known = await client.cancel(request_id)
+        later = f"no request has the id {request_id} yet. One that arrives with it will be stopped"
+        click.echo(f"cancelled {request_id}" if known else later)
 
     run(send())
 
@@ -152,6 +160,15 @@ def retire(model: str, **flags: Any) -> None:
         click.echo(f"retired {model}")
 
     run(remove())
+
+
+async def _cancel_batch(flags: Flags, batch_id: str) -> str:
+    async with connected(flags) as broker:
+        batches = Batches(broker, Files(broker, Blobs(broker)))
+        caller = await batches.caller_of(batch_id)
+        if caller is None or (batch := await batches.cancel(caller, batch_id)) is None:
+            raise SetupError(f"no batch has the id {batch_id}")
+        return batch.status
 
 
 def _client(flags: Flags) -> Client:

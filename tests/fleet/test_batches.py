@@ -51,7 +51,7 @@ async def test_answers_that_end_while_no_router_runs_outlast_the_retention(fleet
         await sdk.files.delete(file_id)
 
     async def only_its_record_is_left():
-        return await publisher.stored("files") == 1
+        return await publisher.stored("files") == 2  # With its entry.
 
     await until(only_its_record_is_left)
 

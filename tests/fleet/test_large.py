@@ -51,7 +51,9 @@ async def test_a_prompt_of_3_mb_moves_on_a_stock_server_and_is_stored_once(
     rest = [frame async for frame in frames]
     assert (tokens + [token for frame in rest for token in frame.token_ids], rest[-1].migrations) == (expected, 1)
     await bodies_empty(publisher)
-    assert (await publisher.nc.jetstream().stream_info("segue_bodies")).state.last_seq == 2 * (12 + 1)
+    assert (await publisher.nc.jetstream().stream_info("segue_bodies")).state.last_seq == 2 * (
+        12 + 1
+    ) + 3  # With their entries.
 
 
 async def test_32_mib_pass_through_every_door_and_a_byte_more_is_named(fleet, publisher, callers, client, tokenizer):
@@ -97,7 +99,7 @@ async def test_a_body_outlasts_the_retention_while_it_waits_and_goes_when_nobody
     cancelled.hang_up()
 
     async def one_is_left():
-        return await publisher.stored("bodies") == 5 + 1
+        return await publisher.stored("bodies") == 5 + 2
 
     await until(one_is_left)
     await fleet.worker()
@@ -172,5 +174,5 @@ async def test_choices_share_one_body_and_keep_their_own_seeds(fleet, publisher,
     assert texts(large) == texts(await (await callers.post(router, body)).events())
     assert len(set(texts(large))) > 30
     await bodies_empty(publisher)
-    assert (await publisher.nc.jetstream().stream_info("segue_bodies")).state.last_seq == 2
+    assert (await publisher.nc.jetstream().stream_info("segue_bodies")).state.last_seq == 3
     assert await metric(worker, "segue_prompt_tokens_total") == 256 * 20

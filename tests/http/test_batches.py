@@ -50,8 +50,27 @@ async def test_a_file_as_people_save_it_gives_the_same_results(sdk, tokenizer, d
         (b"\n" + b"[" * (33 << 20), 2, "at most 33619968 bytes"),
         (b"".join(b'{"custom_id":"%d","body":{}}\n' % n for n in range(50_001)), 50_001, "at most 50000 lines"),
         (b"\r\n", None, "no lines"),
+        (json.dumps([*map(line, range(9))], indent=2).encode(), 1, "one object a line"),
+        (json.dumps([*map(line, range(9))]).encode(), 1, "one object a line"),
+        (json.dumps(line(0), indent=2).encode(), 1, "one object a line"),
+        (CLEAN + jsonl([line(3, body={"top_p": float("nan")})]), 4, "`NaN`"),
+        (jsonl([line(3, body={"top_p": float("-inf")})]), 1, "`Infinity`"),
     ],
-    ids=["broken", "repeated", "url", "no id", "UTF-16", "long line", "too many", "empty"],
+    ids=[
+        "broken",
+        "repeated",
+        "url",
+        "no id",
+        "UTF-16",
+        "long line",
+        "too many",
+        "empty",
+        "array",
+        "flat",
+        "object",
+        "NaN",
+        "inf",
+    ],
 )
 async def test_a_bad_file_fails_with_the_line_at_fault(sdk, data, number, cause):
     batch = await reach(sdk, await submit(sdk, data))

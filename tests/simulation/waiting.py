@@ -26,7 +26,7 @@ class WaitingWorld(World):
         await self._set_up()
         self.faults = []
         self.network.jetstream.on_removed = lambda: None  # Each plot checks what every listener hears.
-        catalog, tasks = Catalog(self.broker), Tasks(lambda name, error: None)
+        catalog, tasks = Catalog(self.broker, None), Tasks(lambda name, error: None)
         await catalog.refresh()
         sweeper = Sweeper(self.broker, self.operations, catalog, Backlog(self.broker), tasks)
         self.broker.bus.process.spawn(sweeper.run()).add_done_callback(self._chore_ended)

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from segue_fleet.broker import Broker
-from segue_fleet.nats.jetstream import Missing, Stream
 from segue_fleet.operations import PATIENCE_S
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.responses import Responses
 from segue_fleet.tasks import off_loop, persist
 from segue_schemas.envelope import Delivery, address_of
@@ -23,8 +23,8 @@ def readers_for(broker: Broker) -> int:
 class Needs:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._responses = Responses(broker)
-        self._files = Stream(broker.bus, broker.subjects.stream("files"))
+        self._responses = Responses(blobs := Blobs(broker))
+        self._ended_lines = blobs.chunks["files"].under(broker.subjects.batch_result(""))
 
     async def visit_queued(self, visit: Callable[[str], Awaitable[None]]) -> None:
         """Visits the id of each request that waits or runs, apart from some whose claims are written meanwhile.
@@ -48,12 +48,5 @@ class Needs:
 
     async def unsaved(self) -> set[str]:
         """The ids of responses and of batches' lines whose output a router has yet to store."""
-        keys = [*await self._responses.unfinished(), *await self._ended_lines()]
+        keys = [*await self._responses.unfinished(), *await self._ended_lines.keys("*.*")]
         return {key.rpartition(".")[2] for key in keys}
-
-    async def _ended_lines(self) -> list[str]:
-        """A line's last frame is kept until its result is saved. The rest of a large answer is only in its claim."""
-        try:
-            return list((await self._files.info(self._broker.subjects.batch_result("*.*"))).state.subjects)
-        except Missing:
-            return []

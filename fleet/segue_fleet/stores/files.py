@@ -1,69 +1,72 @@
-"""Files, in chunks, so that nobody holds one whole. When their stream is full, new ones are refused."""
+"""Files, in the blob store. Nobody ever holds one whole."""
 
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
 
 from segue_fleet.broker import Broker
-from segue_fleet.operations import PATIENCE_S
-from segue_fleet.stores.objects import READS_AT_ONCE, Objects
-from segue_fleet.tasks import persist
-from segue_schemas.errors import RequestError, Unavailable
+from segue_fleet.stores.blobs import Blob, Blobs, Entry
+from segue_fleet.stores.objects import CHUNKS_AT_ONCE
+from segue_schemas.callers import Owner
+from segue_schemas.errors import RequestError
 from segue_schemas.records import pack, unpack
 from segue_schemas.stored import Content, File, Run
 
 MAX_FILE_BYTES = 200 << 20
-_MAX_BYTES = 8 << 30
+_UPLOAD_CHUNKS = 4
+"""So many are stored at once."""
 
 
 class Files:
     """Each belongs to a `caller`, which is one token of a subject. So are ids."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, blobs: Blobs) -> None:
         self.now = broker.now
-        self.objects = Objects(broker, "files", _MAX_BYTES, "new", broker.subjects.batch_result(">"))
+        self.blobs = blobs
+        self.objects = blobs.chunks["files"]
 
     def new_id(self, prefix: str) -> str:
         """Ids sort by their age."""
         return f"{prefix}{int(self.now() * 1e6):013x}{secrets.token_hex(10)}"
 
-    async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> Content:
-        """Stores an upload's bytes, or none of them. Uploads leave half of the store for the batches' results."""
-        await persist(self.objects.ensure, within_s=PATIENCE_S)
-        info = await persist(self.objects.stream.info, within_s=PATIENCE_S)
-        limit = info.config["max_bytes"]
-        room = limit // 2 - info.state.bytes if limit > 0 else MAX_FILE_BYTES
-        content = Content()
-        try:
-            async for chunk in _regrouped(chunks, self.objects.chunk_bytes):
-                if content.size + len(chunk) > MAX_FILE_BYTES:
-                    raise RequestError("too_large", f"a file may have at most {MAX_FILE_BYTES} bytes")
-                if content.size + len(chunk) > room:
-                    raise RequestError("too_large", f"the store has room for {max(0, room)} more bytes: delete files")
-                content = await self.append(content, f"{file_id}.0", chunk)
-        except BaseException:
-            with suppress(Unavailable):
-                await self.discard(file_id)
-            raise
-        return content
+    def new_blob(self, owner: Owner) -> Blob:
+        """Its key is the file's id."""
+        return self.blobs.blob("files", owner, self.new_id("file-"))
 
-    async def append(self, content: Content, key: str, data: bytes) -> Content:
-        """Gives the longer content. `key` starts with the file's id, and only one writer may use it."""
+    async def upload(self, blob: Blob, parts: AsyncIterable[bytes]) -> Content:
+        """The sweep takes the bytes away unless the blob is kept soon after."""
+        content, gathered, step = Content(), bytearray(), _UPLOAD_CHUNKS * self.objects.chunk_bytes
+        await blob.lease()
+        await blob.charge(0)
+        async for part in parts:
+            await blob.lease()
+            gathered += part
+            if content.size + len(gathered) > MAX_FILE_BYTES:
+                raise RequestError("too_large", f"a file may have at most {MAX_FILE_BYTES} bytes")
+            while len(gathered) >= step:
+                content = await self.append(blob, content, 0, bytes(gathered[:step]))
+                del gathered[:step]
+        return await self.append(blob, content, 0, bytes(gathered))
+
+    async def append(self, blob: Blob, content: Content, writer: int, data: bytes, spare: int = 0) -> Content:
+        """Gives the longer content. No two processes may use the same number as `writer`."""
+        if not data:
+            return content
+        key, step = f"{blob.key}.{writer}", self.objects.chunk_bytes
         runs = content.runs if content.runs and content.runs[-1].key == key else (*content.runs, Run(key, 0))
-        step, count = self.objects.chunk_bytes, runs[-1].chunks
-        for start in range(0, len(data), step):
-            await self.objects.put(f"data.{key}.{count}", data[start : start + step])
-            count += 1
-        return Content((*runs[:-1], Run(key, count)), content.size + len(data)) if data else content
+        starts, first = range(0, len(data), step), runs[-1].chunks
+        chunks = ((f"data.{key}.{number}", data[at : at + step]) for number, at in enumerate(starts, first))
+        blob.rewind(content.size)
+        await blob.write(chunks, len(data), spare)
+        return Content((*runs[:-1], Run(key, first + len(starts))), content.size + len(data))
 
-    async def read(self, content: Content, at_once: int = READS_AT_ONCE) -> AsyncIterator[bytes]:
-        for run in content.runs:
-            for first in range(0, run.chunks, at_once):
-                numbers = range(first, min(run.chunks, first + at_once))
-                for stored in await self.objects.get_all([f"data.{run.key}.{number}" for number in numbers]):
-                    if stored is None:
-                        raise RequestError("not_found", "the file has expired or has been deleted")
-                    yield stored.data
+    async def read(self, content: Content, at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
+        keys = (f"data.{run.key}.{number}" for run in content.runs for number in range(run.chunks))
+        try:
+            async for chunk in self.objects.read(keys, at_once):
+                yield chunk
+        except KeyError:
+            raise RequestError("not_found", "the file has expired or has been deleted") from None
 
     async def add(self, caller: str, file: File) -> None:
         await self.objects.put(f"file.{caller}.{file.id}", pack(file))
@@ -81,23 +84,32 @@ class Files:
 
     async def remove(self, caller: str, file_id: str) -> None:
         await self.objects.remove(f"file.{caller}.{file_id}")
-        await self.collect(caller, file_id)
+        await self.collect(file_id)
 
-    async def collect(self, caller: str, file_id: str) -> None:
-        """Discards the bytes of a deleted file, unless a batch still reads them."""
-        if not (await self.objects.get(f"file.{caller}.{file_id}") or await self.objects.keys(f"open.{file_id}.>")):
-            await self.discard(file_id)
-
-    async def discard(self, file_id: str) -> None:
+    async def collect(self, file_id: str) -> None:
+        """Discards the bytes of a file that has no record, unless a batch still reads or writes them."""
+        batch_id = f"batch_{file_id.removeprefix('file-')[:-1]}"
+        for pattern in (f"open.{file_id}.>", f"open.*.*.{batch_id}", f"file.*.{file_id}"):
+            if await self.objects.keys(pattern):
+                return
         await self.objects.remove(f"data.{file_id}.>")
+        await self.blobs.forget("files", file_id)
 
+    async def review(self, entry: Entry) -> None:
+        """For a file that has expired, or whose upload has not been heard of."""
+        file = await self.get(entry.owner.caller, entry.key)
+        with suppress(RequestError):  # A stream that is full takes no entry, and must be freed all the same.
+            await self.blobs.record("files", entry._replace(due_at=(file and file.expires_at) or 0))
+        await self.collect(entry.key)
 
-async def _regrouped(chunks: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
-    gathered = bytearray()
-    async for chunk in chunks:
-        gathered += chunk
-        while len(gathered) >= size:
-            yield bytes(gathered[:size])
-            del gathered[:size]
-    if gathered:
-        yield bytes(gathered)
+    async def adopt(self, owner_of: Callable[[str], Owner]) -> None:
+        """Gives entries to the files of format 2, which had none. Bytes with no record may be an upload in progress."""
+        stored = {key.split(".")[1] for key in await self.objects.keys("data.*.*.0")}
+        stored -= {entry.key async for entry in self.blobs.entries("files")}
+        callers = dict(key.split(".")[:0:-1] for key in await self.objects.keys("file.>")) if stored else {}
+        for file_id in stored:
+            if file := file_id in callers and await self.get(callers[file_id], file_id):
+                entry = Entry(owner_of(callers[file_id]), file_id, file.content.size, file.expires_at or 0)
+            else:
+                entry = Entry(Owner(""), file_id, 0, int(self.now() + 4 * self.blobs.lease_s))
+            await self.blobs.record("files", entry, replacing=False)

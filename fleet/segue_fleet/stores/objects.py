@@ -1,35 +1,55 @@
-"""A stream that keeps one message for each key. It is created at its first write."""
+"""A stream that keeps one message for each key, and values of any size as chunks under several keys."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
-from segue_fleet.broker import Broker
-from segue_fleet.nats.bus import BULK_BYTES
-from segue_fleet.nats.jetstream import NS, Missing, Stored, Stream
-from segue_fleet.operations import PATIENCE_S
+from segue_fleet.nats.bus import BULK_BYTES, Bus
+from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
 from segue_fleet.tasks import persist
-from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
+from segue_schemas.errors import NoRoom, OverLimit, RequestError, StoreFull, Unavailable
 
-READS_AT_ONCE = 8
+CHUNKS_AT_ONCE = 8
 _CHUNK_BYTES = 256 << 10
-_DAY_S = 86400
+_PATIENCE_S = 10.0
+_SUBJECTS_A_PAGE = 100_000
+"""As many as a server lists at once."""
+_T = TypeVar("_T")
+
+Chunks = Iterable[tuple[str, bytes]]
+"""Each has its key."""
+
+
+class Layout(NamedTuple):
+    """How a stream is made."""
+
+    subjects: list[str]
+    max_bytes: int
+    replicas: int | None
+    max_age_s: float = 0.0
 
 
 class Objects:
-    """Each call is retried for `PATIENCE_S`, and then raises `Unavailable`."""
+    """Each call is retried for ten seconds, and then raises `Unavailable`."""
 
-    def __init__(self, broker: Broker, name: str, max_bytes: int, discard: str, *other_subjects: str) -> None:
-        self._broker = broker
-        self._name = name
-        self._prefix = broker.subjects.stored(name, "")
-        self._config = {"subjects": [f"{self._prefix}>", *other_subjects], "max_bytes": max_bytes, "discard": discard}
+    def __init__(self, bus: Bus, stream: Stream, prefix: str, layout: Layout | None = None) -> None:
+        """A key's subject begins with `prefix`. With a `layout`, the stream is created at its first write."""
+        self._bus = bus
+        self._prefix = prefix
+        self._layout = layout
         self._creating = asyncio.Lock()
         self._exists = False
-        self.stream = Stream(broker.bus, broker.subjects.stream(name))
+        self.stream = stream
 
     @property
     def chunk_bytes(self) -> int:
-        return min(_CHUNK_BYTES, self._broker.bus.max_payload // 2)
+        return min(_CHUNK_BYTES, self._bus.max_payload // 2)
+
+    def under(self, prefix: str) -> "Objects":
+        """Other subjects of the same stream."""
+        return Objects(self._bus, self.stream, prefix, self._layout)
 
     async def put(self, key: str, data: bytes, *, after: int | None = None) -> int:
         """With `after`, only if that is the key's revision (0: it has none). Else it raises `Conflict`."""
@@ -38,56 +58,97 @@ class Objects:
             try:
                 await self.ensure()
                 return await self.stream.append(self._prefix + key, data, after=after)
-            except StoreFull:
-                raise RequestError("overloaded", f"the store for {self._name} is full: delete some") from None
+            except StoreFull as error:
+                raise NoRoom("overloaded", f"NATS has no room: {error}") from None
             except OverLimit as error:
                 raise RequestError("unavailable", str(error)) from None
             except Unavailable:
                 self._exists = False
                 raise
 
-        return await persist(attempt, within_s=PATIENCE_S, on=(Unavailable,))
+        return await persist(attempt, within_s=_PATIENCE_S, on=(Unavailable,))
 
     async def get(self, key: str, size: int = BULK_BYTES) -> Stored | None:
-        return await self.last(self._prefix + key, size)
+        return await persist(lambda: self.stream.last(self._prefix + key, size), within_s=_PATIENCE_S)
 
-    async def last(self, subject: str, size: int = BULK_BYTES) -> Stored | None:
-        return await persist(lambda: self.stream.last(subject, size), within_s=PATIENCE_S)
+    async def write(self, chunks: Chunks) -> None:
+        for group in in_groups(chunks):
+            # All have ended before a failure is raised, so that none arrives after its value has been removed.
+            for result in await asyncio.gather(*(self.put(*each) for each in group), return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
 
-    async def get_all(self, keys: Sequence[str]) -> list[Stored | None]:
-        found: list[Stored | None] = []
-        for start in range(0, len(keys), READS_AT_ONCE):
-            found += await asyncio.gather(
-                *(self.get(key, self.chunk_bytes) for key in keys[start : start + READS_AT_ONCE])
-            )
-        return found
+    async def read(self, keys: Iterable[str], at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
+        """Raises `KeyError` at a chunk that is gone."""
+        for group in in_groups(keys, at_once):
+            found = await asyncio.gather(*(self.get(key, self.chunk_bytes) for key in group))
+            for key, stored in zip(group, found, strict=True):
+                if stored is None:
+                    raise KeyError(key)
+                yield stored.data
+
+    async def pages(self, pattern: str) -> AsyncIterator[list[str]]:
+        """The keys that match, in order."""
+        query = {"subjects_filter": self._prefix + pattern, "offset": (offset := 0)}
+
+        async def page() -> Sequence[str]:
+            with suppress(Missing):
+                endpoint = f"STREAM.INFO.{self.stream.name}"
+                return sorted((await self.stream.api(endpoint, query | {"offset": offset}, StreamInfo)).state.subjects)
+            return ()
+
+        while subjects := await persist(page, within_s=_PATIENCE_S):
+            yield [subject.removeprefix(self._prefix) for subject in subjects]
+            if len(subjects) < _SUBJECTS_A_PAGE:
+                return
+            offset += len(subjects)
 
     async def keys(self, pattern: str) -> list[str]:
-        async def attempt() -> list[str]:
-            try:
-                subjects = (await self.stream.info(self._prefix + pattern)).state.subjects
-            except Missing:
-                return []
-            return sorted(subject.removeprefix(self._prefix) for subject in subjects)
+        return [key async for page in self.pages(pattern) for key in page]
 
-        return await persist(attempt, within_s=PATIENCE_S)
-
-    async def remove(self, pattern: str) -> None:
-        await self.purge(self._prefix + pattern)
-
-    async def purge(self, subject: str, before: int | None = None) -> None:
+    async def remove(self, pattern: str, before: int | None = None) -> None:
         async def attempt() -> None:
-            try:
-                await self.stream.purge(subject, before=before)
-            except Missing:
-                return
+            with suppress(Missing):
+                await self.stream.purge(self._prefix + pattern, before=before)
 
-        await persist(attempt, within_s=PATIENCE_S)
+        await persist(attempt, within_s=_PATIENCE_S)
+
+    async def info(self) -> StreamInfo:
+        """One attempt."""
+        try:
+            await self.ensure()
+            return await self.stream.info()
+        except OverLimit as error:
+            raise RequestError("unavailable", str(error)) from None
+        except Missing:
+            self._exists = False
+            raise
 
     async def ensure(self) -> None:
+        if self._exists or self._layout is None:
+            return
         async with self._creating:
             if not self._exists:
-                replicas = self._broker.options.replicas
-                max_age = int(self._broker.options.storage_days * _DAY_S * NS)
-                await self.stream.ensure(replicas, 0, max_msgs_per_subject=1, max_age=max_age, **self._config)
+                await ensure_stream(self.stream, self._layout)
                 self._exists = True
+
+
+async def ensure_stream(stream: Stream, layout: Layout) -> None:
+    """A stream of format 2 may lack a subject, or drop its oldest messages when it is full. It is then changed."""
+    settings = {"max_bytes": layout.max_bytes, "max_age": int(layout.max_age_s * NS), "max_msgs_per_subject": 1}
+    info = await stream.ensure(layout.replicas, 0, subjects=layout.subjects, discard="new", **settings)
+    wanted = info.config | {
+        "discard": "new",
+        "subjects": list(dict.fromkeys(info.config["subjects"] + layout.subjects)),
+    }
+    if wanted != info.config:
+        await stream.api(f"STREAM.UPDATE.{stream.name}", wanted, Reply)
+    if info.config["discard"] == "old" and 0 < info.config["max_bytes"] < 2 * info.state.bytes:
+        with suppress(StoreFull):  # It could always be written to, and would now begin nearly full.
+            await stream.api(f"STREAM.UPDATE.{stream.name}", wanted | {"max_bytes": 2 * info.state.bytes}, Reply)
+
+
+def in_groups(items: Iterable[_T], size: int = CHUNKS_AT_ONCE) -> Iterator[list[_T]]:
+    remaining = iter(items)
+    while group := list(islice(remaining, size)):
+        yield group

@@ -1,35 +1,42 @@
-"""Stored responses. When their stream is full, the oldest give way, so that new conversations always work."""
+"""Stored responses, in the blob store. Each has two blobs: its input, and once it has ended, its output."""
 
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Literal, TypeVar
 
-from segue_fleet.broker import Broker
-from segue_fleet.stores.objects import Objects
+from segue_fleet.nats.jetstream import NS
+from segue_fleet.stores.blobs import Blobs, Entry
 from segue_fleet.tasks import off_loop
+from segue_schemas.callers import Owner
 from segue_schemas.records import FORMAT, Record, pack, unpack
 from segue_schemas.stored import Piece, ResponseInput, ResponseOutput
 
-_MAX_BYTES = 4 << 30
+_Half = Literal["input", "output"]
 _R = TypeVar("_R", bound=Record)
 
 
 class Responses:
     """A `key` is a caller and a response's id, with a dot between them."""
 
-    def __init__(self, broker: Broker) -> None:
-        self._objects = Objects(broker, "responses", _MAX_BYTES, "old")
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._objects = blobs.chunks["responses"]
 
-    async def begin(self, key: str, given: ResponseInput, size: int) -> None:
-        await self._put(f"{key}.input", await off_loop(size, pack, given))
-        if given.background:
-            await self._objects.put(f"open.{key}", b"")
+    async def begin(self, owner: Owner, given: ResponseInput, size: int) -> None:
+        await self._put(owner, given.id, "input", await off_loop(size, pack, given))
 
-    async def finish(self, key: str, output: ResponseOutput, size: int, *, background: bool) -> None:
-        await self._put(f"{key}.output", await off_loop(size, pack, output))
-        if background:
-            await self.close(key)
+    async def finish(self, owner: Owner, response_id: str, output: ResponseOutput, size: int) -> None:
+        await self._put(owner, response_id, "output", await off_loop(size, pack, output))
+
+    async def open(self, key: str) -> None:
+        """Notes that the output is yet to be stored. The request's claim is kept for as long as the note is."""
+        await self._objects.put(f"open.{key}", b"")
 
     async def close(self, key: str) -> None:
         await self._objects.remove(f"open.{key}")
+
+    async def unfinished(self) -> list[str]:
+        """The keys that are open."""
+        return [each.removeprefix("open.") for each in await self._objects.keys("open.>")]
 
     async def input(self, key: str) -> ResponseInput | None:
         return await self._get(f"{key}.input", ResponseInput)
@@ -37,31 +44,54 @@ class Responses:
     async def output(self, key: str) -> ResponseOutput | None:
         return await self._get(f"{key}.output", ResponseOutput)
 
-    async def exists(self, key: str) -> bool:
-        return await self._objects.get(f"{key}.input.0") is not None
+    async def exists(self, key: str, half: _Half = "input") -> bool:
+        return bool(await self._objects.get(f"{key}.{half}.0"))
 
-    async def unfinished(self) -> list[str]:
-        """The keys of background responses that have no output yet."""
-        return [each.removeprefix("open.") for each in await self._objects.keys("open.>")]
+    async def stored_at(self, key: str) -> int | None:
+        stored = await self._objects.get(f"{key}.input.0")
+        return stored.stored_ns // NS if stored else None
+
+    async def ids(self, caller: str) -> list[str]:
+        return [key.split(".")[1] for key in await self._objects.keys(f"{caller}.*.input.0")]
 
     async def remove(self, key: str) -> None:
         await self._objects.remove(f"{key}.>")
+        for half in ("input", "output"):
+            await self._blobs.forget("responses", f"{key.partition('.')[2]}-{half}")
         await self.close(key)
 
-    async def _put(self, key: str, data: bytes) -> None:
+    async def review(self, entry: Entry) -> None:
+        """For a blob whose writer has not been heard of."""
+        response_id, _, half = entry.key.partition("-")
+        if await self._objects.get(f"{(key := f'{entry.owner.caller}.{response_id}.{half}')}.0"):
+            await self._blobs.record("responses", entry._replace(due_at=0))
+        else:
+            await self._objects.remove(f"{key}.>")
+            await self._blobs.forget("responses", entry.key)
+
+    async def _put(self, owner: Owner, response_id: str, half: _Half, data: bytes) -> None:
         """The first piece goes last, so whoever finds it finds all."""
-        step = self._objects.chunk_bytes
-        starts = range(0, len(data), step)
-        for number in reversed(range(len(starts))):
-            piece = Piece(FORMAT, data[starts[number] : starts[number] + step], len(starts))
-            await self._objects.put(f"{key}.{number}", pack(piece))
+        blob, step = self._blobs.blob("responses", owner, f"{response_id}-{half}"), self._objects.chunk_bytes
+        count = -(-len(data) // step)
+
+        def pieces(numbers: range) -> Iterator[tuple[str, bytes]]:
+            for number in numbers:
+                piece = Piece(FORMAT, data[number * step : (number + 1) * step], count)
+                yield f"{owner.caller}.{response_id}.{half}.{number}", pack(piece)
+
+        if count > 1:
+            await blob.lease()
+            await blob.write(pieces(range(1, count)), len(data))
+        await blob.write(pieces(range(1)), 0)
+        await blob.keep()
 
     async def _get(self, key: str, kind: type[_R]) -> _R | None:
         if (stored := await self._objects.get(f"{key}.0")) is None:
             return None
         first = unpack(stored.data, Piece)
-        rest = await self._objects.get_all([f"{key}.{number}" for number in range(1, first.count)])
-        if None in rest:
+        rest = self._objects.read(f"{key}.{number}" for number in range(1, first.count))
+        try:
+            pieces = [first.data, *[unpack(each, Piece).data async for each in rest]]
+        except KeyError:
             return None
-        data = b"".join([first.data, *(unpack(each.data, Piece).data for each in rest if each)])
-        return await off_loop(len(data), unpack, data, kind)
+        return await off_loop(first.count * len(first.data), lambda: unpack(b"".join(pieces), kind))

@@ -1,14 +1,18 @@
 """Puts the APIs together."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 
 from segue_fleet.broker import Broker
+from segue_fleet.collector import Collector
 from segue_fleet.operations import Operations
 from segue_fleet.stores.batches import Batches
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.files import Files
+from segue_fleet.tasks import persist
 from segue_router.apis.batches.files import FilesApi
 from segue_router.apis.batches.routes import BatchesApi
 from segue_router.apis.batches.scheduler import Scheduler
@@ -24,6 +28,7 @@ from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
+from segue_schemas.errors import RequestError, UnknownFormat
 
 
 class Apis:
@@ -37,15 +42,18 @@ class Apis:
         catalog: Catalog,
         backlog: Backlog,
         tenancy: Tenancy,
+        blobs: Blobs,
     ) -> None:
         self._server = server
         self._operations = operations
-        self._keeper = Keeper(broker, operations)
+        self._keeper = Keeper(broker, operations, tenancy, blobs)
+        self._collector, self._tenancy = Collector(broker, operations), tenancy
         chat, responses = (
             OpenAiApi(server, admission, catalog),
             ResponsesApi(server, admission, operations, self._keeper),
         )
-        batches = Batches(broker, Files(broker))
+        self._files = Files(broker, blobs)
+        batches = Batches(broker, self._files)
         files = FilesApi(server, batches.files)
         endpoints: dict[str, Translate] = {
             "/v1/chat/completions": partial(chat.translate, chat=True),
@@ -65,3 +73,10 @@ class Apis:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keeper.run())
             tasks.create_task(self._scheduler.run())
+            tasks.create_task(self._sweep())
+
+    async def _sweep(self) -> None:
+        files = self._files
+        with suppress(RequestError, UnknownFormat):  # The next router to start tries again.
+            await persist(partial(files.adopt, self._tenancy.owner_of))
+        await self._collector.run(files.blobs, {"files": files.review, "responses": self._keeper.store.review})

@@ -1,7 +1,8 @@
 """Who makes a call, and whether it has been made before."""
 
 import secrets
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
 
 from aiohttp import web
 
@@ -9,6 +10,8 @@ from segue_router.queueing.keys import Key
 from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.callers import ANYONE, Owner, secret_digest
 from segue_schemas.errors import RequestError
+
+_T = TypeVar("_T")
 
 
 class Caller(NamedTuple):
@@ -30,6 +33,13 @@ class Caller(NamedTuple):
     def names(self) -> tuple[str, ...]:
         """All that its work may be stored under."""
         return self.name, *self.former
+
+    async def find(self, read: Callable[[str], Awaitable[_T | None]]) -> _T | None:
+        """What `read` gives for the first of its names that has anything."""
+        for name in self.names:
+            if (found := await read(name)) is not None:
+                return found
+        return None
 
     def resumes_after(self, *, stream: bool) -> str | None:
         if stream and self.last_event_id and not self.keyed:

@@ -70,6 +70,7 @@ class Admission:
         sweeper: Sweeper,
         tenancy: Tenancy,
         quota: Quota,
+        packer: Packer,
         metrics: ProcessMetrics,
     ) -> None:
         self._broker = broker
@@ -80,7 +81,7 @@ class Admission:
         self._tenancy = tenancy
         self._quota = quota
         self._tracer = metrics.tracer
-        self._packer = Packer(broker, catalog)
+        self._packer = packer
 
     async def generate(self, message: Message) -> None:
         """The NATS front door."""
@@ -129,7 +130,7 @@ class Admission:
                 return
         new = [entry[0] for entry in entries]
         async with self._quota.take(Ask(terms.owner.caller, tenant, new, terms.size, 0.5 if terms.kept_at else 1.0)):
-            envelopes = await self._packer.pack(new, terms.size, terms.stored)
+            envelopes = await self._packer.pack(new, terms.size, terms.stored, terms.owner)
             on_sending()
             await _all(
                 self._queue(envelope, essence, listener, terms, tenant)

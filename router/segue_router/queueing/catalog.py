@@ -1,11 +1,14 @@
 """The fleet's models, as a router last saw them."""
 
 import asyncio
+from functools import partial
 
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import persist, wait_for_event
+from segue_schemas.callers import Owner
 from segue_schemas.calls import Detokenize, Tokenize, Tokenized
 from segue_schemas.errors import NoResponders, RequestError
 from segue_schemas.formats import LATEST_FORMAT
@@ -15,8 +18,9 @@ _RELIST_S = 5.0
 
 
 class Catalog:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, blobs: Blobs) -> None:
         self._broker = broker
+        self._blobs = blobs
         self._changed = asyncio.Event()
         self._listing = asyncio.Lock()
         self._listed_at = float("-inf")
@@ -68,9 +72,9 @@ class Catalog:
             self._workers = workers if changes == self._changes else None
             return workers
 
-    async def ask_tokenizer(self, name: str, call: Tokenize | Detokenize) -> Tokenized:
+    async def ask_tokenizer(self, name: str, call: Tokenize | Detokenize, owner: Owner) -> Tokenized:
         try:
-            result = await self._broker.workers.ask_tokenizer(name, call)
+            result = await self._broker.workers.ask_tokenizer(name, call, partial(self._blobs.write_body, owner))
         except NoResponders:
             raise RequestError("unavailable", f"no worker of {name!r} runs that can tokenize for a router") from None
         if result.error:

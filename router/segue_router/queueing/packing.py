@@ -1,13 +1,16 @@
 """Puts a call's requests into envelopes that all the model's workers can read. Large ones go into the body store."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import off_loop
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.bodies import INLINE_BYTES, Body, encode_body, outline_of
+from segue_schemas.callers import Owner
 from segue_schemas.envelope import ENVELOPE_BYTES, Envelope, Reference
 from segue_schemas.errors import Unavailable
 from segue_schemas.formats import FIRST_FORMAT, format_of
@@ -20,18 +23,19 @@ _OLDER_WORKERS = "the request needs a later release than some of its model's wor
 
 
 class Packer:
-    def __init__(self, broker: Broker, catalog: Catalog) -> None:
+    def __init__(self, broker: Broker, catalog: Catalog, blobs: Blobs) -> None:
+        self._blobs = blobs
         self._broker = broker
         self._catalog = catalog
 
-    async def pack(self, requests: Sequence[Request], size: int, stored: Body | None) -> list[Envelope]:
+    async def pack(self, requests: Sequence[Request], size: int, stored: Body | None, owner: Owner) -> list[Envelope]:
         """`size` is that of the body that they came in, and `stored` where its sender has put that, if anywhere."""
         if not stored and _GROWTH * size * len(requests) <= min(INLINE_BYTES, self._room):
             envelopes = list(map(Envelope, requests))
         else:
             envelopes = []
             for choices in _by_prompt(requests):
-                envelopes += await self._pack_choices(choices, size, stored)
+                envelopes += await self._pack_choices(choices, size, stored, owner)
         if len(requests) > 1:
             later = later_choices(requests)
             envelopes = [replace(each, later_choice=each.request.id in later) for each in envelopes]
@@ -44,12 +48,16 @@ class Packer:
     def _room(self) -> int:
         return self._broker.bus.max_payload - 2 * ENVELOPE_BYTES
 
-    async def _pack_choices(self, choices: list[Request], size: int, stored: Body | None) -> list[Envelope]:
+    async def _pack_choices(
+        self, choices: list[Request], size: int, stored: Body | None, owner: Owner
+    ) -> list[Envelope]:
         first, bodies = choices[0], self._broker.bodies
         data = b"" if stored else await off_loop(size, encode_body, first)
         if not stored and len(data) <= self._room and (len(data) * len(choices) <= INLINE_BYTES or bodies.lacking):
             return list(map(Envelope, choices))
-        body = stored or await bodies.put(data)
+        if stored:
+            await self._blobs.write_body(owner, stored.key, (), stored.size)
+        body = stored or await bodies.put(data, partial(self._blobs.write_body, owner))
         await bodies.keep_for(body, [request.id or "" for request in choices])
         version, essences = await off_loop(size, format_of, first), await digests(choices, size)
         return [

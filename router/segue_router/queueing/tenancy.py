@@ -13,6 +13,7 @@ from segue_fleet.broker import Broker
 from segue_fleet.tasks import wait_for_event
 from segue_router.queueing.keys import Key, keys_for, updated_accounts
 from segue_router.queueing.tenants_file import TenantsFile, read_tenants
+from segue_schemas.callers import Owner, is_named, tenant_in
 from segue_schemas.errors import SetupError
 from segue_schemas.tenants import DEFAULT_TENANT, Tenant, tenant_named
 
@@ -44,9 +45,11 @@ class Tenancy:
         """For the tenant of a key or a batch, which may have left this router's file."""
         return self.tenants.get(name) or tenant_named(self._broker.tenants or self.tenants, name)
 
-    def tenant_of(self, caller: str) -> str:
-        """For a batch that was stored without its tenant."""
-        return next((key.owner.tenant for key in self.keys.values() if caller in (key.owner.caller, *key.former)), "")
+    def owner_of(self, caller: str) -> Owner:
+        """For what was stored without its tenant."""
+        if is_named(caller):
+            return Owner(caller, tenant_in(caller))
+        return Owner(caller, self._tenant_of.get(caller, ""))
 
     def read_again(self) -> None:
         self._asked.set()
@@ -87,6 +90,7 @@ class Tenancy:
 
     def _take(self, read: TenantsFile, keys: dict[str, Key]) -> None:
         self.tenants, self.keys = read.tenants, keys
+        self._tenant_of = {name: key.owner.tenant for key in keys.values() for name in (key.owner.caller, *key.former)}
         self.callers = Counter(owner.tenant for owner in set(read.owners.values()))
         """How many each tenant has."""
         self.needs_key |= bool(keys)

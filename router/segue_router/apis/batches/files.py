@@ -11,9 +11,10 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 from msgspec import Meta
 
+from segue_fleet.stores.blobs import Blob
 from segue_fleet.stores.files import Files
-from segue_router.apis.batches.paging import page
 from segue_router.apis.openai.errors import error_response
+from segue_router.apis.paging import page
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.server import BODY_S, HttpServer
@@ -44,28 +45,31 @@ class FilesApi:
         app.router.add_delete("/v1/files/{id}", guarded(self._delete))
 
     async def find(self, caller: Caller, file_id: str) -> File:
-        if not _ID.fullmatch(file_id) or (file := await self._files.get(caller.name, file_id)) is None:
+        file = await caller.find(partial(self._files.get, file_id=file_id)) if _ID.fullmatch(file_id) else None
+        if file is None:
             raise RequestError("not_found", f"no file has the id {file_id!r}")
         return file
 
     async def _upload(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         if http.content_type != "multipart/form-data":
             raise RequestError("invalid_request", "send the `file` and its `purpose` as multipart/form-data")
-        file_id = self._files.new_id("file-")
+        blob = self._files.new_blob(caller.owner)
         try:
-            file = await self._read_form(http, file_id)
+            file = await self._read_form(http, blob)
+            await blob.lease()
             await self._files.add(caller.name, file)
+            await blob.keep(file.expires_at or 0)
         except BaseException:
             with suppress(Unavailable):
-                await self._files.discard(file_id)
+                await self._files.remove(caller.name, blob.key)
             raise
         return json_response(encode(_described(file)))
 
-    async def _read_form(self, http: web.Request, file_id: str) -> File:
+    async def _read_form(self, http: web.Request, blob: Blob) -> File:
         fields, content, name = dict[str, str](), None, ""
         async for part in _parts(http):
             if part.name == "file" and content is None:
-                content, name = await self._files.write(file_id, _chunks(part)), part.filename or "input.jsonl"
+                content, name = await self._files.upload(blob, _chunks(part)), part.filename or "input.jsonl"
             else:
                 fields[part.name or ""] = (await anext(_chunks(part), b"")).decode(errors="replace")
         if content is None:
@@ -75,14 +79,14 @@ class FilesApi:
         now, seconds = int(self._files.now()), fields.get("expires_after[seconds]")
         expires_at = None if seconds is None else now + convert(seconds, Seconds, at="expires_after.seconds", lax=True)
         name = name[:_MAX_NAME_CHARS].encode(errors="replace").decode()
-        return File(FORMAT, file_id, now, name, "batch", content, expires_at)
+        return File(FORMAT, blob.key, now, name, "batch", content, expires_at)
 
     async def _list(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        async def read(file_id: str) -> Json | None:
-            file = await self._files.get(caller.name, file_id)
+        async def read(name: str, file_id: str) -> Json | None:
+            file = await self._files.get(name, file_id)
             return _described(file) if file and http.query.get("purpose", file.purpose) == file.purpose else None
 
-        return await page(http, await self._files.ids(caller.name), read, 10_000)
+        return await page(http, caller, self._files.ids, read, 10_000)
 
     async def _retrieve(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         return json_response(encode(_described(await self.find(caller, http.match_info["id"]))))
@@ -105,7 +109,8 @@ class FilesApi:
 
     async def _delete(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         file = await self.find(caller, http.match_info["id"])
-        await self._files.remove(caller.name, file.id)
+        for name in caller.names:
+            await self._files.remove(name, file.id)
         return json_response(encode({"id": file.id, "object": "file", "deleted": True}))
 
 

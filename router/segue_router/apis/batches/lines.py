@@ -50,6 +50,11 @@ async def validate(chunks: AsyncIterable[bytes], endpoint: str) -> tuple[int, tu
             return 0, (*faults, LineFault("too_many_tasks", f"a batch may have at most {MAX_LINES} lines", number))
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return 0, (LineFault("invalid_json_line", "the file is in UTF-16: save it as UTF-8", number),)
+        if count == 1 and len(data) <= MAX_LINE_BYTES and (data.startswith(b"[") or data == b"{"):
+            shape = "is one JSON array" if data.startswith(b"[") else "spreads an object over several lines"
+            return 0, (
+                LineFault("invalid_json_line", f"the file {shape}: write one object a line (JSON Lines)", number),
+            )
         if fault := await _fault_in(data, number, endpoint, seen):
             faults.append(fault)
             if len(faults) == _MOST_FAULTS:

@@ -2,15 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import astuple, replace
 
 from segue_fleet.stores.batches import Batches, Revised
-from segue_schemas.errors import Conflict, RequestError, Unavailable
-from segue_schemas.stored import BatchStatus, Content, Tally
+from segue_router.apis.batches.lines import unserved_line
+from segue_schemas.errors import Conflict, NoRoom, RequestError, Unavailable
+from segue_schemas.stored import BatchStatus, Content, LineFault, Tally
 
 _AFTER_FAILURE_S = 0.5
+_UNSERVED_BYTES = 256
+"""So much room is left for each line that has no result, to say that it was cancelled."""
+Stopped = Literal["cancelled", "expired"]
 _T = TypeVar("_T")
 
 
@@ -21,6 +27,8 @@ class Displaced(Exception):
 class Result(NamedTuple):
     line: bytes
     tally: Tally
+    token: str
+    custom_id: str
 
 
 class Progress:
@@ -28,8 +36,16 @@ class Progress:
         self._batches = batches
         self._saving = asyncio.Lock()
         self._results: dict[int, Result] = {}
-        self.batch, self.revision = stored
+        self.batch, self.revision = batch, _ = stored
+        self.blobs = {
+            kind: batches.files.blobs.blob("files", batch.owner, batch.file_id(kind), content.size)
+            for kind, content in (("output", batch.output), ("errors", batch.errors))
+        }
         self.unsaved_bytes = 0
+        self.stopped: Stopped | None = None
+        self.lacking = ""
+        """Why the last results found no room."""
+        self._dropped = False
 
     def is_done(self, index: int) -> bool:
         done = self.batch.done
@@ -43,27 +59,61 @@ class Progress:
         """Stores the results so far with the `changes`. It outwaits any outage, and raises `Displaced`."""
         async with self._saving:
             results, self._results = self._results, {}
-            if results:
-                changes |= await self._stored(results)
-            await patiently(lambda: self._write(status, changes))
-            self.unsaved_bytes -= sum(len(each.line) for each in results.values())
+            size = sum(len(each.line) for each in results.values())
+            if stored := await self._stored_if_possible(results):
+                changes |= stored
+            else:
+                self._results |= results
+            await patiently(lambda: self._write(status, {"faults": self._faults(), **changes}))
+            self.unsaved_bytes -= size if stored else 0
 
-    async def _stored(self, results: dict[int, Result]) -> dict[str, Any]:
+    async def _stored_if_possible(self, results: dict[int, Result]) -> dict[str, Any] | None:
+        """A batch with no room waits. Once it is stopped it ends with what fits: a short line for each, or none."""
+        if not results:
+            return None
+        try:
+            stored = await self._stored(results, _UNSERVED_BYTES * (self._lines_left() - len(results)))
+            self.lacking = self.lacking if self.stopped else ""
+            return stored
+        except NoRoom as error:
+            self.lacking = error.message
+        if self.stopped is None:
+            return None
+        with suppress(NoRoom):
+            return await self._stored(
+                {at: unserved(each.token, each.custom_id, self.stopped) for at, each in results.items()}
+            )
+        self._dropped = True
+        return await self._stored(dict.fromkeys(results, Result(b"", Tally(failed=1), "", "")))
+
+    def _lines_left(self) -> int:
+        return self.batch.total - self.batch.tally.completed - self.batch.tally.failed
+
+    def _faults(self) -> tuple[LineFault, ...]:
+        if self._dropped:
+            return (LineFault("storage_full", f"some failed lines are in no file: {self.lacking}"),)
+        waits = self.lacking and not self.stopped
+        return (LineFault("storage_full", f"the batch waits until its results fit: {self.lacking}"),) if waits else ()
+
+    async def _stored(self, results: dict[int, Result], spare: int = 0) -> dict[str, Any]:
         batch, files = self.batch, self._batches.files
 
-        async def longer(content: Content, file_id: str, *, failed: bool) -> Content:
-            data = b"".join(each.line for each in results.values() if bool(each.tally.failed) == failed)
-            return await patiently(lambda: files.append(content, f"{file_id}.{batch.epoch}", data))
+        async def longer(kind: str, content: Content) -> Content:
+            data = b"".join(each.line for each in results.values() if bool(each.tally.failed) == (kind == "errors"))
+            blob = self.blobs[kind]
+            append = partial(
+                files.append, blob, content, batch.epoch, data, 0 if self.stopped and kind == "errors" else spare
+            )
+            return await patiently(append, unless=NoRoom)
 
         done = bytearray(batch.done.ljust((batch.total + 7) // 8, b"\0"))
         for index in results:
             done[index >> 3] |= 1 << (index & 7)
+        tallies = batch.tally, *(each.tally for each in results.values())
         return {
-            "output": await longer(batch.output, batch.file_id("output"), failed=False),
-            "errors": await longer(batch.errors, batch.file_id("errors"), failed=True),
-            "tally": Tally(
-                *map(sum, zip(*map(astuple, (batch.tally, *(r.tally for r in results.values()))), strict=True))
-            ),
+            "output": await longer("output", batch.output),
+            "errors": await longer("errors", batch.errors),
+            "tally": Tally(*map(sum, zip(*map(astuple, tallies), strict=True))),
             "done": bytes(done),
         }
 
@@ -82,13 +132,17 @@ class Progress:
             await self._write(status, changes)
 
 
-async def patiently(attempt: Callable[[], Awaitable[_T]]) -> _T:
+def unserved(token: str, custom_id: str, why: Stopped) -> Result:
+    return Result(unserved_line(token, custom_id, why), Tally(failed=1), token, custom_id)
+
+
+async def patiently(attempt: Callable[[], Awaitable[_T]], unless: type[Exception] = Displaced) -> _T:
     """Outwaits a broker that is away or full."""
     while True:
         try:
             return await attempt()
         except RequestError as error:
-            if error.code not in ("overloaded", "unavailable"):
+            if error.code not in ("overloaded", "unavailable") or isinstance(error, unless):
                 raise
         except Unavailable:
             pass

@@ -1,6 +1,5 @@
 """`/v1/batches`."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -11,18 +10,17 @@ from segue_fleet.stores.batches import Batches
 from segue_fleet.tasks import off_loop
 from segue_router.apis.batches.files import FilesApi, Seconds
 from segue_router.apis.batches.lines import ENDPOINTS
-from segue_router.apis.batches.paging import page
 from segue_router.apis.bodies import Ignored, read
 from segue_router.apis.openai.errors import error_response
+from segue_router.apis.paging import page
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Metadata
 from segue_router.http.callers import Caller
 from segue_router.http.server import HttpServer, read_body
 from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError
-from segue_schemas.stored import Batch, window_s
+from segue_schemas.stored import BATCH_ID, Batch, window_s
 
-_ID = re.compile(r"batch_[0-9a-f]{1,64}")
 _TIMES = ("created", "in_progress", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
@@ -50,6 +48,7 @@ class BatchesApi:
         app.router.add_post("/v1/batches", guarded(self._create))
         app.router.add_get("/v1/batches", guarded(self._list))
         app.router.add_get("/v1/batches/{id}", guarded(self._retrieve))
+        app.router.add_delete("/v1/batches/{id}", guarded(self._delete))
         app.router.add_post("/v1/batches/{id}/cancel", guarded(self._cancel))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
@@ -67,22 +66,31 @@ class BatchesApi:
         return json_response(encode(_described(batch)), headers=ignored.headers)
 
     async def _list(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        async def describe(batch_id: str) -> Json | None:
-            found = await self._batches.read(caller.name, batch_id)
+        async def describe(name: str, batch_id: str) -> Json | None:
+            found = await self._batches.read(name, batch_id)
             return _described(found.batch) if found else None
 
-        return await page(http, await self._batches.ids(caller.name), describe, 20)
+        return await page(http, caller, self._batches.ids, describe, 20)
 
     async def _retrieve(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         return json_response(encode(_described(await self._find(http, caller))))
 
     async def _cancel(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         batch = await self._find(http, caller)
-        return json_response(encode(_described(await self._batches.cancel(caller.name, batch.id) or batch)))
+        return json_response(encode(_described(await self._batches.cancel(batch.caller, batch.id) or batch)))
+
+    async def _delete(self, http: web.Request, caller: Caller) -> web.StreamResponse:
+        if (batch := await self._find(http, caller)).open:
+            raise RequestError("invalid_request", "the batch has not ended: cancel it first")
+        await self._batches.remove(batch)
+        return json_response(encode({"id": batch.id, "object": "batch", "deleted": True}))
 
     async def _find(self, http: web.Request, caller: Caller) -> Batch:
         batch_id = http.match_info["id"]
-        if not _ID.fullmatch(batch_id) or (found := await self._batches.read(caller.name, batch_id)) is None:
+        found = (
+            await caller.find(partial(self._batches.read, batch_id=batch_id)) if BATCH_ID.fullmatch(batch_id) else None
+        )
+        if found is None:
             raise RequestError("not_found", f"no batch has the id {batch_id!r}")
         return found.batch
 

@@ -34,7 +34,7 @@ class Runner:
         self._next = self._bytes = 0
         self._window = _LEAST_WINDOW
         self._flying: dict[int, int] = {}
-        """For each line, the store's sequence when it began, which its kept answer comes after."""
+        """For each line, the store's sequence when it began, which the note of its ending comes after."""
         self._room, self._over = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -42,8 +42,11 @@ class Runner:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._save_in_rounds(tasks))
             faults = await self._work()
+            await self._progress.save()
+            while self._progress.unsaved_bytes:  # The store has no room for them yet.
+                self._room.clear()
+                await self._room.wait()
             self._over.set()
-        await self._progress.save()
         await self._finish("failed" if faults else self._server.stopped or "completed", faults)
 
     async def _work(self) -> tuple[LineFault, ...]:
@@ -91,17 +94,17 @@ class Runner:
         """Each write also tells the other routers that this one lives."""
         progress, server, saves = self._progress, self._server, 0
         while True:
-            if progress.batch.status == "cancelling" and not server.stopped:
-                tasks.create_task(server.stop("cancelled"))
-            elif self._broker.now() >= progress.batch.expires_at and not server.stopped:
-                tasks.create_task(server.stop("expired"))
+            cancelled = progress.batch.status == "cancelling"
+            if not progress.stopped and (cancelled or self._broker.now() >= progress.batch.expires_at):
+                progress.stopped = "cancelled" if cancelled else "expired"
+                tasks.create_task(server.stop(progress.stopped))
             if await wait_for_event(self._over, SAVE_EVERY_S):
                 return
             needed_from = min(self._flying.values(), default=progress.revision) if self._next >= self._doubtful else 0
             model = progress.batch.model or next(iter(server.models), "")
             await progress.save(unsent=max(0, progress.batch.total - self._next), model=model)
             await self._fit_window()
-            if (saves := saves + 1) % _SAVES_A_PURGE == 0:
+            if (saves := saves + 1) % _SAVES_A_PURGE == 0 and not progress.lacking:
                 with suppress(Unavailable):
                     await self._batches.drop_results(progress.batch.id, needed_from)
 
@@ -123,7 +126,9 @@ class Runner:
                 file = File(
                     FORMAT, batch.file_id(kind), now, f"{batch.id}_{kind}.jsonl", "batch_output", content, expires_at
                 )
+                (blob := self._progress.blobs[kind]).rewind(content.size)
+                await patiently(partial(blob.keep, expires_at if batch.keep_output_s else 0))
                 await patiently(partial(self._batches.files.add, batch.caller, file))
         if status == "completed" and batch.status == "cancelling":
             status = "cancelled"
-        await self._progress.save(status, faults=faults, unsent=0)
+        await self._progress.save(status, unsent=0, **({"faults": faults} if faults else {}))

@@ -6,8 +6,10 @@ after which the first can store nothing. So a wrong suspicion does no harm.
 
 import asyncio
 import logging
+import random
 import secrets
 from collections import Counter
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -19,7 +21,7 @@ from segue_router.apis.batches.runner import SAVE_EVERY_S, Runner
 from segue_router.apis.batches.serving import Doors
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
-from segue_schemas.errors import Conflict, RequestError, Unavailable, UnknownFormat
+from segue_schemas.errors import Conflict, NoRoom, RequestError, Unavailable, UnknownFormat
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ MAX_RUNNING = 16
 _SILENCE_S = 6 * SAVE_EVERY_S
 _CREATION_S = 60.0
 _IDLE_S = 5.0
+_WAITING_A_LOOK = 64
 
 
 class Scheduler:
@@ -42,6 +45,7 @@ class Scheduler:
         self._running: set[str] = set()
         self._seen: dict[Opened, tuple[int, float]] = {}
         """Each batch's revision, and since when it has had that."""
+        self._tidied_at = 0.0
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
@@ -60,35 +64,45 @@ class Scheduler:
     async def _look(self) -> None:
         opened, unsent, running = await self._batches.opened(), Counter[str](), Counter[str]()
         self._seen = {each: self._seen[each] for each in opened if each in self._seen}
+        waiting = []
         for each in opened:
             running[each.caller] += 1
-            if running[each.caller] <= MAX_RUNNING:
-                try:
-                    if found := await self._tend(each):
-                        unsent[found.batch.model] += found.batch.unsent
-                except (Conflict, UnknownFormat):  # Another router was first, or it is for a later release's.
-                    continue
+            if running[each.caller] > MAX_RUNNING:
+                waiting.append(each)
+            elif found := await self._tend(each):
+                unsent[found.batch.model] += found.batch.unsent
         self._backlog.unsent = unsent
+        if self._broker.clock() - self._tidied_at >= _IDLE_S:
+            self._tidied_at = self._broker.clock()
+            for each in random.sample(waiting, min(len(waiting), _WAITING_A_LOOK)):
+                await self._tend(each, may_start=False)
+            await self._batches.drop_stray_results()
 
-    async def _tend(self, opened: Opened) -> Revised | None:
-        found, now = await self._batches.read(opened.caller, opened.id), self._broker.clock()
-        revision = found.revision if found else 0
-        if self._seen.get(opened, (None,))[0] != revision:
-            self._seen[opened] = revision, now
-        unchanged_s = now - self._seen[opened][1]
-        if found is None or not found.batch.open:
+    async def _tend(self, opened: Opened, *, may_start: bool = True) -> Revised | None:
+        # Another router was first, it is for a later release's, or the store is full. The other batches go on.
+        with suppress(Conflict, UnknownFormat, NoRoom):
+            found, now = await self._batches.read(opened.caller, opened.id), self._broker.clock()
+            revision = found.revision if found else 0
+            if self._seen.get(opened, (None,))[0] != revision:
+                self._seen[opened] = revision, now
+            unchanged_s = now - self._seen[opened][1]
+            if found and found.batch.open:
+                await self._see_to(found, unchanged_s, may_start=may_start)
+                return found
             if found or unchanged_s >= _CREATION_S:
                 await self._batches.close(opened)
-            return None
-        if opened.id not in self._running and (not found.batch.runner or unchanged_s >= _SILENCE_S):
-            batch = found.batch
-            tenant = self._doors.tenancy.tenant_of(batch.caller) if batch.tenant is None else batch.tenant
-            mine = await self._batches.write(
-                replace(batch, tenant=tenant, runner=self._name, epoch=batch.epoch + 1), revision
-            )
-            self._running.add(opened.id)
-            self._tasks.spawn(self._run(mine), opened.id)
-        return found
+        return None
+
+    async def _see_to(self, found: Revised, unchanged_s: float, *, may_start: bool) -> None:
+        batch = found.batch
+        if not (may_start or batch.runner):
+            if batch.status == "cancelling" or self._broker.now() >= batch.expires_at:
+                await self._batches.end_unstarted(found, "cancelled" if batch.status == "cancelling" else "expired")
+        elif batch.id not in self._running and (not batch.runner or unchanged_s >= _SILENCE_S):
+            tenant = self._doors.tenancy.owner_of(batch.caller).tenant if batch.tenant is None else batch.tenant
+            mine = replace(batch, tenant=tenant, runner=self._name, epoch=batch.epoch + 1)
+            self._tasks.spawn(self._run(await self._batches.write(mine, found.revision)), batch.id)
+            self._running.add(batch.id)
 
     async def _run(self, stored: Revised) -> None:
         try:

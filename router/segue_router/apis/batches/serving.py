@@ -7,15 +7,14 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from msgspec.structs import replace
 
 from segue_fleet.operations import Operations
 from segue_fleet.stores.batches import Batches
 from segue_fleet.tasks import off_loop
-from segue_router.apis.batches.lines import Line, result_line, unserved_line
-from segue_router.apis.batches.progress import Result, patiently
+from segue_router.apis.batches.lines import Line, result_line
+from segue_router.apis.batches.progress import Result, Stopped, patiently, unserved
 from segue_router.apis.openai.errors import error_body
 from segue_router.apis.replies import status_of
 from segue_router.http.callers import Caller
@@ -54,9 +53,9 @@ class LineServer:
         self._queued: set[str] = set()
         self.models: dict[str, None] = {}
         """Those of its lines so far, in order."""
-        self.stopped: Literal["cancelled", "expired"] | None = None
+        self.stopped: Stopped | None = None
 
-    async def stop(self, why: Literal["cancelled", "expired"]) -> None:
+    async def stop(self, why: Stopped) -> None:
         self.stopped, queued = why, list(self._queued)
         for start in range(0, len(queued), _CANCELS_AT_ONCE):
             await asyncio.gather(*map(self._cancel, queued[start : start + _CANCELS_AT_ONCE]))
@@ -66,7 +65,7 @@ class LineServer:
         line = await off_loop(len(data), decode, data, Line)
         token = hashlib.sha256(f"{self._batch.id}.{index}".encode()).hexdigest()[:32]
         if self.stopped and not doubtful:
-            return Result(unserved_line(token, line.custom_id, self.stopped), Tally(failed=1))
+            return unserved(token, line.custom_id, self.stopped)
         translate = self._doors.endpoints[line.url or self._batch.endpoint]
         try:
             call = await patiently(lambda: translate(bytes(line.body), Caller(self._batch.caller, token)))
@@ -81,9 +80,11 @@ class LineServer:
         if failure := next((each.error for each in endings if each.error), None):
             return _failure(token, line, failure)
         if self.stopped and any(each.finish_reason == "cancelled" for each in endings):
-            return Result(unserved_line(token, line.custom_id, self.stopped), Tally(failed=1))
+            return unserved(token, line.custom_id, self.stopped)
         body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
-        return Result(result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings))
+        return Result(
+            result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings), token, line.custom_id
+        )
 
     async def _answer(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
         for start in range(_STARTS):
@@ -143,7 +144,8 @@ class LineServer:
 
 
 def _failure(token: str, line: Line, error: ErrorInfo) -> Result:
-    return Result(result_line(token, line.custom_id, status_of(error), token, error_body(error)), Tally(failed=1))
+    data = result_line(token, line.custom_id, status_of(error), token, error_body(error))
+    return Result(data, Tally(failed=1), token, line.custom_id)
 
 
 def _tally(call: Call, endings: list[Delta]) -> Tally:

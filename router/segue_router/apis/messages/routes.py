@@ -42,10 +42,10 @@ class MessagesApi:
         encoder = MessageEncoder(request, after, ids=caller.keyed)
         return Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id})
 
-    async def _count_tokens(self, http: web.Request, _: Caller) -> web.StreamResponse:
+    async def _count_tokens(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         request, _stream, size, headers = await self._read(http)
         await reserve_tokens(size)
-        counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False))
+        counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False), caller.owner)
         return json_response(encode({"input_tokens": len(counted.tokens)}), headers=headers)
 
     async def _read(self, http: web.Request) -> tuple[Request, bool, int, dict[str, str]]:

@@ -35,22 +35,24 @@ async def reserve_tokens(size: int, *, named: bool = False) -> None:
     await reserve(min(size, _MOST_TOKENS) * (_NAMED_TOKEN_BYTES if named else _TOKEN_BYTES))
 
 
-async def tokenize(catalog: Catalog, http: web.Request, _: Caller) -> web.StreamResponse:
+async def tokenize(catalog: Catalog, http: web.Request, caller: Caller) -> web.StreamResponse:
     data, ignored = await read_body(http), Ignored()
     call = await off_loop(len(data), _read_tokenize, data, ignored)
     model = await catalog.resolve(call.request.model)
     await reserve_tokens(len(data), named=call.names)
-    result = await catalog.ask_tokenizer(model.name, call)
+    result = await catalog.ask_tokenizer(model.name, call, caller.owner)
     counts = {"count": len(result.tokens), "max_model_len": model.context_length}
     answer = {**counts, "tokens": result.tokens, "token_strs": result.names}
     return json_response(await off_loop(len(data), encode, answer), headers=ignored.headers)
 
 
-async def detokenize(catalog: Catalog, http: web.Request, _: Caller) -> web.StreamResponse:
+async def detokenize(catalog: Catalog, http: web.Request, caller: Caller) -> web.StreamResponse:
     data, ignored = await read_body(http), Ignored()
     body = await off_loop(len(data), _read_detokenize, data, ignored)
     await reserve(_ANSWER_WEIGHT * min(_LONGEST_TOKEN_BYTES * len(body.tokens), MAX_BODY_BYTES))
-    result = await catalog.ask_tokenizer((await catalog.resolve(body.model)).name, Detokenize(body.tokens))
+    result = await catalog.ask_tokenizer(
+        (await catalog.resolve(body.model)).name, Detokenize(body.tokens), caller.owner
+    )
     return json_response(encode({"prompt": result.text}), headers=ignored.headers)
 
 

@@ -10,6 +10,7 @@ from segue_fleet.operations import Operations
 from segue_fleet.tasks import off_loop, persist
 from segue_router.apis.blocks import event_number
 from segue_router.apis.openai.errors import error_response
+from segue_router.apis.paging import page
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Parsed, parse_body, translate
 from segue_router.apis.responses.keeper import Found, Keeper
@@ -40,6 +41,7 @@ class ResponsesApi:
     def add_routes(self, app: web.Application) -> None:
         guarded = partial(self._server.guarded, error_response=error_response)
         app.router.add_post("/v1/responses", guarded(self._create))
+        app.router.add_get("/v1/responses", guarded(self._list))
         app.router.add_get("/v1/responses/{id}", guarded(self._retrieve))
         app.router.add_delete("/v1/responses/{id}", guarded(self._delete))
         app.router.add_post("/v1/responses/{id}/cancel", guarded(self._cancel))
@@ -56,29 +58,39 @@ class ResponsesApi:
         parsed = await off_loop(len(data), parse_body, data)
         request, given, stream = await self._read(parsed, len(data), caller)
         after = event_number(caller.resumes_after(stream=stream), "Last-Event-ID")
-        key, store, headers = f"{caller.name}.{given.id}", parsed.body.store, parsed.ignored.headers
-        known = await self._keeper.find(caller.name, given.id) if caller.keyed else None
+        store, headers = parsed.body.store, parsed.ignored.headers
+        known = await self._lookup(caller, given.id) if caller.keyed else None
         if known and known.given.digest != given.digest:
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
-        given = known.given if known else given
-        encoder = ResponseEncoder(given, after, ids=caller.keyed)
-        if known and known.deltas:
-            again = self._server.stream_again(http, given.id, encoder, known.deltas) if stream else _body(known)
-            return await again
+        if known and known.never_ran:
+            await self._keeper.store.remove(known.key)
+            known = None
+        found = known or Found(caller.owner, given, None)
+        encoder = ResponseEncoder(found.given, after, ids=caller.keyed)
+        if found.deltas:
+            return await (self._server.stream_again(http, given.id, encoder, found.deltas) if stream else _body(found))
         if store and not known:
-            await self._keeper.store.begin(key, given, _size(parsed, data))
+            await self._keeper.begin(found, _size(parsed, data))
+        elif known:  # Its first call may have failed half-way.
+            await self._keeper.store.open(known.key)
         try:
             call = Call(given.id, [request], encoder, stream, _size(parsed, data), headers)
-            if given.background and not stream:
+            if found.given.background and not stream:
                 self._server.note(http, call)
                 await self._admission.admit([request], [None], Terms(caller.owner, size=call.size, trace=caller.trace))
                 return json_response(encode(encoder.body()), headers=headers)
-            encoder.keep = partial(self._keeper.keep, key, given) if store else None
-            return await self._server.serve(http, caller, call, lasting=given.background)
+            encoder.keep = partial(self._keeper.keep, found) if store else None
+            response = await self._server.serve(http, caller, call, lasting=found.given.background)
+            if store and not known and not response.prepared and response.status >= 400 and not caller.keyed:
+                await self._keeper.store.remove(found.key)  # Its caller has not learnt its id.
+            return response
         except RequestError:
             if store and not known:
-                await self._keeper.store.remove(key)
+                await self._keeper.store.remove(found.key)
             raise
+        finally:
+            if store and encoder.keep and not encoder.settled:
+                self._keeper.leave(found)
 
     async def _read(self, parsed: Parsed, size: int, caller: Caller) -> tuple[Request, ResponseInput, bool]:
         """The checked request, what is stored of it, and whether it streams."""
@@ -108,7 +120,7 @@ class ResponsesApi:
             parsed.items[index] = items[0]
 
     async def _ended(self, caller: Caller, response_id: str, field: str) -> Found:
-        found = await self._keeper.find(caller.name, response_id)
+        found = await self._lookup(caller, response_id)
         if found is None:
             error = RequestError("invalid_request", f"`{field}`: {response_id!r} is not stored, or has expired")
             error.reason = "previous_response_not_found"
@@ -124,7 +136,7 @@ class ResponsesApi:
         after = event_number(http.query.get("starting_after", caller.last_event_id), "starting_after")
         encoder = ResponseEncoder(found.given, after, ids=True, at_once=True)
         if found.deltas is None:
-            encoder.keep = partial(self._keeper.keep, f"{caller.name}.{found.given.id}", found.given)
+            encoder.keep = partial(self._keeper.keep, found)
         return await self._server.stream_again(http, found.given.id, encoder, found.deltas)
 
     async def _cancel(self, http: web.Request, caller: Caller) -> web.StreamResponse:
@@ -139,14 +151,26 @@ class ResponsesApi:
         return await _body(found)
 
     async def _delete(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        given, deltas, _ = await self._find(http, caller)
-        if deltas is None:
-            await self._operations.cancel(given.id)
-        await self._keeper.store.remove(f"{caller.name}.{given.id}")
-        return json_response(encode({"id": given.id, "object": "response", "deleted": True}))
+        found = await self._find(http, caller)
+        if found.deltas is None:
+            await self._operations.cancel(found.given.id)
+        await self._keeper.store.remove(found.key)
+        return json_response(encode({"id": found.given.id, "object": "response", "deleted": True}))
+
+    async def _list(self, http: web.Request, caller: Caller) -> web.StreamResponse:
+        """OpenAI has no such route. Without it, a caller who has not kept their ids could never free its room."""
+
+        async def describe(name: str, response_id: str) -> Json | None:
+            stored_at = await self._keeper.store.stored_at(f"{name}.{response_id}")
+            return {"id": response_id, "object": "response", "created_at": stored_at} if stored_at else None
+
+        return await page(http, caller, self._keeper.store.ids, describe, 100)
+
+    async def _lookup(self, caller: Caller, response_id: str) -> Found | None:
+        return await caller.find(partial(self._keeper.find, response_id=response_id))
 
     async def _find(self, http: web.Request, caller: Caller) -> Found:
-        if (found := await self._keeper.find(caller.name, response_id := http.match_info["id"])) is None:
+        if (found := await self._lookup(caller, response_id := http.match_info["id"])) is None:
             raise RequestError("not_found", f"no stored response has the id {response_id!r}")
         return found
 

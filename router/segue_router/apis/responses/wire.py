@@ -36,7 +36,7 @@ class ResponseEncoder(BlockEncoder):
         self.size = REPEATS * len(given.settings)
         self._settings = msgspec.json.decode(given.settings, type=dict[str, Raw])
         self._at_once = at_once or given.background
-        self._announced = False
+        self._announced = self.settled = False
         self._kept = bytearray()
         """The deltas as lines of JSON, which take a fifth of the memory."""
         self.status: Unfinished = "queued" if given.background else "in_progress"
@@ -58,6 +58,7 @@ class ResponseEncoder(BlockEncoder):
             with suppress(RequestError), current_lease().another() as lease:  # Else its claim still has the answer.
                 await lease.reserve(_DECODED_WEIGHT * len(self._kept))
                 await self.keep(await off_loop(len(self._kept), _decoded, self._kept))
+        self.settled = True
 
     def tail(self) -> bytes:
         body = self.body()

@@ -7,6 +7,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from segue_router.apis.replies import Json, encode, json_response
+from segue_router.http.callers import Caller
 from segue_schemas.decoding import convert
 
 
@@ -17,14 +18,19 @@ class _Query(Struct):
 
 
 async def page(
-    http: web.Request, ids: list[str], read: Callable[[str], Awaitable[Json | None]], default_limit: int
+    http: web.Request,
+    caller: Caller,
+    ids_of: Callable[[str], Awaitable[list[str]]],
+    read: Callable[[str, str], Awaitable[Json | None]],
+    default_limit: int,
 ) -> web.StreamResponse:
-    """`ids` are in the order of their age. `read` gives None for one that is not to be listed."""
+    """In the order of the ids. `read` takes one of the caller's names and an id, and gives None to leave that out."""
     query, data = convert({"limit": default_limit, **http.query}, _Query, lax=True), list[Json]()
+    names = {each: name for name in caller.names for each in await ids_of(name)}
     ascending = query.order == "asc"
-    for each in ids if ascending else reversed(ids):
+    for each in sorted(names, reverse=not ascending):
         due = not query.after or (each > query.after if ascending else each < query.after)
-        if due and len(data) <= query.limit and (item := await read(each)):
+        if due and len(data) <= query.limit and (item := await read(names[each], each)):
             data.append(item)
     shown = data[: query.limit]
     ends = {"first_id": shown[0]["id"] if shown else None, "last_id": shown[-1]["id"] if shown else None}
