@@ -59,6 +59,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     think_first: bool | None
+    thinking_token_budget: int | None
     structured_outputs: Mapping[str, Any] | None
     logprobs: bool | int | None
     top_logprobs: int | None

@@ -109,6 +109,8 @@ class Request(FirstRequest, frozen=True):
     """A `max_tokens` that does not fit the context is lowered, not refused."""
     tenant: TenantName | None = None
     """As its publisher names it. It moves to the envelope."""
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
+    """A thought is closed for the model once it has so many tokens. -1 sets no limit."""
 
     @property
     def stops(self) -> list[str]:
