@@ -4,8 +4,8 @@ from functools import cache
 
 from prometheus_client import Gauge
 
-from segue_fleet.health import ProcessMetrics
 from segue_fleet.nats.bus import Bus
+from segue_fleet.process.health import ProcessMetrics
 
 
 class RouterMetrics(ProcessMetrics):

@@ -14,9 +14,9 @@ from aiohttp import web
 from segue_fleet.broker import Broker
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
-from segue_fleet.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
+from segue_fleet.process.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import Tasks, persist
 from segue_fleet.usage import Usage

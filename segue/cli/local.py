@@ -8,13 +8,13 @@ import click
 from click.core import ParameterSource
 
 from segue.cli import options
-from segue.cli.logs import configure_logs
 from segue.cli.options import COUNT, PORT, build, flag, run
 from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
 from segue.cli.worker_flags import worker_flags
 from segue.local.fleet import DEFAULT_MODEL
 from segue.local.store import default_data_dir
 from segue.local.up import UpConfig, check_ports, run_fleet
+from segue_fleet.process.logs import configure_logs
 from segue_worker.engines import choose_engine
 from segue_worker.model import download
 

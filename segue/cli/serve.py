@@ -9,7 +9,6 @@ from typing import Any, get_args
 import click
 
 from segue.cli import options
-from segue.cli.logs import configure_logs
 from segue.cli.options import (
     COUNT,
     FILE,
@@ -24,6 +23,7 @@ from segue.cli.options import (
     split_commas,
 )
 from segue.cli.worker_flags import worker_flags
+from segue_fleet.process.logs import configure_logs
 from segue_router.memory import LEAST_MEMORY_MIB
 from segue_router.service import RouterConfig, RouterService
 from segue_schemas.errors import SetupError

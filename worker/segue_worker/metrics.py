@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from segue_fleet.health import ProcessMetrics, Sampled
 from segue_fleet.nats.bus import Bus
+from segue_fleet.process.health import ProcessMetrics, Sampled
 from segue_schemas.records import Cause, Claim
 from segue_schemas.tenants import DEFAULT_NAME, Tenants
 from segue_worker.engines.base import Engine

@@ -20,7 +20,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from segue_fleet.broker import Broker
-from segue_fleet.health import add_probes, listen, report_obstacles
+from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
 from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo

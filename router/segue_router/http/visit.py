@@ -4,7 +4,7 @@ import time
 
 from aiohttp import web
 
-from segue_fleet.access_log import log_access
+from segue_fleet.process.access_log import log_access
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
 from segue_router.http.sse import EventStream

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.budget import reserve, reserve_json
-from segue_fleet.health import ProcessMetrics
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import PATIENCE_S, Operations
 from segue_fleet.ownership.events import Attach, Tend
 from segue_fleet.ownership.state import Outcome
+from segue_fleet.process.health import ProcessMetrics
 from segue_fleet.tasks import off_loop
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog

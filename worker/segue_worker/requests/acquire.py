@@ -6,10 +6,10 @@ from contextlib import nullcontext
 
 from segue_fleet.broker import Broker
 from segue_fleet.driver import Performers
-from segue_fleet.health import ProcessMetrics
 from segue_fleet.ownership import effects as fx
 from segue_fleet.ownership import rules
 from segue_fleet.ownership.events import Alone, Answered, Crowded, Found, Passed, Ready, Rejected, Screened, Serve, Warm
+from segue_fleet.process.health import ProcessMetrics
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, RequestError, Unavailable

@@ -13,14 +13,14 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from segue_fleet.access_log import log_ending
 from segue_fleet.effects import Observer
 from segue_fleet.nats.bus import Bus
+from segue_fleet.process.access_log import log_ending
 from segue_schemas.errors import ErrorCode, SetupError
 from segue_schemas.records import Claim, Ending
 
 if TYPE_CHECKING:
-    from segue_fleet.tracing import Tracer
+    from segue_fleet.process.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _tracer_for(service: str) -> "Tracer | None":
     if not endpoint or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return None
     try:
-        from segue_fleet.tracing import Tracer
+        from segue_fleet.process.tracing import Tracer
     except ImportError:  # The variables may be meant for another program in the pod.
         log.warning("an OTLP endpoint is set, but nothing is traced: install Segue with its `tracing` extra")
         return None

@@ -1,0 +1,1 @@
+"""What every worker and router process has: probes, metrics, traces and logs."""
