@@ -201,3 +201,19 @@ tests:
             labels: >-
               ALERTS{alertname="SegueKvTransfersFailing",alertstate="firing",severity="warning",
               namespace="llm",fleet="segue",model="m"}
+
+  # The tenants file has a mistake for a minute, and later for good.
+  - interval: 1m
+    input_series:
+      - series: segue_tenants_file_valid{namespace="llm",fleet="segue"}
+        values: 1 0 1 1 1 0x10
+    alert_rule_test:
+      - {alertname: SegueTenantsFileInvalid, eval_time: 2m}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SegueTenantsFileInvalid",alertstate="firing"}
+        eval_time: 8m
+        exp_samples:
+          - value: 1
+            labels: >-
+              ALERTS{alertname="SegueTenantsFileInvalid",alertstate="firing",severity="warning",
+              namespace="llm",fleet="segue"}

@@ -103,3 +103,11 @@ groups:
         annotations:
           summary: "Decode workers for {{ $labels.model }} recompute prompts that were already prefilled."
           runbook_url: docs/monitoring.md#seguekvtransfersfailing
+
+      - alert: SegueTenantsFileInvalid
+        expr: count by (namespace, fleet) (segue_tenants_file_valid{fleet!=""} == 0)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The tenants file has a mistake, so routers still take the keys of the one before.
+          runbook_url: docs/monitoring.md#seguetenantsfileinvalid
