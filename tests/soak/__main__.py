@@ -1,31 +1,39 @@
 """The soak: many streams under random faults, every one checked, with memory and stores watched."""
 
 import asyncio
+import os
 import random
 import subprocess
 import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+import aiohttp
 import click
-import yaml
 from tokenizers import Tokenizer
 
 from benchmarks.model import MODEL
 from benchmarks.workload import copy_model
 from segue import Client
 from segue.cli.options import run
+from segue.local.nats_binary import SYNC_EACH_WRITE
 from segue.local.nats_cluster import diverged_streams
 from segue_worker.model import download
+from tests.fleet.partition import Partitions
 from tests.fleet.proxy import Proxy
 from tests.forking import ForkingFleet
 from tests.harness import total
+from tests.soak.callers import Caller, Keys
 from tests.soak.faults import WEIGHTS, Faults
 from tests.soak.gauges import Gauges
-from tests.soak.traffic import MIXED, PLAIN, SCRIPT, SCRIPTED, TENANTS, Traffic
+from tests.soak.greedy import Greedy
+from tests.soak.stored import LINES, StoredWork
+from tests.soak.traffic import MIXED, PLAIN, SCRIPT, SCRIPTED, Traffic
 
 _ROOT = Path(__file__).parents[2]
-_CLIENTS = 128
+_CLIENTS, _RESPONSES = 128, 8
+_JETSTREAM = f"{SYNC_EACH_WRITE}\nmax_file_store: 512MB"
+"""Small enough for the greedy tenant to fill its share."""
 _TIME_LIMIT_S, _SETTLE_S = 3600, 90
 _SETTINGS = {
     "SEGUE_ENGINE": "sim",
@@ -48,35 +56,64 @@ _FLAGS = {PLAIN: (), MIXED: (), SCRIPTED: ("--sim-say", SCRIPT, "--reasoning-par
 @click.option("--seed", default=0, show_default=True, help="Chooses the faults.")
 def main(streams, faults, cluster, released, only, seed):
     """Exits 1 if a stream is harmed, if NATS's replicas diverge, or if memory or a store grows."""
-    if released:
+    if "partition" in only and not cluster:
+        raise click.UsageError("a partition needs --cluster")
+    release = _install_release() if released else None
+    raise SystemExit(0 if run(_soak(streams, faults, only or list(WEIGHTS), seed, release, cluster=cluster)) else 1)
+
+
+def _install_release():
+    """Gives the command line of the last release."""
+    if not (python := os.environ.get("SEGUE_TEST_RELEASED")):
         subprocess.run([_ROOT / ".ci/released", "--install"], check=True)
+    return python or str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue"
 
-    async def soak():
-        async with AsyncExitStack() as stack:
-            fleet = stack.enter_context(ForkingFleet(_SETTINGS))
-            await fleet.start_nats(3 if cluster else 1)
-            rng, model = random.Random(seed), _long_model(fleet.folder)
-            fleet.env["SEGUE_MODEL"] = str(model)
-            routers, steady, links, models = await _deploy(fleet, stack, released)
-            client = await stack.enter_async_context(Client(fleet.url))
-            tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-            traffic = Traffic(client, routers, tokenizer, random.Random(seed), mixed=released)
-            blows = Faults(only or list(WEIGHTS), rng, links, models, routers[1:], fleet.servers)
-            gauges, began = Gauges(fleet, {"a worker": steady, "a router": routers[0]}), time.monotonic()
-            await _play(traffic, blows, gauges, streams, faults)
-            print(f"{time.monotonic() - began:.0f} s, {blows.counts.total()} faults: {dict(blows.counts)}")
-            print(f"{traffic.streams.total()} streams: {dict(traffic.streams)}")
-            print(f"{traffic.moved} moved, and {traffic.refused} more requests were refused at the door")
-            passes = await total([steady], "segue_passes_total", result="taken")
-            displaced = await total([steady], "segue_num_preemptions_total")
-            print(f"the worker that was never struck passed on {passes:.0f} and displaced {displaced:.0f}")
-            harms = traffic.harms or await _unsettled(fleet, gauges)
-            for process in fleet.processes if harms else ():
-                print(f"--- {process.name}\n{process.log.read_text()[-3000:]}")
-            print(f"{len(harms)} harmed {harms[:5] or ''}")
-            return gauges.report() and not harms
 
-    raise SystemExit(0 if run(soak()) else 1)
+async def _soak(streams, faults, kinds, seed, release, *, cluster):
+    async with AsyncExitStack() as stack:
+        fleet = stack.enter_context(ForkingFleet(_SETTINGS))
+        partitions = await stack.enter_async_context(Partitions(fleet, jetstream=_JETSTREAM)) if cluster else None
+        if not cluster:
+            await fleet.start_nats(jetstream=_JETSTREAM)
+        model, keys = _long_model(fleet.folder), Keys(fleet.folder / "tenants.yaml")
+        fleet.env["SEGUE_MODEL"] = str(model)
+        routers = [await fleet.router("--tenants", keys.file) for _ in range(2)]
+        steady, links, models = await _start_workers(fleet, stack, release)
+        client = await stack.enter_async_context(Client(fleet.url))
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+        await stack.enter_async_context(http)
+        tokenizer, rng = Tokenizer.from_file(str(model / "tokenizer.json")), random.Random(seed)
+        traffic = Traffic(client, tokenizer, rng, mixed=bool(release))
+        stored = StoredWork(Caller("a", keys, routers, http, rng), keys, PLAIN, tokenizer, rng)
+        greedy = Greedy(Caller("greedy", keys, routers, http, rng), PLAIN)
+        clients = [
+            *(traffic.keep_asking() for _ in range(_CLIENTS)),
+            *(traffic.keep_doing("background", stored.run_response, 1) for _ in range(_RESPONSES)),
+            traffic.keep_doing("batch lines", stored.run_batch, LINES),
+            traffic.keep_doing("the greedy tenant", greedy.overreach),
+            traffic.keep_doing("key rotation", lambda: keys.rotate(routers, http)),
+        ]
+        blows = Faults(kinds, random.Random(seed), links, models, routers[1:], fleet.servers, partitions)
+        gauges, began = Gauges(fleet, {"a worker": steady, "a router": routers[0]}), time.monotonic()
+        await _play(clients, traffic, blows, gauges, streams, faults)
+        print(f"{time.monotonic() - began:.0f} s, {blows.counts.total()} faults: {dict(blows.counts)}")
+        await _tell(traffic, stored, greedy, keys, steady)
+        harms = traffic.harms or await _unsettled(fleet, gauges)
+        for process in fleet.processes if harms else ():
+            print(f"--- {process.name}\n{process.log.read_text()[-3000:]}")
+        print(f"{len(harms)} harmed {harms[:5] or ''}")
+        return gauges.report() and not harms
+
+
+async def _tell(traffic, stored, greedy, keys, steady):
+    print(f"{traffic.streams.total()} streams: {dict(traffic.streams)}")
+    print(f"{traffic.moved} moved, and {traffic.refused} more requests found the fleet unavailable")
+    print(f"{stored.reconnected} background responses were read on after a break")
+    print(f"a key rotated {keys.rotations} times, and {stored.reread} responses were read with a later secret")
+    print(f"the greedy tenant got {dict(sorted(greedy.statuses.items()))}")
+    passes = await total([steady], "segue_passes_total", result="taken")
+    displaced = await total([steady], "segue_num_preemptions_total")
+    print(f"the worker that was never struck passed on {passes:.0f} and displaced {displaced:.0f}")
 
 
 def _long_model(folder):
@@ -86,27 +123,24 @@ def _long_model(folder):
     return model
 
 
-async def _deploy(fleet, stack, released):
-    """The routers, a worker that is never struck, and the other workers with their links and models."""
-    (tenants := fleet.folder / "tenants.yaml").write_text(yaml.safe_dump({"tenants": TENANTS}))
-    routers = [await fleet.router("--tenants", tenants) for _ in range(2)]
+async def _start_workers(fleet, stack, release):
+    """Gives a worker that is never struck, and the other workers with their links and models."""
     pools = [(PLAIN, ()), (PLAIN, ()), (SCRIPTED, ()), (SCRIPTED, ())]
-    if released:
-        pools[:0] = [(MIXED, (str(_ROOT / ".venv-released/bin/python"), "-I", "-m", "segue")), (MIXED, ())]
+    if release:
+        pools[:0] = [(MIXED, release), (MIXED, ())]
     links, models = {}, {}
     for number, (name, program) in enumerate(pools):
         link = await stack.enter_async_context(Proxy(fleet.urls[number % len(fleet.urls)]))
         worker = fleet.launch("worker", "--served-model-name", name, *_FLAGS[name], "--nats", link.url, program=program)
         await worker.ready()
         links[worker], models[worker] = link, name
-    return routers, await fleet.worker("--served-model-name", PLAIN), links, models
+    return await fleet.worker("--served-model-name", PLAIN), links, models
 
 
-async def _play(traffic, blows, gauges, streams, faults):
+async def _play(clients, traffic, blows, gauges, streams, faults):
     async with asyncio.timeout(_TIME_LIMIT_S), asyncio.TaskGroup() as tasks:
-        for _ in range(_CLIENTS):
-            tasks.create_task(traffic.keep_asking())
-        tasks.create_task(traffic.keep_batching())
+        for client in clients:
+            tasks.create_task(client)
         told = 0
         while (traffic.streams.total() < streams or blows.counts.total() < faults) and not traffic.harms:
             await blows.strike(tasks)

@@ -17,15 +17,22 @@ WEIGHTS = {
     "cut link": 12,
     "kill router": 7,
     "restart broker": 3,
+    "partition": 3,
 }
+_OF_SERVERS = ("restart broker", "partition")
+_PARTITION_S = 2, 15
 _GAP_S = 0.3, 0.6
 
 
 class Faults:
-    def __init__(self, kinds, rng, links, models, routers, servers):
-        """`links` has the proxy of each worker that may be struck, and `models` its model."""
-        self._kinds, self._rng, self._links = kinds, rng, links
-        self._victims = {"kill router": routers, "restart broker": servers}
+    def __init__(self, kinds, rng, links, models, routers, servers, partitions):
+        """`links` has the proxy of each worker that may be struck, and `models` its model.
+
+        A single server has no `partitions`.
+        """
+        self._kinds = [kind for kind in kinds if partitions or kind != "partition"]
+        self._rng, self._links, self._servers, self._partitions = rng, links, servers, partitions
+        self._victims = {"kill router": routers} | dict.fromkeys(_OF_SERVERS, servers)
         self._models, self._struck = models, set()
         self.counts = Counter()
 
@@ -41,7 +48,7 @@ class Faults:
         self._struck.add(pool := pools[victim := rng.choice(candidates)])
         blow = tasks.create_task(self._inflict(kind, victim, rng.uniform(0.1, 3.5)))
         blow.add_done_callback(lambda _: self._struck.remove(pool))
-        if kind == "restart broker":  # A cluster outlasts the loss of only one server.
+        if kind in _OF_SERVERS:  # A cluster outlasts the loss of only one server.
             await blow
 
     async def _inflict(self, kind, victim, seconds):
@@ -62,6 +69,11 @@ class Faults:
             await asyncio.sleep(seconds / 2)
             await link.open()
             await victim.ready()
+        elif kind == "partition":
+            await self._partitions.isolate(self._servers.index(victim), silently=self._rng.random() < 0.5)
+            await asyncio.sleep(self._rng.uniform(*_PARTITION_S))
+            self._partitions.heal()
+            await victim.ready("/healthz")
         else:
             victim.signal(signal.SIGTERM if kind == "drain" else signal.SIGKILL)
             await victim.exited()

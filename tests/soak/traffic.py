@@ -3,18 +3,14 @@
 import asyncio
 import json
 from collections import Counter
-from contextlib import suppress
-
-import aiohttp
 
 from segue import RequestError
 from segue.local.witness import Witness, random_prompt
 from segue_worker.engines.sim import scores_after
-from tests.harness import greedy_tokens
+from tests.soak.callers import Harm
 
 PLAIN, SCRIPTED, MIXED = "plain", "scripted", "mixed"
 """The models. The last also has a worker of the release."""
-TENANTS = [{"name": "a", "weight": 3, "max_priority": 1, "api_keys": ["key"]}, {"name": "b", "private_cache": True}]
 CALLS = [("save", {"text": "Line one.\nLine two: ½ of it."}), ("save", {"text": "more"})]
 SCRIPT = "<think>Both, then.</think>Saving.\n" + "\n".join(
     f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
@@ -25,14 +21,14 @@ _KINDS = {"plain": 700, "shared prefix": 100, "logprobs": 100, "tools": 40, "lar
 _LENGTHS = [1, 4, 8, 8, 16, 16, 32, 32, 64, 200]
 _LARGE_TOKENS = (20_000, 200_000)
 """The first is stored by a router, and the second by the client."""
-_LINES, _LINE_TOKENS = 100, 8
-_STREAM_LIMIT_S, _BATCH_LIMIT_S = 120, 300
-_CANNOT_START = ("unavailable", "overloaded")
+_STREAM_LIMIT_S, _WORK_LIMIT_S = 120, 300
+_CANNOT_START = "unavailable"
+"""The answer while NATS or a router is away. `overloaded` is a harm, as only another tenant asks for too much."""
 
 
 class Traffic:
-    def __init__(self, client, routers, tokenizer, rng, *, mixed):
-        self._client, self._routers, self._tokenizer, self._rng = client, routers, tokenizer, rng
+    def __init__(self, client, tokenizer, rng, *, mixed):
+        self._client, self._tokenizer, self._rng = client, tokenizer, rng
         self._kinds = _KINDS if mixed else _KINDS | {"beside the release": 0}
         self._prefixes = [random_prompt(512) for _ in range(64)]
         self.over = False
@@ -56,18 +52,16 @@ class Traffic:
             if harm:
                 self.harms.append(f"{kind}: {harm}")
 
-    async def keep_batching(self):
-        headers, timeout = {"Authorization": "Bearer key"}, aiohttp.ClientTimeout(30)
-        async with aiohttp.ClientSession(headers=headers, timeout=timeout, raise_for_status=True) as http:
-            while not self.over:
-                try:
-                    async with asyncio.timeout(_BATCH_LIMIT_S):
-                        harm = await self._run_batch(http)
-                except TimeoutError:
-                    harm = "it hung"
-                self.streams["batch lines"] += _LINES
-                if harm:
-                    self.harms.append(f"batch: {harm}")
+    async def keep_doing(self, kind, work, streams=0):
+        """Repeats `work`, which runs so many streams, and raises `Harm` if it finds a fault."""
+        while not self.over:
+            try:
+                async with asyncio.timeout(_WORK_LIMIT_S):
+                    await work()
+            except (Harm, TimeoutError) as harm:
+                self.harms.append(f"{kind}: {str(harm) or 'it hung'}")
+                return
+            self.streams += Counter({kind: streams})
 
     async def _follow(self, kind):
         """Its migrations, or None if it was refused at the door, and what is wrong with it."""
@@ -91,7 +85,7 @@ class Traffic:
             async for frame in self._client.stream(model=SCRIPTED, messages=messages, tools=_TOOLS):
                 frames.append(frame)
         except RequestError as error:
-            return (None if error.code in _CANNOT_START and not frames else 0), str(error)
+            return (None if error.code == _CANNOT_START and not frames else 0), str(error)
         parts = Counter()
         texts = {}
         for part in (part for frame in frames for part in frame.parts or () if part.type == "tool_call"):
@@ -105,44 +99,6 @@ class Traffic:
         ]
         calls = [(1, json.dumps(arguments, ensure_ascii=False)) for _, arguments in CALLS]
         return frames[-1].migrations or 0, said != ["Both, then.", "Saving.", calls, "tool_calls"] and f"it said {said}"
-
-    async def _run_batch(self, http):
-        prompts = [random_prompt(8) for _ in range(_LINES)]
-        fields = {"model": PLAIN, "max_tokens": _LINE_TOKENS, "temperature": 0}
-        lines = (
-            {"custom_id": str(index), "url": "/v1/completions", "body": fields | {"prompt": prompt}}
-            for index, prompt in enumerate(prompts)
-        )
-        content = "\n".join(map(json.dumps, lines)).encode()
-
-        def form():
-            data = aiohttp.FormData({"purpose": "batch"})
-            data.add_field("file", content, filename="in.jsonl")
-            return data
-
-        file = json.loads(await self._http(http, "POST", "files", form))
-        body = json.dumps({"input_file_id": file["id"], "endpoint": "/v1/completions"})
-        batch = json.loads(await self._http(http, "POST", "batches", lambda: body))
-        while batch["status"] in ("validating", "in_progress"):
-            await asyncio.sleep(0.5)
-            batch = json.loads(await self._http(http, "GET", f"batches/{batch['id']}"))
-        if batch["request_counts"] != {"total": _LINES, "completed": _LINES, "failed": 0}:
-            return f"it ended as {batch}"
-        results = map(
-            json.loads, (await self._http(http, "GET", f"files/{batch['output_file_id']}/content")).splitlines()
-        )
-        texts = sorted((int(each["custom_id"]), each["response"]["body"]["choices"][0]["text"]) for each in results)
-        right = [self._tokenizer.decode(greedy_tokens(prompt, _LINE_TOKENS)) for prompt in prompts]
-        return texts != list(enumerate(right)) and "a line was lost, repeated or wrong"
-
-    async def _http(self, http, method, path, body=lambda: None):
-        """Retries through any router, as an SDK behind a load balancer does."""
-        while True:
-            url = f"http://127.0.0.1:{self._rng.choice(self._routers).port}/v1/{path}"
-            with suppress(aiohttp.ClientError, TimeoutError):
-                async with http.request(method, url, data=body()) as response:
-                    return await response.read()
-            await asyncio.sleep(0.2)
 
 
 def _wrong_scores(witness):
