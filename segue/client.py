@@ -16,6 +16,7 @@ from segue_fleet.nats.connection import Denial, Message
 from segue_fleet.nats.watchdog import Probe
 from segue_fleet.stores.bodies import Bodies
 from segue_fleet.tasks import persist
+from segue_fleet.traces import trace_of
 from segue_schemas.bodies import Submit
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Usage, error_delta
 from segue_schemas.envelope import ENVELOPE_BYTES
@@ -24,7 +25,6 @@ from segue_schemas.frames import Frame, decode_frames, frame_of
 from segue_schemas.parts import ToolCall, calls_in
 from segue_schemas.request import Attach, Cancel, Cancelled
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
-from segue_schemas.traces import trace_of
 
 _TRIES_FOR_A_ROUTER = 4
 _TRIES_FOR_A_LOST_ID = 3

@@ -7,9 +7,9 @@ from msgspec import Struct
 from segue_fleet.broker import Broker
 from segue_fleet.ownership.rules import with_journal
 from segue_fleet.stores.queue_index import QueueIndex
+from segue_fleet.work import Work
 from segue_schemas.decoding import convert
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.envelope import Work
 from segue_schemas.errors import RequestError, UnknownFormat
 from segue_schemas.records import Claim
 from segue_schemas.request import RequestId

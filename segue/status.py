@@ -49,12 +49,12 @@ async def read_status(broker: Broker) -> Status:
     workers = []
     for each in await asyncio.gather(*map(broker.workers.describe, await broker.registry.workers())):
         info = each.info
-        identity = info.id, info.model, info.engine, info.role
+        identity = info.id, info.pool, info.engine, info.role
         load = each.state, each.running, info.max_concurrency
         cache = each.context_tokens, each.cached_tokens
         workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *cache))
     models = []
-    for model in await broker.registry.models():
+    for model in await broker.registry.pools():
         depths = await broker.queue.depths(subject_token(model.name))
         live = [worker for worker in workers if worker.model == model.name and worker.state != "silent"]
         slots, running = sum(each.max_concurrency for each in live), sum(each.running for each in live)

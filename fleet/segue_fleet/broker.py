@@ -20,7 +20,7 @@ from segue_fleet.stores.registry import Registry
 from segue_fleet.tasks import complain, persist
 from segue_fleet.workers import Workers
 from segue_schemas.errors import NoResponders, OverLimit, SetupError, Unavailable
-from segue_schemas.records import ModelInfo
+from segue_schemas.records import PoolInfo
 from segue_schemas.subjects import Subjects, subject_token
 from segue_schemas.tenants import Tenant
 
@@ -144,12 +144,12 @@ class Broker:
         for name in self.tenants.keys() - known.keys():
             del self.tenants[name]
 
-    async def ensure_model(self, model: ModelInfo) -> float:
-        """Gives the model a queue and lists it. Returns the `ack_wait` of its lanes."""
-        ack_wait_s = await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s)
+    async def ensure_pool(self, pool: PoolInfo) -> float:
+        """Gives the pool a queue and lists it. Returns the `ack_wait` of its lanes."""
+        ack_wait_s = await self.queue.ensure_lanes(subject_token(pool.name), self.options.ack_wait_s)
         for tenant in filter(None, list(self.tenants)):
-            await self.queue.ensure_lanes(subject_token(model.name), self.options.ack_wait_s, tenant)
-        await self.registry.add_model(model)
+            await self.queue.ensure_lanes(subject_token(pool.name), self.options.ack_wait_s, tenant)
+        await self.registry.add_pool(pool)
         return ack_wait_s
 
     async def _ensure_within_limits(self) -> None:

@@ -15,7 +15,8 @@ from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 from segue_fleet.tasks import off_loop
-from segue_schemas.decoding import weigh
+from segue_schemas.census import SLICE_BYTES
+from segue_schemas.decoding import checked_census
 from segue_schemas.errors import RequestError
 
 WAIT_S = 30.0
@@ -26,6 +27,12 @@ _LARGE_FROM = 256
 _LAST_PART = 16
 """The last such part of the budget goes only to callers that hold at most such a part of what is free."""
 _MOST_WAITING = 128
+TEXT_WEIGHT = 5
+"""How many copies of a text a call holds at most, as bytes and as strings, between its door and the queue."""
+_WIDE_TEXT_WEIGHT = 13
+"""One emoji makes a Python string take four bytes for each of its characters."""
+_CONTAINER_BYTES, _STRING_BYTES, _VALUE_BYTES = 640, 160, 56
+_TINY_BYTES, _TINY_WEIGHT = 1024, 64
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -173,6 +180,17 @@ def current_lease() -> Lease:
 async def reserve(amount: int) -> None:
     """Counts memory that the running call is about to use, until the call ends."""
     await current_lease().reserve(amount)
+
+
+def weigh(data: bytes) -> int:
+    """The most memory that a request in this JSON takes on its way to the queue, with the JSON itself."""
+    if len(data) <= _TINY_BYTES:
+        return len(data) * _TINY_WEIGHT
+    found = checked_census(data)
+    slices = range(0, len(data), SLICE_BYTES)
+    wide = not data.isascii() or any(data.find(b"\\u", at, at + SLICE_BYTES + 1) >= 0 for at in slices)
+    objects = found.containers * _CONTAINER_BYTES + found.strings * _STRING_BYTES + found.values * _VALUE_BYTES
+    return len(data) * (_WIDE_TEXT_WEIGHT if wide else TEXT_WEIGHT) + objects
 
 
 async def reserve_json(data: bytes, *, reserved: int = 0) -> None:

@@ -14,9 +14,9 @@ from segue_fleet.operations import Operations
 from segue_fleet.ownership import events
 from segue_fleet.ownership.state import Outcome
 from segue_fleet.tasks import Tasks
+from segue_fleet.work import salvage
 from segue_schemas.decoding import decode
 from segue_schemas.delta import error_delta
-from segue_schemas.envelope import salvage
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import Listener
 from segue_schemas.request import Attach, Cancel, Cancelled

@@ -31,8 +31,8 @@ class QueueKeeper:
         self._broker = broker
         self._consumers: int | None = None
         """The queue's number of consumers when no lane was missing."""
-        self.own_model: str | None = None
-        """A worker keeps only the lanes of its model. A router keeps those of every model."""
+        self.own_pool: str | None = None
+        """A worker keeps only the lanes of its pool. A router keeps those of every pool."""
         self._failing_since: float | None = None
         self.outage = ""
 
@@ -71,17 +71,17 @@ class QueueKeeper:
                 log.info("made %d lanes of the queue that were missing", queue.lanes_made - made)
 
     async def _ensure_lanes(self) -> None:
-        """A limit on consumers that one model or tenant has run into is no outage for the others."""
-        broker, own = self._broker, self.own_model
-        models = [own] if own else [subject_token(model.name) for model in await broker.registry.models()]
+        """A limit on consumers that one pool or tenant has run into is no outage for the others."""
+        broker, own = self._broker, self.own_pool
+        pools = [own] if own else [subject_token(pool.name) for pool in await broker.registry.pools()]
         tenants, refusals = list(filter(None, broker.tenants)), []
         if tenants:
             await broker.queue.allow_tenants()
-        for tenant, model in itertools.product(["", *tenants], models):
+        for tenant, pool in itertools.product(["", *tenants], pools):
             try:
-                await broker.queue.ensure_lanes(model, broker.options.ack_wait_s, tenant)
+                await broker.queue.ensure_lanes(pool, broker.options.ack_wait_s, tenant)
             except OverLimit as error:
-                complain(f"cannot make the lanes of {model}: {error}")
+                complain(f"cannot make the lanes of {pool}: {error}")
                 refusals.append(error)
-                if not tenant and len(refusals) == len(models):
+                if not tenant and len(refusals) == len(pools):
                     raise

@@ -20,7 +20,8 @@ from segue_fleet.replay import Replayer
 from segue_fleet.stores.journals import Records
 from segue_fleet.stores.queue_index import QueueIndex
 from segue_fleet.tasks import in_turns
-from segue_schemas.envelope import Delivery, Work, address_of
+from segue_fleet.work import Work, address_of
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import Cause, Claim, Hold, Versioned
 

@@ -38,13 +38,13 @@ class Workers:
         except Unavailable:
             return WorkerStatus(info, "silent")
 
-    async def ask_tokenizer(self, model: str, call: Tokenize | Detokenize, write: Write) -> Tokenized:
-        """Any worker of the model answers."""
+    async def ask_tokenizer(self, pool: str, call: Tokenize | Detokenize, write: Write) -> Tokenized:
+        """Any worker of the pool answers."""
         data = await asyncio.to_thread(pack, call)
         stored = [await self._bodies.put(data, write)] if len(data) > self._bus.max_payload else []
         try:
             data = pack(Stored(*stored)) if stored else data
-            answer = await self._call(self._subjects.tokenizer(model), data, _TOKENIZE_S, Tokenized, BULK_BYTES)
+            answer = await self._call(self._subjects.tokenizer(pool), data, _TOKENIZE_S, Tokenized, BULK_BYTES)
             if answer.stored is None:
                 return answer
             stored.append(answer.stored)

@@ -36,7 +36,7 @@ from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.records import FORMAT, ModelInfo
+from segue_schemas.records import FORMAT, PoolInfo
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class RouterService:
         await self._control.serve(broker.subjects.submit, self._admission.submit)
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
         await broker.bus.flush()
-        self._chores.spawn(self._catalog.run(), "listing models")
+        self._chores.spawn(self._catalog.run(), "listing pools")
         self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
         self._chores.spawn(Expiry(broker, preferred=True).run(), "expiring results")
@@ -152,7 +152,7 @@ class RouterService:
         await broker.set_up(self._tenancy.publish)
         await broker.set_up(broker.read_tenants)
         for name in self._config.declared_models:
-            await broker.set_up(partial(broker.ensure_model, ModelInfo(FORMAT, name, int(time.time()))))
+            await broker.set_up(partial(broker.ensure_pool, PoolInfo(FORMAT, name, int(time.time()))))
 
     def _reconnected(self) -> None:
         async def repair() -> None:

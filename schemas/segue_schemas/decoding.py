@@ -6,15 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from segue_schemas.census import MAX_DIGITS, SLICE_BYTES, Census, count
+from segue_schemas.census import MAX_DIGITS, Census, count
 from segue_schemas.errors import RequestError
 
-TEXT_WEIGHT = 5
-"""How many copies of a text a call holds at most, as bytes and as strings, between its door and the queue."""
-_WIDE_TEXT_WEIGHT = 13
-"""One emoji makes a Python string take four bytes for each of its characters."""
-_CONTAINER_BYTES, _STRING_BYTES, _VALUE_BYTES = 640, 160, 56
-_TINY_BYTES, _TINY_WEIGHT = 1024, 64
 _MAX_CONTAINERS = 250_000
 _MAX_STRINGS = 500_000
 _MAX_VALUES = 4_250_000
@@ -25,20 +19,9 @@ _NOT_FINITE = re.compile(rb"NaN|Infinity")
 _SURROGATES = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 
 
-def weigh(data: bytes) -> int:
-    """The most memory that a request in this JSON takes on its way to the queue, with the JSON itself."""
-    if len(data) <= _TINY_BYTES:
-        return len(data) * _TINY_WEIGHT
-    found = _checked_census(data)
-    slices = range(0, len(data), SLICE_BYTES)
-    wide = not data.isascii() or any(data.find(b"\\u", at, at + SLICE_BYTES + 1) >= 0 for at in slices)
-    objects = found.containers * _CONTAINER_BYTES + found.strings * _STRING_BYTES + found.values * _VALUE_BYTES
-    return len(data) * (_WIDE_TEXT_WEIGHT if wide else TEXT_WEIGHT) + objects
-
-
 def decode(data: bytes, kind: type[_T]) -> _T:
     if len(data) > _MAX_CONTAINERS:
-        _checked_census(data)
+        checked_census(data)
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
@@ -57,7 +40,7 @@ def convert(value: Any, kind: type[_T], *, at: str = "", lax: bool = False) -> _
         raise _refusal(error, at) from None
 
 
-def _checked_census(data: bytes) -> Census:
+def checked_census(data: bytes) -> Census:
     """Building more than these limits allow would hold up every stream of the process."""
     found = count(data, _MAX_VALUES)
     if found.containers > _MAX_CONTAINERS:

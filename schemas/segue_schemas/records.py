@@ -84,7 +84,7 @@ class Transfer(Struct, frozen=True):
 
 
 class Attempt(Struct, frozen=True, omit_defaults=True):
-    """One owner's part in a request. Times are 0 where a process of format 1 has not kept them."""
+    """One owner's part in a request. A claim that was stored in format 1 has no times, which read as 0."""
 
     worker: str
     started_at: float = 0.0
@@ -256,7 +256,9 @@ class JournalRecord(Record, frozen=True):
     """By slot, for the entries that have more than text."""
 
 
-class ModelInfo(Rewritable, frozen=True):
+class PoolInfo(Rewritable, frozen=True):
+    """The workers behind one queue. The pool stays listed while it has none."""
+
     name: str
     created: int = 0
     vocab_size: int = 0
@@ -291,7 +293,7 @@ class Readers(Record, frozen=True):
 
 class WorkerInfo(Record, frozen=True):
     id: str
-    model: str
+    pool: str = msgspec.field(name="model")
     model_revision: str
     """A hash of its model's files, as every release makes it."""
     engine: str

@@ -51,8 +51,11 @@ class Routing(Strict, frozen=True):
     priority: int | None = None
 
 
-class Generation(Strict, frozen=True):
-    """The fields that the NATS and the HTTP API have in common. `null` means the default everywhere."""
+class Request(Strict, frozen=True):
+    """What a caller asks for, whichever API it came through. `null` means the default everywhere.
+
+    The order of the fields is part of every stored digest, so a new field goes at the end.
+    """
 
     model: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=_INT32)] | None = None
@@ -73,18 +76,10 @@ class Generation(Strict, frozen=True):
     routing: Routing | None = None
     stream: bool | None = None
     timeout_s: Annotated[float, Meta(gt=0, le=30 * 86400)] | None = None
-
-
-class FirstRequest(Generation, frozen=True):
-    """The fields of format 1. Their order is part of the digest."""
-
     id: RequestId | None = None
     prompt: str | list[TokenId] | None = None
     messages: list[Message] | None = None
     reply_to: str | None = None
-
-
-class Request(FirstRequest, frozen=True):
     chat_template_kwargs: dict[str, Any] | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     """Each is a `Tool`, kept as it came: a template prints its keys in their order."""

@@ -68,8 +68,8 @@ class Subjects:
     def stream(self, store: str) -> str:
         return f"{self.namespace}_{store}"
 
-    def queue(self, model: str, lane: str, tenant: str = "") -> str:
-        return f"{self._public}queue.{model}.{lane}{tenant and '.'}{tenant}"
+    def queue(self, pool: str, lane: str, tenant: str = "") -> str:
+        return f"{self._public}queue.{pool}.{lane}{tenant and '.'}{tenant}"
 
     @property
     def any_queue(self) -> str:
@@ -79,8 +79,8 @@ class Subjects:
         """Public, so that a client can store a large request itself."""
         return f"{self._public}body.{key}"
 
-    def loads(self, model: str, worker: str = "") -> str:
-        return f"{self._internal}loads.{model}{worker and '.'}{worker}"
+    def loads(self, pool: str, worker: str = "") -> str:
+        return f"{self._internal}loads.{pool}{worker and '.'}{worker}"
 
     def claim(self, key: str) -> str:
         return f"{self._internal}claim.{key}"
@@ -105,8 +105,8 @@ class Subjects:
     def worker(self, worker: str) -> str:
         return f"{self._internal}worker.{worker}"
 
-    def tokenizer(self, model: str) -> str:
-        return f"{self._internal}tokenizer.{subject_token(model)}"
+    def tokenizer(self, pool: str) -> str:
+        return f"{self._internal}tokenizer.{subject_token(pool)}"
 
     def router(self, router: str) -> str:
         return f"{self._internal}router.{router}"

@@ -156,7 +156,7 @@ def retire(model: str, **flags: Any) -> None:
                 raise SetupError(f"the fleet has no model {model!r}")
             if found.workers or found.demand:
                 raise SetupError(f"{model!r} still has {found.workers} workers and {found.demand} requests")
-            await broker.registry.remove_model(model)
+            await broker.registry.remove_pool(model)
         click.echo(f"retired {model}")
 
     run(remove())

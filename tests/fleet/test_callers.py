@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from segue.local.witness import random_prompt
-from segue_schemas.records import FORMAT, ModelInfo, pack
+from segue_schemas.records import FORMAT, PoolInfo, pack
 from tests.harness import greedy_tokens, metric, total, until, until_metric
 from tests.http.batches import line, reach, results, submit
 from tests.http.callers import ENDLESS, PROMPT, greedy
@@ -268,6 +268,6 @@ async def test_a_model_is_served_as_soon_as_it_is_listed(fleet, publisher, calle
     for number in range(5):
         route = {"line": f"GET /v1/models/m{number} HTTP/1.1"}
         assert await (await callers.post(router, b"", **route)).head() == 404
-        record = pack(ModelInfo(FORMAT, f"m{number}"))
+        record = pack(PoolInfo(FORMAT, f"m{number}"))
         await publisher.nc.jetstream().publish(f"segue.internal.fleet.model.m{number}", record)
         assert await (await callers.post(router, b"", **route)).head() == 200

@@ -42,7 +42,7 @@ class PlacingWorld(World):
             roster, revision = await broker.registry.roster()
             await broker.registry.set_roster(replace(roster, tenants=TENANTS), revision)
             await broker.read_tenants()
-            await broker.ensure_model(MODEL)
+            await broker.ensure_pool(MODEL)
 
     def _worker_name(self):
         return super()._worker_name() + self.rng.choice(["", f"{SHARD_MARK}{SHARDS - 1}"])

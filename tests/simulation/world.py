@@ -19,9 +19,9 @@ from segue_fleet.effects import Observer
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Attach, Tend
 from segue_fleet.ownership.state import Outcome
-from segue_schemas.envelope import read_work
+from segue_fleet.work import read_work
 from segue_schemas.errors import Conflict, RequestError, Unavailable
-from segue_schemas.records import FORMAT, Claim, Listener, ModelInfo, WorkerInfo, unpack
+from segue_schemas.records import FORMAT, Claim, Listener, PoolInfo, WorkerInfo, unpack
 from segue_schemas.subjects import Subjects, shard_of
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.sim import SimEngine
@@ -34,7 +34,7 @@ from tests.simulation.loop import Process, SimLoop
 from tests.simulation.network import Link, Network
 from tests.simulation.promises import Story, Violation
 
-MODEL = ModelInfo(FORMAT, "m")
+MODEL = PoolInfo(FORMAT, "m")
 SETTINGS = {"hang_timeout_s": 0.8, "probe_interval_s": 0.2, "calm_after_reconnect_s": 0.5, "preempt_poll_s": 0.3}
 SETTINGS |= {"pull_s": 1.5, "tick_s": 0.4, "trim_s": 0.5, "checkpoint_records": 5, "progress_tokens": 3}
 SETTINGS |= {"transfer_timeout_s": 3}
@@ -107,7 +107,7 @@ class World:
         self.broker = self._connect("router")
         self.operations = Operations(self.broker, Observer())
         await self.broker.ensure_stores()
-        await self.broker.ensure_model(MODEL)
+        await self.broker.ensure_pool(MODEL)
         network.jetstream.on_removed = self._check_queue
         network.before_send = self._burn_fuses
         network.answer_delay = self._ambush

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segue_fleet import budget as budgets
-from segue_fleet.budget import Budget, LeasedThreads, current_lease, reserve
+from segue_fleet.budget import Budget, LeasedThreads, current_lease, reserve, weigh
 from segue_router.apis.bodies import Ignored
 from segue_router.apis.messages.body import parse_body
 from segue_schemas import census
 from segue_schemas.bodies import encode_body
 from segue_schemas.checks import check
-from segue_schemas.decoding import decode, weigh
+from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError
 from segue_schemas.request import Request, digest
 

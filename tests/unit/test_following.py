@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 from segue_fleet.following import Follower, Healer
 from segue_fleet.nats.connection import Message
-from segue_router.queueing.admission import Terms
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo, Part
+from segue_schemas.envelope import Envelope
 from segue_schemas.frames import Columns, encode_columns
 from segue_schemas.parts import REASONING
 from segue_schemas.request import Request
@@ -47,7 +47,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     relay = Relay(broker, None, None, None)
     await relay.healer.close()
     relay.healer.heal = lambda each: healed.append(each.count)
-    follower = relay.follow(Request(id="r"), 0, None, Terms(), stream=True)
+    follower = relay.follow(Envelope(Request(id="r")), 0, None, stream=True)
     follower.write, follower.template = written.append, (b"<", b">")
 
     def receive(offset, end, text):
@@ -64,7 +64,7 @@ async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
     written, delivered = [], []
     relay = Relay(SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[])), None, None, None)
     await relay.healer.close()
-    follower = relay.follow(Request(id="r"), 0, delivered.append, Terms(), stream=True)
+    follower = relay.follow(Envelope(Request(id="r")), 0, delivered.append, stream=True)
     follower.write, follower.template, follower.meaning = written.append, (b"", b""), 0
     marked = [Part("tool_call", "", 0)]
 

@@ -8,16 +8,17 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from segue_fleet.work import read_work
 from segue_schemas import formats, records, stored
 from segue_schemas.chat import Message
-from segue_schemas.envelope import Delivery, read_work
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import UnknownFormat
 from segue_schemas.formats import INTRODUCED, LATEST_FORMAT
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
 
 FORMATS = range(1, LATEST_FORMAT + 1)
-KINDS = vars(records) | vars(stored)
+KINDS = vars(records) | vars(stored) | {"ModelInfo": records.PoolInfo}
 
 
 def sample(version):
@@ -66,6 +67,6 @@ print(*(each.format for each in (*map(Envelope, (Request(), Request(tools=[]), R
 
 
 def test_new_fields_are_ignored_and_a_later_format_is_not_misread():
-    assert records.unpack(records.pack({"v": 1, "name": "m", "new": 1}), records.ModelInfo).name == "m"
+    assert records.unpack(records.pack({"v": 1, "name": "m", "new": 1}), records.PoolInfo).name == "m"
     with pytest.raises(UnknownFormat):
-        records.unpack(records.pack({"v": records.FORMAT + 1, "name": "m"}), records.ModelInfo)
+        records.unpack(records.pack({"v": records.FORMAT + 1, "name": "m"}), records.PoolInfo)

@@ -7,8 +7,9 @@ from segue_fleet.ownership import effects as fx
 from segue_fleet.ownership import events as e
 from segue_fleet.ownership.machine import TRANSITIONS, step
 from segue_fleet.ownership.state import Outcome, Phase, State
+from segue_fleet.work import Address, Work
 from segue_schemas.calls import Offer
-from segue_schemas.envelope import Address, Delivery, Envelope, Work
+from segue_schemas.envelope import Delivery, Envelope
 from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim, Ending, Listener, Versioned, WorkerInfo
 from segue_schemas.request import Request

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from segue_fleet.ownership.events import Serve
+from segue_fleet.work import Work
 from segue_schemas.calls import Answer, Load, decode_load
-from segue_schemas.envelope import Delivery, Envelope, Work
+from segue_schemas.envelope import Delivery, Envelope
 from segue_schemas.records import Versioned, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects

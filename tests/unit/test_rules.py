@@ -12,7 +12,8 @@ from segue_fleet.ownership.rules import (
     with_journal,
     with_listener,
 )
-from segue_schemas.envelope import Delivery, Envelope, HandOff, Work
+from segue_fleet.work import Work
+from segue_schemas.envelope import Delivery, Envelope, HandOff
 from segue_schemas.output import Entry, Output
 from segue_schemas.records import FORMAT, JournalRecord, Listener
 from segue_schemas.request import Request

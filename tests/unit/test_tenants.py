@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from segue_fleet.shares import shares
 from segue_router.queueing.tenants_file import read_tenants
 from segue_schemas.callers import Owner
 from segue_schemas.callers import secret_digest as digest_of
 from segue_schemas.errors import SetupError
-from segue_schemas.tenants import Tenant, cache_scope, salted, shares
+from segue_schemas.tenants import Tenant, cache_scope, salted
 
 CLEAN = "tenants:\n  - name: a\n    api_keys: [s3cret]\n    weight: 3\n    max_requests: 8\n  - name: b\n"
 

@@ -23,7 +23,7 @@ from segue_fleet.broker import Broker
 from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
 from segue_schemas.formats import LATEST_FORMAT
-from segue_schemas.records import FORMAT, ModelInfo, WorkerInfo
+from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
@@ -107,7 +107,7 @@ class WorkerService:
         info = WorkerInfo(
             FORMAT,
             id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}" + (f"{SHARD_MARK}{shard}" if shard else ""),
-            model=config.served_model_name,
+            pool=config.served_model_name,
             model_revision=model.revision,
             engine=self._engine_name,
             role=config.role,
@@ -123,7 +123,7 @@ class WorkerService:
             revision_with_defaults=model.revision_with_defaults,
         )
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
-        listing = ModelInfo(FORMAT, info.model, int(time.time()), model.vocab_size, model.context_length)
+        listing = PoolInfo(FORMAT, info.pool, int(time.time()), model.vocab_size, model.context_length)
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
 

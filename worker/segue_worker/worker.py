@@ -12,7 +12,7 @@ from segue_fleet.expiry.service import Expiry
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import SetupError, Unavailable
-from segue_schemas.records import Cause, ModelInfo, WorkerInfo
+from segue_schemas.records import Cause, PoolInfo, WorkerInfo
 from segue_worker.engines.base import Engine
 from segue_worker.health.engine import EngineChecks, EngineFailure
 from segue_worker.health.peers import Peers
@@ -50,7 +50,7 @@ class Worker:
     def __init__(
         self,
         info: WorkerInfo,
-        model: ModelInfo,
+        model: PoolInfo,
         settings: Settings,
         broker: Broker,
         engine: Engine,
@@ -148,7 +148,7 @@ class Worker:
         info, broker, spawn = self.info, self._broker, self._chores.spawn
         await self._checks.pass_canary()
         await broker.set_up(broker.read_tenants)
-        ack_wait_s = await broker.set_up(lambda: broker.ensure_model(self._model))
+        ack_wait_s = await broker.set_up(lambda: broker.ensure_pool(self._model))
         await broker.bus.for_bulk()
         await broker.bus.subscribe(broker.subjects.worker(info.id), self._rpc.receive)
         broker.bus.on_reconnect.append(self._repair_due.set)
@@ -156,7 +156,7 @@ class Worker:
         await self._journal.anchored.wait()
         await persist(lambda: broker.registry.add_worker(info))
         await self._control.open()
-        await self._tokenizer.open(broker.subjects.tokenizer(info.model))
+        await self._tokenizer.open(broker.subjects.tokenizer(info.pool))
         spawn(self._peers.run(), "watching other workers")
         spawn(self._dispatcher.keep_alive(ack_wait_s), "keeping messages alive")
         spawn(self._checkpoints.run(self._dispatcher.checkpoint), "checkpointing")
@@ -169,7 +169,7 @@ class Worker:
         spawn(self._intake.follow_tenants(), "opening lanes")
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True
-        log.info("worker %s is ready: %s on %s", info.id, info.model, info.engine)
+        log.info("worker %s is ready: %s on %s", info.id, info.pool, info.engine)
 
     async def _retry_hand_offs(self) -> None:
         """For those that the broker could not store at once."""
@@ -201,6 +201,6 @@ class Worker:
         while True:
             await self._repair_due.wait()
             await persist(broker.ensure_stores)
-            await persist(lambda: broker.ensure_model(self._model))
+            await persist(lambda: broker.ensure_pool(self._model))
             await asyncio.sleep(1)
             self._repair_due.clear()

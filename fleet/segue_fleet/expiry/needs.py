@@ -8,7 +8,8 @@ from segue_fleet.operations import PATIENCE_S
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.responses import Responses
 from segue_fleet.tasks import off_loop, persist
-from segue_schemas.envelope import Delivery, address_of
+from segue_fleet.work import address_of
+from segue_schemas.envelope import Delivery
 
 _MESSAGES_A_CHUNK = 1024
 _READERS = 8

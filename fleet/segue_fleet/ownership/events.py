@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from segue_fleet.work import Address, Work
 from segue_schemas.calls import Offer
-from segue_schemas.envelope import Address, Delivery, Work
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError
 from segue_schemas.output import Output
 from segue_schemas.records import Cause, Ending, Hold, JournalRecord, Listener, Silence, Transfer, Versioned, WorkerInfo

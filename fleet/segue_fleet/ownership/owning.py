@@ -227,7 +227,7 @@ def not_requeued(state: State, _: Event, now: float) -> Result:
 def _enqueue(state: State, lane: Lane, prefix: list[int]) -> Enqueue:
     work = state.aim(Serve).work
     envelope = work.handed_off(state.epoch, prefix, state.claim.listeners)
-    return Enqueue(work.delivery.model, lane, envelope, work.delivery.tenant)
+    return Enqueue(work.delivery.pool, lane, envelope, work.delivery.tenant)
 
 
 def _with_progress(state: State, event: Progress) -> Claim:

@@ -41,7 +41,7 @@ def defer(state: State, goal: Defer, now: float) -> Result:
 def listed(state: State, event: Listed, now: float) -> Result:
     delivery = state.aim(Defer).delivery
     takers = (each for each in event.workers if delivery.lane in ROLE_LANES[each.role])
-    if any(subject_token(each.model) == delivery.model and str(each.reads) == delivery.format for each in takers):
+    if any(subject_token(each.pool) == delivery.pool and str(each.reads) == delivery.format for each in takers):
         return done(state, *nak(state, LEAVE_FOR_OTHERS_S))
     return read(state)
 

@@ -6,7 +6,8 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from segue_fleet.ownership.events import Journal
-from segue_schemas.envelope import Delivery, Work, address_of
+from segue_fleet.work import Work, address_of
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError
 from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, Silence, WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
@@ -111,7 +112,7 @@ def better_workers(
         holds = not worker.context_length or worker.context_length > claim.prompt_tokens + len(claim.generated)
         return may_continue(worker, claim), holds, same_revision(worker, claim), room
 
-    pulling = (each for each in workers if each.model == me.model and work.delivery.lane in ROLE_LANES[each.role])
+    pulling = (each for each in workers if each.pool == me.pool and work.delivery.lane in ROLE_LANES[each.role])
     able = (each for each in pulling if not has_begun(claim) or may_continue(each, claim))
     return sorted((each for each in able if fitness(each) > fitness(me)), key=fitness, reverse=True)
 

@@ -7,7 +7,7 @@ from segue_fleet.ownership.effects import Enqueue, FindMessage, Poke, Remove, Se
 from segue_fleet.ownership.events import Attach, Cancel, Event, Goal, Peeked, Promote, Queued, Rescue, Tend
 from segue_fleet.ownership.settling import end, free_cache, join, let_go, mark, settle
 from segue_fleet.ownership.state import Outcome, Phase, Result, State, done, go, read
-from segue_schemas.envelope import Work
+from segue_fleet.work import Work
 from segue_schemas.errors import RequestError
 from segue_schemas.records import Claim, Ending, Versioned
 
@@ -119,7 +119,7 @@ def peeked(state: State, event: Peeked, now: float) -> Result:
         if work is None or work.delivery.lane == "resume":
             return done(state)
         envelope = work.handed_off(claim.epoch, claim.output.tokens, claim.listeners)
-        return go(state, Phase.PROMOTING, Enqueue(work.delivery.model, "resume", envelope, work.delivery.tenant))
+        return go(state, Phase.PROMOTING, Enqueue(work.delivery.pool, "resume", envelope, work.delivery.tenant))
     if event.present:
         return pursue(replace(state, looked_twice=True), now)
     # The write shows that no worker has taken it meanwhile, and leaves the id free for another try.

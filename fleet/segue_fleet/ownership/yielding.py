@@ -75,9 +75,7 @@ def refile(state: State) -> Result:
     work, claim = state.goal.work if isinstance(state.goal, Refile) else state.aim(Serve).work, state.claim
     envelope = work.handed_off(claim.epoch, [], claim.listeners)
     lane = work.delivery.lane if work.envelope.priority is None else lane_for(work.priority)
-    return go(
-        state, Phase.REFILING, Enqueue(work.delivery.model, lane, envelope, work.tenant, work.delivery.default_id)
-    )
+    return go(state, Phase.REFILING, Enqueue(work.delivery.pool, lane, envelope, work.tenant, work.delivery.default_id))
 
 
 def refiled(state: State, event: Written, now: float) -> Result:

@@ -15,9 +15,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from segue_fleet.traces import trace_of
 from segue_schemas.records import Claim
 from segue_schemas.tenants import DEFAULT_NAME
-from segue_schemas.traces import trace_of
 
 Attributes = Mapping[str, str | int | float | tuple[str, ...] | None]
 

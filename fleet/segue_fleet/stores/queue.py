@@ -22,11 +22,11 @@ from segue_fleet.nats.jetstream import NS, Account, InvalidConfig, Missing, Repl
 from segue_fleet.nats.watchdog import Probe
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import complain, off_loop, persist
+from segue_fleet.traces import trace_in
 from segue_schemas.envelope import FORMAT_HEADER, Delivery, Envelope, encode_envelope
 from segue_schemas.errors import OverLimit, RequestError, StoreFull, Unavailable
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import LANES, ROLE_LANES, Lane, Subjects, subject_token
-from segue_schemas.traces import trace_in
 
 _MAX_BYTES = 1 << 30
 """A queue that filled the store would leave no room for the claims that are needed to empty it."""
@@ -65,13 +65,13 @@ class Queue:
         self._subjects = subjects
         self._stream = Stream(bus, subjects.stream("queue"))
         self._lanes_at = subjects.any_queue.count(".")
-        """Where the model stands among a subject's tokens."""
+        """Where the pool stands among a subject's tokens."""
         self._message_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self.max_batch = 1 << 16
         """The most messages that the server lets one pull ask for."""
         self.lanes_made = 0
         self._ack_waits_ns: dict[str, int] = {}
-        """By model. Its workers keep messages alive at this pace, so a lane that is made later gets the same."""
+        """By pool. Its workers keep messages alive at this pace, so a lane that is made later gets the same."""
 
     def probe(self) -> Probe:
         return self._stream.probe()
@@ -95,20 +95,20 @@ class Queue:
             config |= {"subjects": config["subjects"] + missing}
             await self._stream.api(f"STREAM.UPDATE.{self._stream.name}", config, Reply)
 
-    async def ensure_lanes(self, model: str, ack_wait_s: float, tenant: str = "") -> float:
+    async def ensure_lanes(self, pool: str, ack_wait_s: float, tenant: str = "") -> float:
         """Creates the consumers if they are missing, and gives the shortest `ack_wait` in force."""
-        configs = [await self._ensure_lane(model, lane, tenant, ack_wait_s) for lane in LANES]
+        configs = [await self._ensure_lane(pool, lane, tenant, ack_wait_s) for lane in LANES]
         self.max_batch = min(self.max_batch, *(each.get("max_batch") or self.max_batch for each in configs))
         if most := max(0, *(each["max_ack_pending"] for each in configs)):
             complain(f"NATS's `max_ack_pending` lets only {most} requests of a lane run at once in the whole fleet")
         return float(min(each["ack_wait"] for each in configs) / NS)
 
     async def put(
-        self, model: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "", once: str = ""
+        self, pool: str, lane: Lane, envelope: Envelope, within_s: float, tenant: str = "", once: str = ""
     ) -> Delivery:
         version = envelope.format
         data = encode_envelope(envelope, self._bus.max_payload)
-        subject = self._subjects.queue(model, lane, tenant)
+        subject = self._subjects.queue(pool, lane, tenant)
         # A message with an earlier one's id is acknowledged unstored. That makes retries safe, and is all `once` needs.
         headers = {FORMAT_HEADER: str(version), "Nats-Msg-Id": once or next(self._message_ids)}
 
@@ -119,11 +119,11 @@ class Queue:
                 raise RequestError("overloaded", f"the broker has no room for more work: {error}") from None
 
         sequence = await persist(attempt, within_s=within_s)
-        return Delivery(model, lane, sequence, time.time_ns(), data, headers[FORMAT_HEADER], tenant=tenant)
+        return Delivery(pool, lane, sequence, time.time_ns(), data, headers[FORMAT_HEADER], tenant=tenant)
 
     async def puller(
         self,
-        model: str,
+        pool: str,
         lane: Lane,
         tenant: str,
         on_delivery: Callable[[Delivery], None],
@@ -132,14 +132,14 @@ class Queue:
         """`on_end` is called when a pull ends short: with True if the lane is empty, False if the pull failed."""
         bus, bulk = self._bus, await self._bus.for_bulk()
         inbox, bulk_inbox = bus.new_inbox(), bus.new_inbox()
-        endpoint = f"{bus.js_api}.CONSUMER.MSG.NEXT.{self._stream.name}.{_consumer(model, lane, tenant)}"
+        endpoint = f"{bus.js_api}.CONSUMER.MSG.NEXT.{self._stream.name}.{_consumer(pool, lane, tenant)}"
 
         def receive(message: Message) -> None:
             if not message.reply:
                 on_end(_is_empty(message))
                 return
             count, sequence, _, stored_ns, pending = _numbers_in(message.reply)
-            stored = model, lane, sequence, stored_ns, message.data, (wrapped := _format_in(message.headers))
+            stored = pool, lane, sequence, stored_ns, message.data, (wrapped := _format_in(message.headers))
             trace = trace_in(message.headers) if message.headers and wrapped is None else ""
             on_delivery(Delivery(*stored, message.reply, count, pending, tenant, trace))
 
@@ -196,65 +196,65 @@ class Queue:
         subject = self._subjects.any_queue
         await self._stream.scan(subject, sequences, readers, lambda each: visit(self._delivery(each)), BULK_BYTES)
 
-    async def peek(self, model: str, lane: Lane, after: int, tenant: str = "") -> Delivery | None:
-        return self._peeked(await self._stream.next(self._subjects.queue(model, lane, tenant), after + 1, BULK_BYTES))
+    async def peek(self, pool: str, lane: Lane, after: int, tenant: str = "") -> Delivery | None:
+        return self._peeked(await self._stream.next(self._subjects.queue(pool, lane, tenant), after + 1, BULK_BYTES))
 
-    async def census(self, model: str = "*") -> Counter[tuple[str, Lane]]:
+    async def census(self, pool: str = "*") -> Counter[tuple[str, Lane]]:
         """By tenant and lane, how many requests wait or run."""
         counts = Counter[tuple[str, Lane]]()
-        for subject, count in (await self._stream.info(self._subjects.queue(model, ">"))).state.subjects.items():
+        for subject, count in (await self._stream.info(self._subjects.queue(pool, ">"))).state.subjects.items():
             _, lane, tenant = self._lane_of(subject)
             counts[tenant, lane] += count
         return counts
 
-    async def depth(self, model: str, lane: Lane, tenant: str = "") -> LaneDepth:
-        info = await self._consumer_info(model, lane, tenant)
+    async def depth(self, pool: str, lane: Lane, tenant: str = "") -> LaneDepth:
+        info = await self._consumer_info(pool, lane, tenant)
         if not info.config:
             raise Unavailable("the queue's consumer has no leader yet")
         return LaneDepth(info.num_pending, info.num_ack_pending, info.delivered.stream_seq)
 
-    async def depths(self, model: str) -> dict[tuple[str, Lane], LaneDepth]:
+    async def depths(self, pool: str) -> dict[tuple[str, Lane], LaneDepth]:
         """By tenant and lane. A named tenant's empty lanes are left out."""
 
         async def depth(tenant: str, lane: Lane) -> LaneDepth:
             try:
-                return await self.depth(model, lane, tenant)
+                return await self.depth(pool, lane, tenant)
             except Missing:  # No worker has served the tenant yet.
                 if not tenant:
                     raise
                 return LaneDepth(counts[tenant, lane], 0, 0)
 
-        counts = await self.census(model)
+        counts = await self.census(pool)
         lanes = [*(("", lane) for lane in LANES), *(each for each in counts if each[0])]
         return dict(zip(lanes, await asyncio.gather(*(depth(*each) for each in lanes)), strict=True))
 
     async def latest_taken(self, worker: WorkerInfo) -> list[Delivery]:
         """The newest messages of the worker's lanes that are delivered and not acknowledged, with ack subjects."""
-        model, taken = subject_token(worker.model), list[Delivery]()
+        pool, taken = subject_token(worker.pool), list[Delivery]()
 
         async def note(template: str, stored: Stored) -> None:
             taken.append(replace(self._delivery(stored), ack=template % stored.seq))
 
-        for tenant, lane in [each for each in await self.census(model) if each[1] in ROLE_LANES[worker.role]]:
+        for tenant, lane in [each for each in await self.census(pool) if each[1] in ROLE_LANES[worker.role]]:
             with suppress(Missing):
-                last = (await self._consumer_info(model, lane, tenant)).delivered
+                last = (await self._consumer_info(pool, lane, tenant)).delivered
                 # NATS goes by the message's sequence, and asks only that the delivery's is not too old.
-                ack = f"$JS.ACK.{self._stream.name}.{_consumer(model, lane, tenant)}.1.%d.{last.consumer_seq}.0.0"
+                ack = f"$JS.ACK.{self._stream.name}.{_consumer(pool, lane, tenant)}.1.%d.{last.consumer_seq}.0.0"
                 latest = range(max(1, last.stream_seq - _LATEST_TAKEN), last.stream_seq + 1)
-                subject = self._subjects.queue(model, lane, tenant)
+                subject = self._subjects.queue(pool, lane, tenant)
                 await self._stream.scan(subject, latest, _TAKEN_READERS, partial(note, ack), BULK_BYTES)
         return taken
 
-    async def _ensure_lane(self, model: str, lane: Lane, tenant: str, ack_wait_s: float) -> dict[str, Any]:
-        stream, name = self._stream, _consumer(model, lane, tenant)
+    async def _ensure_lane(self, pool: str, lane: Lane, tenant: str, ack_wait_s: float) -> dict[str, Any]:
+        stream, name = self._stream, _consumer(pool, lane, tenant)
         try:
-            info = await self._consumer_info(model, lane, tenant)
+            info = await self._consumer_info(pool, lane, tenant)
         except Missing:
             config = {
                 "durable_name": name,
-                "filter_subject": self._subjects.queue(model, lane, tenant),
+                "filter_subject": self._subjects.queue(pool, lane, tenant),
                 "ack_policy": "explicit",
-                "ack_wait": self._ack_waits_ns.get(model, int(ack_wait_s * NS)),
+                "ack_wait": self._ack_waits_ns.get(pool, int(ack_wait_s * NS)),
                 "max_ack_pending": -1,
                 "max_waiting": 1 << 16,
             }
@@ -264,31 +264,31 @@ class Queue:
         if not info.config:
             raise Unavailable("the queue's consumer has no leader yet")
         if not tenant:
-            self._ack_waits_ns[model] = info.config["ack_wait"]
+            self._ack_waits_ns[pool] = info.config["ack_wait"]
         return info.config
 
-    async def _consumer_info(self, model: str, lane: Lane, tenant: str) -> _ConsumerInfo:
-        endpoint = f"CONSUMER.INFO.{self._stream.name}.{_consumer(model, lane, tenant)}"
+    async def _consumer_info(self, pool: str, lane: Lane, tenant: str) -> _ConsumerInfo:
+        endpoint = f"CONSUMER.INFO.{self._stream.name}.{_consumer(pool, lane, tenant)}"
         return await self._stream.api(endpoint, None, _ConsumerInfo)
 
     def _patterns(self, tenant: str) -> list[str]:
         return [self._subjects.queue("*", lane, tenant) for lane in LANES]
 
     def _lane_of(self, subject: str) -> tuple[str, Lane, str]:
-        model, lane, *tenant = subject.split(".")[self._lanes_at :]
-        return model, cast(Lane, lane), "".join(tenant)
+        pool, lane, *tenant = subject.split(".")[self._lanes_at :]
+        return pool, cast(Lane, lane), "".join(tenant)
 
     def _peeked(self, stored: Stored | None) -> Delivery | None:
         return self._delivery(stored) if stored else None
 
     def _delivery(self, stored: Stored) -> Delivery:
-        model, lane, tenant = self._lane_of(stored.subject)
+        pool, lane, tenant = self._lane_of(stored.subject)
         wrapped, trace = _format_in(stored.hdrs), trace_in(stored.hdrs)
-        return Delivery(model, lane, stored.seq, stored.stored_ns, stored.data, wrapped, tenant=tenant, trace=trace)
+        return Delivery(pool, lane, stored.seq, stored.stored_ns, stored.data, wrapped, tenant=tenant, trace=trace)
 
 
-def _consumer(model: str, lane: Lane, tenant: str) -> str:
-    return f"{model}_{lane}{tenant and '@'}{tenant}"
+def _consumer(pool: str, lane: Lane, tenant: str) -> str:
+    return f"{pool}_{lane}{tenant and '@'}{tenant}"
 
 
 def _is_empty(end: Message) -> bool:

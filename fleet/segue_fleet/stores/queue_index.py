@@ -13,7 +13,8 @@ from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Missing
 from segue_fleet.stores.queue import Queue
 from segue_fleet.tasks import in_turns, off_loop
-from segue_schemas.envelope import Delivery, Work, address_of, read_work
+from segue_fleet.work import Work, address_of, read_work
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 from segue_schemas.subjects import Subjects
 from segue_schemas.tenants import Tenants
@@ -84,7 +85,7 @@ class QueueIndex:
     async def work_in(self, delivery: Delivery) -> Work | None:
         """The request in a message that was found, with a delivery count that `rules.may_begin` can go by."""
         try:
-            delivered = (await self._queue.depth(delivery.model, delivery.lane, delivery.tenant)).delivered
+            delivered = (await self._queue.depth(delivery.pool, delivery.lane, delivery.tenant)).delivered
         except Missing:  # No worker has served the lane yet.
             delivered = 0
         work = await self.parse(replace(delivery, count=2 if delivery.sequence <= delivered else 0))

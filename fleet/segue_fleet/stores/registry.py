@@ -1,4 +1,4 @@
-"""The fleet's models and workers. A model stays listed with no workers; a dead worker until it is rescued."""
+"""The fleet's pools and workers. A pool stays listed with no workers; a dead worker until it is rescued."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Stored, Stream
 from segue_schemas.errors import SetupError, UnknownFormat
-from segue_schemas.records import FORMAT, Keyring, ModelInfo, Record, Roster, WorkerInfo, pack, unpack
+from segue_schemas.records import FORMAT, Keyring, PoolInfo, Record, Roster, WorkerInfo, pack, unpack
 from segue_schemas.subjects import Subjects, subject_token
 
 log = logging.getLogger(__name__)
@@ -31,28 +31,28 @@ class Registry:
     async def ensure(self, replicas: int | None) -> None:
         await self._stream.ensure(replicas, _SIZE, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
 
-    async def add_model(self, model: ModelInfo) -> None:
-        if not 0 < len(model.name) <= _MAX_NAME_CHARS:
+    async def add_pool(self, pool: PoolInfo) -> None:
+        if not 0 < len(pool.name) <= _MAX_NAME_CHARS:
             raise SetupError(f"a model's name needs 1 to {_MAX_NAME_CHARS} characters: set --served-model-name")
-        subject = self._model(model.name)
+        subject = self._pool(pool.name)
         stored = await self._stream.last(subject)
         if stored:
-            if (known := self._open(stored, ModelInfo)) is None:
+            if (known := self._open(stored, PoolInfo)) is None:
                 return
-            if known.name != model.name:
-                raise SetupError(f"the model names {model.name!r} and {known.name!r} would share one queue: rename one")
-            model = replace(model, created=known.created, unknown=known.unknown)
-            if model == known or not model.vocab_size:
+            if known.name != pool.name:
+                raise SetupError(f"the model names {pool.name!r} and {known.name!r} would share one queue: rename one")
+            pool = replace(pool, created=known.created, unknown=known.unknown)
+            if pool == known or not pool.vocab_size:
                 return
-        await self._stream.append(subject, pack(model), after=stored.seq if stored else 0)
+        await self._stream.append(subject, pack(pool), after=stored.seq if stored else 0)
         self._announce()
 
-    async def remove_model(self, name: str) -> None:
-        await self._stream.purge(self._model(name))
+    async def remove_pool(self, name: str) -> None:
+        await self._stream.purge(self._pool(name))
         self._announce()
 
-    async def models(self) -> list[ModelInfo]:
-        return await self._all("model", ModelInfo)
+    async def pools(self) -> list[PoolInfo]:
+        return await self._all("model", PoolInfo)
 
     async def roster(self) -> tuple[Roster, int]:
         """With its revision."""
@@ -94,7 +94,7 @@ class Registry:
             self._known = {subject: known[subject] for subject in listed if subject in known}
             return [each for each in self._known.values() if each]
 
-    def _model(self, name: str) -> str:
+    def _pool(self, name: str) -> str:
         return self._subjects.fleet(f"model.{subject_token(name)}")
 
     def _announce(self) -> None:

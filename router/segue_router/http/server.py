@@ -17,7 +17,7 @@ from segue_router.http.transfer import BODY_S, SLICE_BYTES, large_body, read_bod
 from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
-from segue_router.queueing.admission import Terms
+from segue_router.queueing.packing import wrap
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import INLINE_BYTES, outline_of
@@ -84,20 +84,20 @@ class HttpServer:
         """Queues a call's requests, or joins them, and responds with their answers. A `lasting` one outlives it."""
         lasting = lasting or caller.keyed
         resumes = call.stream and bool(caller.last_event_id)
-        terms = Terms(caller.owner, not lasting, lasting, resumes, size=call.size, trace=caller.trace)
         answer = EventStream(http, call.encoder, self._due) if call.stream else WholeAnswer(call.encoder)
         lease, choices = current_lease(), len(call.requests)
         await lease.reserve(call.encoder.size + (choices - 1) * (_CHOICE_BYTES + 3 * min(call.size, INLINE_BYTES)))
         self.calls.add(answer)
         try:
             self.note(http, call, answer)
-            for index, offset in enumerate(call.encoder.offsets):
-                receiver = answer.receiver(index)
+            for index, envelope in enumerate(wrap(call.requests, caller.owner, fresh=not lasting, trace=caller.trace)):
+                offset, receiver = call.encoder.offsets[index], answer.receiver(index)
                 answer.subscriptions.append(
-                    self._relay.follow(call.requests[index], offset, receiver, terms, stream=call.stream)
+                    self._relay.follow(envelope, offset, receiver, stream=call.stream, lasting=lasting)
                 )
-            await self._relay.submit(answer.subscriptions)
-            call.requests[:] = map(outline_of, call.requests)  # It may wait for hours, and the queue has its prompts.
+            del envelope  # The call may wait for hours, and the queue will have its prompts.
+            await self._relay.submit(answer.subscriptions, call.size, resumes=resumes)
+            call.requests[:] = map(outline_of, call.requests)
             self.connections.settle(http, lease, choices * _CHOICE_BYTES + answer.size)
             return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
         finally:

@@ -4,9 +4,8 @@ import asyncio
 
 from aiohttp import web
 
-from segue_fleet.budget import Lease, current_lease, reserve_json
+from segue_fleet.budget import TEXT_WEIGHT, Lease, current_lease, reserve_json
 from segue_fleet.tasks import in_turns
-from segue_schemas.decoding import TEXT_WEIGHT
 from segue_schemas.errors import RequestError
 
 BODY_S = 60.0

@@ -5,6 +5,7 @@ import time
 from aiohttp import web
 
 from segue_fleet.process.access_log import log_access
+from segue_fleet.traces import trace_of
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
 from segue_router.http.sse import EventStream
@@ -13,7 +14,6 @@ from segue_router.metrics import RouterMetrics
 from segue_schemas.callers import key_name
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.tenants import DEFAULT_NAME
-from segue_schemas.traces import trace_of
 
 
 def trace_in(http: web.Request) -> str:

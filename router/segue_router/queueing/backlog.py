@@ -1,4 +1,4 @@
-"""What waits in each model's queue and whose it is, for the quota and for the demand that autoscalers read."""
+"""What waits in each pool's queue and whose it is, for the quota and for the demand that autoscalers read."""
 
 import heapq
 from collections import Counter
@@ -33,7 +33,7 @@ class _Lane:
 
 
 @dataclass
-class _Model:
+class _Pool:
     waiting: Tally[str]
     """New work, by tenant. Hand-offs are never refused, and so not counted."""
     lanes: dict[tuple[str, Lane], LaneDepth] = field(default_factory=dict)
@@ -48,44 +48,44 @@ class _Model:
 class Backlog:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._models: dict[str, _Model] = {}
+        self._pools: dict[str, _Pool] = {}
         self.size = Tally(self._measure, broker.clock)
         """That of the whole queue, under the key `BYTES`."""
         self.max_bytes = _NO_LIMIT
         self.unsent: Counter[str] = Counter()
-        """By model, the lines of batches that have yet to enter the `low` lane."""
+        """By pool, the lines of batches that have yet to enter the `low` lane."""
 
     def waiting(self, name: str) -> Tally[str]:
-        return self._model(name).waiting
+        return self._pool(name).waiting
 
     def places_of(self, caller: str, name: str) -> int:
-        return self._model(name).places[caller]
+        return self._pool(name).places[caller]
 
     def bytes_of(self, caller: str) -> int:
-        return sum(model.bytes[caller] for model in self._models.values())
+        return sum(pool.bytes[caller] for pool in self._pools.values())
 
     def note(self, name: str, delivery: Delivery, caller: str) -> None:
         """NATS counts by subject, and so knows no callers."""
-        if (model := self._models.get(name)) is None or delivery.lane == "resume":
+        if (pool := self._pools.get(name)) is None or delivery.lane == "resume":
             return
-        if (lane := model.noted.get(key := (delivery.tenant, delivery.lane))) is None:
-            lane = model.noted[key] = _Lane()
+        if (lane := pool.noted.get(key := (delivery.tenant, delivery.lane))) is None:
+            lane = pool.noted[key] = _Lane()
         if delivery.sequence not in lane.messages and len(lane.messages) < _MOST_NOTED:
             heapq.heappush(lane.order, delivery.sequence)
             lane.messages[delivery.sequence] = caller, len(delivery.data)
-            model.places[caller] += 1
-            model.bytes[caller] += len(delivery.data)
+            pool.places[caller] += 1
+            pool.bytes[caller] += len(delivery.data)
 
     async def count(self, name: str) -> dict[tuple[str, Lane], LaneDepth]:
-        await (model := self._model(name)).waiting.recount()
-        return model.lanes
+        await (pool := self._pool(name)).waiting.recount()
+        return pool.lanes
 
     def note_oldest(self, name: str, stored_at: dict[Lane, float]) -> None:
-        self._model(name).oldest = stored_at
+        self._pool(name).oldest = stored_at
 
     def keep_only(self, names: set[str]) -> None:
-        for name in self._models.keys() - names:
-            del self._models[name]
+        for name in self._pools.keys() - names:
+            del self._pools[name]
 
     def sample(self) -> Iterator[Metric]:
         now, by_lane = self._broker.now(), ["model", "lane", "pool"]
@@ -94,12 +94,12 @@ class Backlog:
         queued = GaugeMetricFamily("segue_queued_requests", "Requests that no worker has taken.", labels=by_lane)
         oldest = GaugeMetricFamily("segue_oldest_waiting_seconds", "How long the oldest has waited.", labels=by_lane)
         tenants = GaugeMetricFamily("segue_tenant_demand_requests", "Queued plus running.", labels=["model", "tenant"])
-        for name, model in self._models.items():
-            if self._broker.clock() - model.waiting.counted_at > _STALE_S:
+        for name, pool in self._pools.items():
+            if self._broker.clock() - pool.waiting.counted_at > _STALE_S:
                 continue
             wanted, waiting = Counter[str](low=self.unsent[name]), Counter[str]()
             by_tenant = dict.fromkeys(self._broker.tenants, 0)
-            for (tenant, lane), depth in model.lanes.items():
+            for (tenant, lane), depth in pool.lanes.items():
                 wanted[lane] += depth.waiting + depth.taken
                 waiting[lane] += depth.waiting
                 if tenant in by_tenant:
@@ -109,30 +109,30 @@ class Backlog:
                 labels = [name, lane, "decode" if lane in ROLE_LANES["decode"] else "prefill"]
                 lanes.add_metric(labels, wanted[lane])
                 queued.add_metric(labels, waiting[lane])
-                oldest.add_metric(labels, max(0.0, now - model.oldest.get(lane, now)))
+                oldest.add_metric(labels, max(0.0, now - pool.oldest.get(lane, now)))
             for tenant, count in by_tenant.items():
                 tenants.add_metric([name, tenant or DEFAULT_NAME], count)
         yield from (demand, lanes, queued, oldest, tenants)
 
-    def _model(self, name: str) -> _Model:
-        if name not in self._models:
-            self._models[name] = _Model(Tally(partial(self._count, name), self._broker.clock))
-        return self._models[name]
+    def _pool(self, name: str) -> _Pool:
+        if name not in self._pools:
+            self._pools[name] = _Pool(Tally(partial(self._count, name), self._broker.clock))
+        return self._pools[name]
 
     async def _count(self, name: str) -> Counter[str]:
-        model, waiting = self._model(name), Counter[str]()
-        newest = {key: max(lane.messages, default=0) for key, lane in model.noted.items()}
-        model.lanes = await self._broker.queue.depths(subject_token(name))
-        for (tenant, lane), depth in model.lanes.items():
+        pool, waiting = self._pool(name), Counter[str]()
+        newest = {key: max(lane.messages, default=0) for key, lane in pool.noted.items()}
+        pool.lanes = await self._broker.queue.depths(subject_token(name))
+        for (tenant, lane), depth in pool.lanes.items():
             waiting[tenant] += depth.waiting * (lane != "resume")
-        for key, noted in model.noted.items():
-            behind = model.lanes.get(key)
+        for key, noted in pool.noted.items():
+            behind = pool.lanes.get(key)
             gone = behind.delivered if behind and behind.waiting else newest.get(key, 0)
             while noted.order and noted.order[0] <= gone:
                 caller, size = noted.messages.pop(heapq.heappop(noted.order))
-                model.places[caller] -= 1
-                model.bytes[caller] -= size
-        model.places, model.bytes = +model.places, +model.bytes
+                pool.places[caller] -= 1
+                pool.bytes[caller] -= size
+        pool.places, pool.bytes = +pool.places, +pool.bytes
         return waiting
 
     async def _measure(self) -> Counter[str]:

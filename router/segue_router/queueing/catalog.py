@@ -1,4 +1,4 @@
-"""The fleet's models, as a router last saw them."""
+"""The fleet's pools and workers, as a router last saw them, and the pool that serves each name."""
 
 import asyncio
 from functools import partial
@@ -12,7 +12,7 @@ from segue_schemas.callers import Owner
 from segue_schemas.calls import Detokenize, Tokenize, Tokenized
 from segue_schemas.errors import NoResponders, RequestError
 from segue_schemas.formats import LATEST_FORMAT
-from segue_schemas.records import ModelInfo, WorkerInfo
+from segue_schemas.records import PoolInfo, WorkerInfo
 
 _RELIST_S = 5.0
 
@@ -24,75 +24,67 @@ class Catalog:
         self._changed = asyncio.Event()
         self._listing = asyncio.Lock()
         self._listed_at = float("-inf")
-        self._workers: list[WorkerInfo] | None = None
-        """Listed only when a request needs them."""
-        self._changes = 0
-        self.models: dict[str, ModelInfo] = {}
+        self._changed_at = broker.clock()
+        self._workers: list[WorkerInfo] = []
+        self.pools: dict[str, PoolInfo] = {}
 
     async def run(self) -> None:
         await self._broker.bus.subscribe(self._broker.subjects.membership, self._note_change)
         while True:
             self._changed.clear()
             await persist(self.refresh)
-            if not await wait_for_event(self._changed, _RELIST_S):
-                self._note_change()  # Word of one may have been lost.
+            await wait_for_event(self._changed, _RELIST_S)  # Word of a change may be lost.
 
-    async def refresh(self) -> None:
-        """Shows all that was listed before the call. Callers share a listing, so a flood of them runs one at a time."""
-        asked_at = self._broker.clock()
+    async def refresh(self, since: float | None = None) -> None:
+        """Shows all that was listed before the call, or by `since`. A flood of callers shares one listing at a time."""
+        since = self._broker.clock() if since is None else since
         async with self._listing:
-            if self._listed_at < asked_at:
+            if self._listed_at < since:
                 started = self._broker.clock()
                 await self._broker.read_tenants()
-                models, workers = await self._broker.registry.models(), await self._broker.registry.workers()
-                self.models = {model.name: _as_served(model, workers) for model in models}
+                pools, self._workers = await self._broker.registry.pools(), await self._broker.registry.workers()
+                self.pools = {pool.name: _with_longest_context(pool, self._workers) for pool in pools}
                 self._listed_at = started
 
-    async def resolve(self, name: str | None) -> ModelInfo:
+    async def resolve(self, name: str | None) -> PoolInfo:
         if not self._find(name):
             await persist(self.refresh, within_s=2.0)
-        if model := self._find(name):
-            return model
-        served = ", ".join(sorted(self.models)) or "none yet, as no worker has started"
-        if name is None and self.models:
+        if pool := self._find(name):
+            return pool
+        served = ", ".join(sorted(self.pools)) or "none yet, as no worker has started"
+        if name is None and self.pools:
             raise RequestError("invalid_request", f"give `model`: this fleet serves {served}")
         problem = f"unknown model {name!r}" if name else "there is no model"
         raise RequestError("unknown_model", f"{problem}; this fleet serves {served}")
 
-    async def oldest_reader(self, name: str) -> int:
-        """The latest format of queue messages that all the model's workers read. Workers yet to come may read any."""
-        return min((each.reads for each in await self.workers() if each.model == name), default=LATEST_FORMAT)
+    async def common_format(self, pool: str) -> int:
+        """The latest format of queue messages that all the pool's workers read. Workers yet to come may read any."""
+        return min((each.reads for each in await self.workers() if each.pool == pool), default=LATEST_FORMAT)
 
     async def workers(self) -> list[WorkerInfo]:
-        async with self._listing:
-            if self._workers is not None:
-                return self._workers
-            changes = self._changes
-            workers = await persist(self._broker.registry.workers, within_s=2.0)
-            self._workers = workers if changes == self._changes else None
-            return workers
+        if self._listed_at < self._changed_at:
+            await persist(partial(self.refresh, self._changed_at), within_s=2.0)
+        return self._workers
 
-    async def ask_tokenizer(self, name: str, call: Tokenize | Detokenize, owner: Owner) -> Tokenized:
+    async def ask_tokenizer(self, pool: str, call: Tokenize | Detokenize, owner: Owner) -> Tokenized:
         try:
-            result = await self._broker.workers.ask_tokenizer(name, call, partial(self._blobs.write_body, owner))
+            result = await self._broker.workers.ask_tokenizer(pool, call, partial(self._blobs.write_body, owner))
         except NoResponders:
-            raise RequestError("unavailable", f"no worker of {name!r} runs that can tokenize for a router") from None
+            raise RequestError("unavailable", f"no worker of {pool!r} runs that can tokenize for a router") from None
         if result.error:
             raise result.error.as_exception()
         return result
 
     def _note_change(self, _: object = None) -> None:
-        self._workers = None
-        self._changes += 1
+        self._changed_at = self._broker.clock()
         self._changed.set()
 
-    def _find(self, name: str | None) -> ModelInfo | None:
-        if name is None and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        return self.models.get(name or "")
+    def _find(self, name: str | None) -> PoolInfo | None:
+        if name is None and len(self.pools) == 1:
+            return next(iter(self.pools.values()))
+        return self.pools.get(name or "")
 
 
-def _as_served(model: ModelInfo, workers: list[WorkerInfo]) -> ModelInfo:
-    """With the longest context of its live workers."""
-    lengths = (each.context_length for each in workers if each.model == model.name)
-    return replace(model, context_length=max(lengths, default=0) or model.context_length)
+def _with_longest_context(pool: PoolInfo, workers: list[WorkerInfo]) -> PoolInfo:
+    lengths = (each.context_length for each in workers if each.pool == pool.name)
+    return replace(pool, context_length=max(lengths, default=0) or pool.context_length)

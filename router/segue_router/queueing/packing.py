@@ -1,7 +1,8 @@
-"""Puts a call's requests into envelopes that all the model's workers can read. Large ones go into the body store."""
+"""Puts a call's requests into envelopes that all the pool's workers can read. Large ones go into the body store."""
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -28,66 +29,64 @@ class Packer:
         self._broker = broker
         self._catalog = catalog
 
-    async def pack(self, requests: Sequence[Request], size: int, stored: Body | None, owner: Owner) -> list[Envelope]:
+    async def pack(self, pool: str, envelopes: Sequence[Envelope], size: int, stored: Body | None) -> list[Envelope]:
         """`size` is that of the body that they came in, and `stored` where its sender has put that, if anywhere."""
-        if not stored and _GROWTH * size * len(requests) <= min(INLINE_BYTES, self._room):
-            envelopes = list(map(Envelope, requests))
-        else:
-            envelopes = []
-            for choices in _by_prompt(requests):
-                envelopes += await self._pack_choices(choices, size, stored, owner)
-        if len(requests) > 1:
-            later = later_choices(requests)
-            envelopes = [replace(each, later_choice=each.request.id in later) for each in envelopes]
-        needed = max(each.format for each in envelopes)
-        if needed > FIRST_FORMAT and needed > await self._catalog.oldest_reader(requests[0].model or ""):
+        packed = list(envelopes)
+        if stored or _GROWTH * size * len(envelopes) > min(INLINE_BYTES, self._room):
+            packed = []
+            for _, choices in groupby(envelopes, lambda each: _prompt_identity(each.request)):
+                packed += await self._pack_choices(list(choices), size, stored)
+        needed = max(each.format for each in packed)
+        if needed > FIRST_FORMAT and needed > await self._catalog.common_format(pool):
             raise Unavailable(_OLDER_WORKERS)
-        return envelopes
+        return packed
 
     @property
     def _room(self) -> int:
         return self._broker.bus.max_payload - 2 * ENVELOPE_BYTES
 
-    async def _pack_choices(
-        self, choices: list[Request], size: int, stored: Body | None, owner: Owner
-    ) -> list[Envelope]:
-        first, bodies = choices[0], self._broker.bodies
+    async def _pack_choices(self, choices: list[Envelope], size: int, stored: Body | None) -> list[Envelope]:
+        requests, owner, bodies = [each.request for each in choices], choices[0].owner, self._broker.bodies
+        first = requests[0]
         data = b"" if stored else await off_loop(size, encode_body, first)
         if not stored and len(data) <= self._room and (len(data) * len(choices) <= INLINE_BYTES or bodies.lacking):
-            return list(map(Envelope, choices))
+            return choices
         if stored:
             await self._blobs.write_body(owner, stored.key, (), stored.size)
         body = stored or await bodies.put(data, partial(self._blobs.write_body, owner))
-        await bodies.keep_for(body, [request.id or "" for request in choices])
-        version, essences = await off_loop(size, format_of, first), await digests(choices, size)
+        await bodies.keep_for(body, [request.id or "" for request in requests])
+        version, chat = await off_loop(size, format_of, first), bool(first.messages)
         return [
-            Envelope(outline_of(request), rest=Reference(body, essence, version, bool(first.messages)))
-            for request, essence in zip(choices, essences, strict=True)
+            replace(each, request=outline_of(each.request), rest=Reference(body, its_digest, version, chat))
+            for each, its_digest in zip(choices, await digests(requests, size), strict=True)
         ]
+
+
+def wrap(requests: Sequence[Request], owner: Owner, *, fresh: bool, trace: str = "") -> list[Envelope]:
+    """Puts the checked requests of one call into envelopes."""
+    later, tenant = later_choices(requests), owner.tenant or None
+    return [
+        Envelope(each, fresh=fresh, caller=owner.caller, tenant=tenant, trace=trace, later_choice=each.id in later)
+        for each in requests
+    ]
 
 
 async def digests(requests: Sequence[Request], size: int) -> list[str]:
     """Choices with no seed have the same."""
-    essences: list[str] = []
+    found: list[str] = []
     for index, request in enumerate(requests):
         if index and replace(request, id=None) == replace(requests[index - 1], id=None):
-            essences.append(essences[-1])
+            found.append(found[-1])
         else:
-            essences.append(await off_loop(size * len(requests), digest, request, subject_token(request.model or "")))
-    return essences
+            found.append(await off_loop(size * len(requests), digest, request, subject_token(request.model or "")))
+    return found
 
 
 def later_choices(requests: Sequence[Request]) -> set[str | None]:
     """The ids of those whose prompt an earlier one has too."""
-    return {each.id for choices in _by_prompt(requests) for each in choices[1:]}
+    return {each.id for before, each in pairwise(requests) if _prompt_identity(each) == _prompt_identity(before)}
 
 
-def _by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
+def _prompt_identity(request: Request) -> tuple[int, int]:
     """The choices of one prompt follow each other, and share its object."""
-    groups: list[list[Request]] = []
-    for request in requests:
-        if groups and groups[-1][0].prompt is request.prompt and groups[-1][0].messages is request.messages:
-            groups[-1].append(request)
-        else:
-            groups.append([request])
-    return groups
+    return id(request.prompt), id(request.messages)

@@ -16,6 +16,7 @@ from segue_router.queueing.backlog import BYTES, Backlog
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.queueing.token_rates import TokenRates
 from segue_schemas.bodies import INLINE_BYTES
+from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
 from segue_schemas.request import Request
 from segue_schemas.tenants import DEFAULT_NAME, Tenant
@@ -26,18 +27,8 @@ _SETTLE_S = 0.05
 _ENVELOPE_BYTES = 512
 _BYTES_A_TOKEN = 4
 _LIKELY_OUTPUT = 256
-
-
-class Ask(NamedTuple):
-    """The requests of one call."""
-
-    caller: str
-    tenant: Tenant
-    requests: Sequence[Request]
-    size: int
-    """Of the body that they came in."""
-    share: float
-    """The part of each limit that they may fill."""
+_BATCH_SHARE = 0.5
+"""The part of each limit that the lines of batches may fill."""
 
 
 class _Limit(NamedTuple):
@@ -65,20 +56,22 @@ class Quota:
         self.rates = TokenRates(broker)
 
     @asynccontextmanager
-    async def take(self, ask: Ask) -> AsyncIterator[None]:
-        """Around the queueing. It raises `overloaded` if there is no room."""
-        tenant, count, ids = ask.tenant, len(ask.requests), [each.id or "" for each in ask.requests]
-        self._check_rate(ask)
-        requests, places, size = limits = self._limits(ask)
+    async def take(self, tenant: Tenant, pool: str, call: Sequence[Envelope], body_bytes: int) -> AsyncIterator[None]:
+        """Holds room for one call's requests while they are queued. It raises `overloaded` if there is none."""
+        first, count, ids = call[0], len(call), [each.request.id or "" for each in call]
+        in_batch = any(self._broker.subjects.is_batch_result(each.subject) for each in first.listeners)
+        caller, share = first.caller, _BATCH_SHARE if in_batch else 1.0
+        self._check_rate(tenant, share)
+        requests, places, size = limits = self._limits(tenant, pool, caller, count, body_bytes, share)
         if tenant.max_requests:
             await self._recount_requests(requests)
         if full := await _exceeded(limits if tenant.max_requests else limits[1:]):
-            raise self._refusal(ask, own_limit=full is requests)
+            raise self._refusal(tenant, pool, share, own_limit=full is requests)
         if tenant.tokens_per_minute:
-            self._check_rate(ask)
-            self.rates.estimate(tenant, ids, _likely_tokens(ask))
-        self._queueing[ask.caller] += count
-        self._queueing_bytes[ask.caller] += size.amount
+            self._check_rate(tenant, share)
+            self.rates.estimate(tenant, ids, _likely_tokens(first.request, count, body_bytes))
+        self._queueing[caller] += count
+        self._queueing_bytes[caller] += size.amount
         try:
             with (
                 requests.tally.adding(count, requests.key),
@@ -91,8 +84,8 @@ class Quota:
                 self.rates.withdraw(tenant, ids)
             raise
         finally:
-            self._queueing[ask.caller] -= count
-            self._queueing_bytes[ask.caller] -= size.amount
+            self._queueing[caller] -= count
+            self._queueing_bytes[caller] -= size.amount
 
     def sample(self) -> Iterator[Metric]:
         meaning = "Calls past `max_requests` or `tokens_per_minute`."
@@ -101,24 +94,20 @@ class Quota:
             refusals.add_metric([name or DEFAULT_NAME], self._refusals[name])
         yield refusals
 
-    def _limits(self, ask: Ask) -> tuple[_Limit, _Limit, _Limit]:
-        backlog, callers, caller, tenant = self._backlog, self._tenancy.callers, ask.caller, ask.tenant.name
-        model, count = ask.requests[0].model or "", len(ask.requests)
-        requests = Room(max(1, int(ask.share * (ask.tenant.max_requests or 0))))
-        places = Room(int(ask.share * self._max_queue) or 1, callers[tenant])
-        size = Room(int(ask.share * backlog.max_bytes), callers.total())
-        amount = min(ask.size * count, INLINE_BYTES) + _ENVELOPE_BYTES * count
-        return (
-            _Limit(self._requests, tenant, count, requests, int),
-            _Limit(
-                backlog.waiting(model),
-                tenant,
-                count,
-                places,
-                lambda: backlog.places_of(caller, model) + self._queueing[caller],
-            ),
-            _Limit(backlog.size, BYTES, amount, size, lambda: backlog.bytes_of(caller) + self._queueing_bytes[caller]),
-        )
+    def _limits(
+        self, tenant: Tenant, pool: str, caller: str, count: int, body_bytes: int, share: float
+    ) -> list[_Limit]:
+        backlog, callers = self._backlog, self._tenancy.callers
+        requests = Room(max(1, int(share * (tenant.max_requests or 0))))
+        places = Room(int(share * self._max_queue) or 1, callers[tenant.name])
+        size = Room(int(share * backlog.max_bytes), callers.total())
+        amount = min(body_bytes * count, INLINE_BYTES) + _ENVELOPE_BYTES * count
+        waiting, queueing, queueing_bytes = backlog.waiting(pool), self._queueing, self._queueing_bytes
+        return [
+            _Limit(self._requests, tenant.name, count, requests, int),
+            _Limit(waiting, tenant.name, count, places, lambda: backlog.places_of(caller, pool) + queueing[caller]),
+            _Limit(backlog.size, BYTES, amount, size, lambda: backlog.bytes_of(caller) + queueing_bytes[caller]),
+        ]
 
     async def _recount_requests(self, limit: _Limit) -> None:
         """For every call, so that the limit holds across routers."""
@@ -126,26 +115,22 @@ class Quota:
         if not limit.allows(limit.tally[limit.key]):
             await asyncio.sleep(_SETTLE_S)
 
-    def _check_rate(self, ask: Ask) -> None:
-        tenant = ask.tenant
-        if (wait_s := self.rates.wait_s(tenant, ask.share)) >= 0:
-            self._refusals[tenant.name] += ask.share == 1
+    def _check_rate(self, tenant: Tenant, share: float) -> None:
+        if (wait_s := self.rates.wait_s(tenant, share)) >= 0:
+            self._refusals[tenant.name] += share == 1
             over = f"the tenant {tenant.name or DEFAULT_NAME!r} has used its {tenant.tokens_per_minute} tokens a minute"
             error = RequestError("overloaded", f"{over}: try again in {math.floor(wait_s) + 1} s")
             error.retry_after_s = math.floor(wait_s) + 1
             raise error
 
-    def _refusal(self, ask: Ask, *, own_limit: bool) -> RequestError:
-        tenant, model = ask.tenant, ask.requests[0].model
+    def _refusal(self, tenant: Tenant, pool: str, share: float, *, own_limit: bool) -> RequestError:
         if own_limit:
-            self._refusals[tenant.name] += ask.share == 1
+            self._refusals[tenant.name] += share == 1
             over = (
                 f"the tenant {tenant.name or DEFAULT_NAME!r} may have {tenant.max_requests} requests queued and running"
             )
         else:
-            over = (
-                f"the queue for {model!r} has no room for more of this caller's work (its limit is {self._max_queue})"
-            )
+            over = f"the queue for {pool!r} has no room for more of this caller's work (its limit is {self._max_queue})"
         return RequestError("overloaded", f"{over}: try again later")
 
     async def _count_requests(self) -> Counter[str]:
@@ -166,7 +151,6 @@ async def _exceeded(limits: Sequence[_Limit]) -> _Limit | None:
     return full
 
 
-def _likely_tokens(ask: Ask) -> int:
-    first = ask.requests[0]
-    prompt = len(first.prompt) if isinstance(first.prompt, list) else ask.size // _BYTES_A_TOKEN
-    return prompt + len(ask.requests) * min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)
+def _likely_tokens(first: Request, count: int, body_bytes: int) -> int:
+    prompt = len(first.prompt) if isinstance(first.prompt, list) else body_bytes // _BYTES_A_TOKEN
+    return prompt + count * min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)

@@ -15,9 +15,10 @@ from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Tend
 from segue_fleet.stores.queue_index import MAX_IDS
 from segue_fleet.tasks import Tasks
+from segue_fleet.work import Work
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
-from segue_schemas.envelope import Delivery, Work
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.subjects import Lane, subject_token
 
@@ -62,8 +63,8 @@ class Sweeper:
     async def _count(self) -> None:
         reading: asyncio.Task[None] | None = None
         while True:
-            self._backlog.keep_only(set(self._catalog.models))
-            waits = [await self._longest_wait_s(name) for name in list(self._catalog.models)]
+            self._backlog.keep_only(set(self._catalog.pools))
+            waits = [await self._longest_wait_s(name) for name in list(self._catalog.pools)]
             if max(waits, default=0) >= _HEAD_START_S and (reading is None or reading.done()):
                 reading = self._tasks.spawn(self._index.catch_up(), "reading the backlog")
             await asyncio.sleep(_SWEEP_S)
@@ -73,14 +74,14 @@ class Sweeper:
         try:
             depths, workers = await self._backlog.count(name), await self._catalog.workers()
             for (tenant, lane), depth in depths.items():
-                queue, model = self._broker.queue, subject_token(name)
-                if depth.waiting and (first := await queue.peek(model, lane, depth.delivered, tenant)):
+                queue, pool = self._broker.queue, subject_token(name)
+                if depth.waiting and (first := await queue.peek(pool, lane, depth.delivered, tenant)):
                     oldest[lane] = min(first.stored_at, oldest.get(lane, first.stored_at))
             self._backlog.note_oldest(name, oldest)
             if oldest:
                 await self._backlog.size.recount()
             # A message that a full worker has turned back counts as taken.
-            slots = sum(each.max_concurrency for each in workers if each.model == name)
+            slots = sum(each.max_concurrency for each in workers if each.pool == name)
             if sum(depth.taken for depth in depths.values()) > slots:
                 return _HEAD_START_S
         except Unavailable as error:

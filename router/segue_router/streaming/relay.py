@@ -8,6 +8,7 @@ from itertools import islice
 from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
 from segue_fleet.following import Healer
@@ -18,15 +19,15 @@ from segue_fleet.ownership.state import Outcome
 from segue_fleet.ownership.steering import GONE
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_fleet.tasks import Tasks, in_turns
-from segue_router.queueing.admission import Admission, Terms
+from segue_router.queueing.admission import Admission
 from segue_router.streaming.late_beats import LateBeats
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
+from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import decode_columns, decode_frames, has_columns
 from segue_schemas.parts import parts_in
 from segue_schemas.records import Listener
-from segue_schemas.request import Request
 
 _CANCEL_S = 600.0
 _encode_text = msgspec.json.Encoder().encode
@@ -50,43 +51,46 @@ class Relay:
         await self._broker.bus.subscribe(self._subject, self._receive)
 
     def follow(
-        self, request: Request, offset: int, deliver: Callable[[Delta], None], terms: Terms, *, stream: bool
+        self, envelope: Envelope, offset: int, deliver: Callable[[Delta], None], *, stream: bool, lasting: bool = True
     ) -> Subscription:
         """For a checked request, which `submit` then queues."""
-        request_id = request.id or ""
+        request, request_id = envelope.request, envelope.request.id or ""
         # Until the first has its claim, only a worker could tell, and its refusal would reach both calls.
-        if any(each.request not in (None, request) for each in self._subscriptions.get(request_id, ())):
+        if any(each.envelope and each.envelope.request != request for each in self._subscriptions.get(request_id, ())):
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
-        new = Subscription(self.healer, request_id, offset, deliver, self._attach, terms, stream=stream)
-        new.request = request
+        new = Subscription(self.healer, request_id, offset, deliver, self._attach, stream=stream, lasting=lasting)
+        new.envelope = envelope
         return self._add(new)
 
     def watch(self, request_id: str, deliver: Callable[[Delta], None], kept: list[Delta] | None) -> Subscription:
         """For an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
         attach = self._attach if kept is None else partial(_replay, kept)
-        new = self._add(Subscription(self.healer, request_id, 0, deliver, attach, Terms(), stream=True))
+        new = self._add(Subscription(self.healer, request_id, 0, deliver, attach, stream=True))
         new.admitted = True
         self.healer.heal(new)
         return new
 
-    async def submit(self, subscriptions: Sequence[Subscription]) -> None:
-        """Those of one call."""
+    async def submit(
+        self, subscriptions: Sequence[Subscription], size: int, *, may_wait: bool = False, resumes: bool = False
+    ) -> None:
+        """Queues the requests of one call together. `Admission.admit` explains the other arguments."""
 
         def on_sending() -> None:
             for subscription in subscriptions:
                 subscription.sent = True
 
-        requests, listeners = (
-            [each.request for each in subscriptions if each.request],
-            map(self._listener, subscriptions),
-        )
+        envelopes = [
+            replace(each.envelope, listeners=(self._listener(each), *each.envelope.listeners))
+            for each in subscriptions
+            if each.envelope
+        ]
         try:
-            await self._admission.admit(requests, list(listeners), subscriptions[0].terms, on_sending)
+            await self._admission.admit(envelopes, size, may_wait=may_wait, resumes=resumes, on_sending=on_sending)
         except RequestError:
             subscriptions[0].sent &= len(subscriptions) > 1  # Of several, some may have been stored.
             raise
         for subscription in subscriptions:
-            subscription.admitted, subscription.request = True, None
+            subscription.admitted, subscription.envelope = True, None
 
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""
@@ -95,7 +99,7 @@ class Relay:
         self._alone.pop(request_id, None)
         if len(together := self._subscriptions.pop(request_id)) > 1:
             self._subscriptions[request_id] = tuple(each for each in together if each is not subscription)
-        if subscription.sent and not (subscription.done or subscription.terms.lasting):
+        if subscription.sent and not (subscription.done or subscription.lasting):
             self._tasks.spawn(self._operations.cancel(request_id, _CANCEL_S), f"cancelling {request_id}")
         subscription.done, subscription.admitted = True, False
         del subscription.deliver  # It refers to the call, which refers back.
@@ -139,7 +143,7 @@ class Relay:
     def _listener(self, subscription: Subscription) -> Listener:
         # A whole answer can begin in pieces, and one frame at offset 0 would then be dropped as a repeat.
         count = subscription.count
-        leased = not subscription.terms.lasting
+        leased = not subscription.lasting
         return Listener(self._subject, subscription.stream or count > 0, count or None, leased=leased)
 
     async def _attach(self, subscription: Subscription) -> None:

@@ -5,16 +5,15 @@ from typing import Any
 
 from segue_fleet.budget import current_lease
 from segue_fleet.following import Follower, Healer
-from segue_router.queueing.admission import Terms
 from segue_schemas.delta import Delta
-from segue_schemas.request import Request
+from segue_schemas.envelope import Envelope
 
 Template = tuple[bytes, ...]
 """An event, cut wherever a text goes into it as a JSON string."""
 
 
 class Subscription(Follower):
-    __slots__ = ("admitted", "lease", "meaning", "request", "sent", "stream", "template", "terms", "write")
+    __slots__ = ("admitted", "envelope", "lasting", "lease", "meaning", "sent", "stream", "template", "write")
 
     def __init__(
         self,
@@ -23,16 +22,17 @@ class Subscription(Follower):
         offset: int,
         deliver: Callable[[Delta], None],
         attach: Callable[[Any], Awaitable[None]],
-        terms: Terms,
         *,
         stream: bool,
+        lasting: bool = True,
     ) -> None:
         super().__init__(healer, request_id, offset, deliver, attach)
-        self.request: Request | None = None
+        self.envelope: Envelope | None = None
         """It is kept only until it is queued."""
         self.lease = current_lease()
         self.stream = stream
-        self.terms = terms
+        self.lasting = lasting
+        """The request goes on when its caller or its router goes away."""
         self.write: Callable[[bytes], None] | None = None
         self.template: Template = ()
         self.meaning: int | None = None

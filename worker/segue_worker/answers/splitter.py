@@ -90,5 +90,5 @@ def _is_plain(parts: list[Part], text: str, channel: int) -> bool:
 
 
 def splits(layout: Layout, output: Output) -> bool:
-    """An answer goes on as it began. One that a worker of format 1 has touched stays plain text."""
+    """An answer goes on as it began. One that was stored in format 1 has no state, and stays plain text."""
     return bool(output.splitter if output.tokens else layout.thoughts or layout.calls)

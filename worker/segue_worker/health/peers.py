@@ -16,7 +16,7 @@ from segue_fleet.operations import Operations
 from segue_fleet.ownership import rules
 from segue_fleet.stores.journals import Records
 from segue_fleet.tasks import Tasks, off_loop, persist, wait_for_event
-from segue_schemas.envelope import address_of
+from segue_fleet.work import address_of
 from segue_schemas.errors import NoResponders, Unavailable, UnknownFormat
 from segue_schemas.records import Hold, Versioned, WorkerInfo
 from segue_worker.health.probe import SELDOM_S, Probe

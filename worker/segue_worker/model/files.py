@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from segue_schemas.errors import SetupError
-from segue_schemas.request import Generation
+from segue_schemas.request import Request
 from segue_worker.model import revision as revisions
 from segue_worker.model.context_length import context_length
 
@@ -171,7 +171,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     if generation.get("do_sample") is False:
         values["temperature"] = 0
     try:
-        checked = msgspec.convert(values, Generation, strict=False)
+        checked = msgspec.convert(values, Request, strict=False)
     except msgspec.ValidationError as error:
         fault = "the model's generation_config.json has a value that no request may have"
         raise SetupError(f"{fault}: {error}. Mend it, or set --generation-config none") from error

@@ -28,7 +28,7 @@ _GREETING_PREFIXES = 1 << 17
 
 class Reports:
     def __init__(self, info: WorkerInfo, broker: Broker, directory: Directory) -> None:
-        self._worker, self._model = info.id, subject_token(info.model)
+        self._worker, self._model = info.id, subject_token(info.pool)
         self._broker = broker
         self._directory = directory
         self._changed = False

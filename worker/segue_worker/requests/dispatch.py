@@ -15,8 +15,9 @@ from segue_fleet.ownership import rules
 from segue_fleet.ownership.events import CheckpointDue, Defer, Drain, Goal, Refuse, Revoked, Serve, Stop
 from segue_fleet.ownership.state import Phase
 from segue_fleet.tasks import Tasks, off_loop
+from segue_fleet.work import address_of, read_work
 from segue_schemas.calls import Pass
-from segue_schemas.envelope import Delivery, address_of, read_work
+from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 from segue_schemas.records import Cause, Revoke, WorkerInfo
 from segue_worker.requests.owner import Owner

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from segue_fleet.broker import Broker
+from segue_fleet.shares import shares
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES, subject_token
-from segue_schemas.tenants import DEFAULT_TENANT, shares
+from segue_schemas.tenants import DEFAULT_TENANT
 from segue_worker.placement.directory import Directory, Peer
 from segue_worker.placement.reports import Reports
 from segue_worker.requests.slots import Slots
@@ -36,7 +37,7 @@ class Fairness:
 
     async def count(self) -> None:
         waiting = Counter[tuple[str, str]]()
-        waiting.update(await self._broker.queue.census(subject_token(self._info.model)))
+        waiting.update(await self._broker.queue.census(subject_token(self._info.pool)))
         waiting.subtract(self._slots.by_lane)
         for (_, tenant, lane), held in self._directory.held.items():
             waiting[tenant, lane] -= held

@@ -60,7 +60,7 @@ class Intake:
         settings: Settings,
         on_failure: Callable[[], None],
     ) -> None:
-        self._model = broker.keeper.own_model = subject_token(info.model)
+        self._model = broker.keeper.own_pool = subject_token(info.pool)
         self._broker = broker
         self._slots = slots
         self._dispatcher = dispatcher

@@ -8,8 +8,9 @@ from segue_fleet.driver import Driver, Performers
 from segue_fleet.ownership.events import Serve
 from segue_fleet.ownership.state import State
 from segue_fleet.tasks import wait_for_event
+from segue_fleet.work import Work
 from segue_schemas.calls import Pass
-from segue_schemas.envelope import Delivery, Work
+from segue_schemas.envelope import Delivery
 from segue_schemas.records import Hold
 from segue_schemas.request import Request
 from segue_schemas.subjects import LANES, Lane, lane_for

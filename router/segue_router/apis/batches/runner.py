@@ -112,7 +112,7 @@ class Runner:
         """For each slot, one line runs and one waits. Until its lines have named a model, all workers count."""
         with suppress(Unavailable):
             models, workers = self._server.models, await self._catalog.workers()
-            slots = sum(each.max_concurrency for each in workers if each.model in models or not models)
+            slots = sum(each.max_concurrency for each in workers if each.pool in models or not models)
             self._window = min(_MOST_WINDOW, _LEAST_WINDOW + 2 * slots)
         self._room.set()
 

@@ -19,14 +19,14 @@ from segue_router.apis.openai.errors import error_body
 from segue_router.apis.replies import status_of
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
-from segue_router.queueing.admission import Terms
-from segue_router.queueing.packing import later_choices
+from segue_router.queueing.packing import wrap
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, size_of
+from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError, Unavailable
-from segue_schemas.request import Request
+from segue_schemas.records import Listener
 from segue_schemas.stored import Batch, Tally
 
 _STARTS = 3
@@ -72,10 +72,8 @@ class LineServer:
         except RequestError as error:
             return _failure(token, line, ErrorInfo.of(error))
         self.models[call.requests[0].model or ""] = None
-        later = later_choices(call.requests)
-        answers = await asyncio.gather(
-            *(self._answer(each, call.size, each.id in later, doubtful=doubtful) for each in call.requests)
-        )
+        envelopes = wrap(call.requests, self._batch.owner, fresh=False)
+        answers = await asyncio.gather(*(self._answer(each, call.size, doubtful=doubtful) for each in envelopes))
         endings = [replace(deltas[-1], id=each.id or "") for each, deltas in zip(call.requests, answers, strict=True)]
         if failure := next((each.error for each in endings if each.error), None):
             return _failure(token, line, failure)
@@ -86,19 +84,20 @@ class LineServer:
             result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings), token, line.custom_id
         )
 
-    async def _answer(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
+    async def _answer(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
+        request = envelope.request
         for start in range(_STARTS):
             again = replace(request, id=f"{request.id}_{start}" if start else request.id, priority=-1, routing=None)
-            deltas = await self._follow(again, size, later, doubtful=doubtful)
+            deltas = await self._follow(replace(envelope, request=again), size, doubtful=doubtful)
             if not ((error := deltas[-1].error) and error.code == "not_resumable"):
                 break
         return deltas
 
-    async def _follow(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
+    async def _follow(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
         async def attempt() -> list[Delta]:
             nonlocal doubtful
             try:
-                return await self._try(request, size, later, doubtful=doubtful)
+                return await self._try(envelope, size, doubtful=doubtful)
             except RequestError as error:
                 if error.code not in ("overloaded", "unavailable"):
                     return [Delta("", 0, 0, finish_reason="error", error=ErrorInfo.of(error))]
@@ -109,8 +108,8 @@ class LineServer:
 
         return await patiently(attempt)
 
-    async def _try(self, request: Request, size: int, later: bool, *, doubtful: bool) -> list[Delta]:
-        batches, relay, request_id = self._doors.batches, self._doors.relay, request.id or ""
+    async def _try(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
+        batches, relay, request_id = self._doors.batches, self._doors.relay, envelope.request.id or ""
         if self.stopped:
             if doubtful:
                 await self._cancel(request_id)
@@ -123,14 +122,12 @@ class LineServer:
             if delta.finish_reason:
                 ended.set()
 
-        kept_at = batches.result_subject(self._batch.id, request_id)
-        terms = Terms(
-            self._batch.owner, fresh=not doubtful, may_wait=doubtful, kept_at=kept_at, size=size, later_choice=later
-        )
-        subscription = relay.follow(request, 0, deliver, terms, stream=False)
+        kept_at = Listener(batches.result_subject(self._batch.id, request_id))
+        envelope = replace(envelope, fresh=not doubtful, listeners=(kept_at,))
+        subscription = relay.follow(envelope, 0, deliver, stream=False)
         self._queued.add(request_id)
         try:
-            await relay.submit([subscription])
+            await relay.submit([subscription], size, may_wait=doubtful)
             await ended.wait()
         finally:
             self._queued.discard(request_id)

@@ -51,7 +51,7 @@ _NEUTRAL = {
     "tools": [],
     "top_logprobs": 0,
 }
-"""Left out, these keep a request within the reach of workers of format 1."""
+"""Values that ask for nothing. Stored digests were made without them, so a retry must leave them out too."""
 _OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
 _PROMPT: Any = str | list[TokenId]
 _NATS_ONLY = ("id", "reply_to", "tenant")
@@ -71,24 +71,17 @@ class _NvExt(Struct):
     ignore_eos: bool | None = None
 
 
-class _Extras(Struct):
+class Extras(Struct):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_completion_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     stream_options: _StreamOptions | None = None
     nvext: _NvExt | None = None
 
 
-class Body(Struct, frozen=True):
-    prompts: list[Request]
-    n: int
-    stream: bool
-    include_usage: bool
-    headers: dict[str, str]
-
-
-def parse_body(data: bytes, chat: bool) -> Body:
-    fields, ignored = decode(data, dict[str, Any]), Ignored()
-    extras = take(fields, _Extras, ignored)
+def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request], Extras]:
+    """A request for each prompt, and the body's fields that no request has."""
+    fields = decode(data, dict[str, Any])
+    extras = take(fields, Extras, ignored)
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
     fields = request_fields(fields, ignored)
     if other in fields:
@@ -99,8 +92,7 @@ def parse_body(data: bytes, chat: bool) -> Body:
     if (1 + len(others)) * extras.n > MAX_CHOICES:
         raise RequestError("invalid_request", f"`n` times the number of prompts may be at most {MAX_CHOICES}")
     request = _with_extras(convert(fields | {wanted: first}, Request, lax=True), extras, chat)
-    usage = bool(extras.stream_options and extras.stream_options.include_usage)
-    return Body([request, *_with_prompts(request, others)], extras.n, bool(request.stream), usage, ignored.headers)
+    return [request, *_with_prompts(request, others)], extras
 
 
 def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
@@ -143,7 +135,7 @@ def chat_request(fields: dict[str, Any], ignored: Ignored) -> Request:
     """For another API's body, once that is written as a chat's."""
     if "prompt" in fields:
         raise unsupported("prompt")
-    return _with_extras(convert(request_fields(fields, ignored), Request, lax=True), _Extras(), chat=True)
+    return _with_extras(convert(request_fields(fields, ignored), Request, lax=True), Extras(), chat=True)
 
 
 def choice(request: Request, request_id: str, index: int) -> Request:
@@ -194,7 +186,7 @@ def _with_prompts(request: Request, prompts: list[Any]) -> list[Request]:
     return [replace(request, prompt=convert(each, _PROMPT, at="prompt", lax=True)) for each in prompts]
 
 
-def _with_extras(request: Request, extras: _Extras, chat: bool) -> Request:
+def _with_extras(request: Request, extras: Extras, chat: bool) -> Request:
     nvext = extras.nvext or _NvExt()
     hinted = nvext.agent_hints.priority if nvext.agent_hints else None
     if None not in (hinted, request.priority) and hinted != request.priority:

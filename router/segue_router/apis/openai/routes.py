@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from segue_fleet.tasks import off_loop
+from segue_router.apis.bodies import Ignored
 from segue_router.apis.openai.body import choice, parse_body
 from segue_router.apis.openai.cursor import Cursor
 from segue_router.apis.openai.errors import error_response
@@ -19,7 +20,7 @@ from segue_router.http.server import HttpServer, read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.errors import Unavailable
-from segue_schemas.records import ModelInfo
+from segue_schemas.records import PoolInfo
 from segue_schemas.request import Request
 
 
@@ -39,18 +40,19 @@ class OpenAiApi:
         app.router.add_post("/detokenize", guarded(partial(detokenize, self._catalog)))
 
     async def translate(self, data: bytes, caller: Caller, *, chat: bool) -> Call:
-        body = await off_loop(len(data), parse_body, data, chat)
+        prompts, extras = await off_loop(len(data), parse_body, data, ignored := Ignored(), chat)
+        stream, usage = bool(prompts[0].stream), bool(extras.stream_options and extras.stream_options.include_usage)
         call_id = f"{'chatcmpl' if chat else 'cmpl'}-{caller.token}"
         requests: list[Request] = []
-        for prompt in body.prompts:
+        for prompt in prompts:
             if requests:
                 await asyncio.sleep(0)  # Each check walks the whole schema, and no stream should wait for them all.
             checked = await self._admission.check(prompt, len(data))
-            for index in range(body.n):
+            for index in range(extras.n):
                 requests.append(choice(checked, f"{call_id}-{len(requests)}" if requests else call_id, index))
-        cursor, model = Cursor(len(requests), caller.resumes_after(stream=body.stream)), requests[0].model or ""
-        encoder = OpenAiEncoder(call_id, model, body.n, cursor, chat=chat, usage=body.include_usage, ids=caller.keyed)
-        return Call(call_id, requests, encoder, body.stream, len(data), body.headers)
+        cursor, model = Cursor(len(requests), caller.resumes_after(stream=stream)), requests[0].model or ""
+        encoder = OpenAiEncoder(call_id, model, extras.n, cursor, chat=chat, usage=usage, ids=caller.keyed)
+        return Call(call_id, requests, encoder, stream, len(data), ignored.headers)
 
     async def _complete(self, http: web.Request, caller: Caller, *, chat: bool) -> web.StreamResponse:
         return await self._server.serve(http, caller, await self.translate(await read_body(http), caller, chat=chat))
@@ -58,13 +60,13 @@ class OpenAiApi:
     async def _models(self, http: web.Request, _: Caller) -> web.StreamResponse:
         with suppress(Unavailable):
             await self._catalog.refresh()
-        cards = [_card(each) for each in self._catalog.models.values()]
+        cards = [_card(each) for each in self._catalog.pools.values()]
         return json_response(encode({"object": "list", "data": cards}))
 
     async def _model(self, http: web.Request, _: Caller) -> web.StreamResponse:
         return json_response(encode(_card(await self._catalog.resolve(http.match_info["name"]))))
 
 
-def _card(model: ModelInfo) -> dict[str, object]:
+def _card(model: PoolInfo) -> dict[str, object]:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "segue"}
     return {**card, "max_model_len": model.context_length or None}

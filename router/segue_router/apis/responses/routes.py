@@ -18,7 +18,8 @@ from segue_router.apis.responses.wire import ResponseEncoder, response_of
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
 from segue_router.http.server import HttpServer, read_body
-from segue_router.queueing.admission import Admission, Terms
+from segue_router.queueing.admission import Admission
+from segue_router.queueing.packing import wrap
 from segue_schemas.chat import Message
 from segue_schemas.delta import size_of
 from segue_schemas.errors import RequestError, Unavailable
@@ -77,7 +78,7 @@ class ResponsesApi:
             call = Call(given.id, [request], encoder, stream, _size(parsed, data), headers)
             if found.given.background and not stream:
                 self._server.note(http, call)
-                await self._admission.admit([request], [None], Terms(caller.owner, size=call.size, trace=caller.trace))
+                await self._admission.admit(wrap([request], caller.owner, fresh=False, trace=caller.trace), call.size)
                 return json_response(encode(encoder.body()), headers=headers)
             encoder.keep = partial(self._keeper.keep, found) if store else None
             response = await self._server.serve(http, caller, call, lasting=found.given.background)
