@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import uvloop
 
 from segue_worker.engines import EngineOptions, create_engine
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.model import load_model
 
 
@@ -31,7 +31,7 @@ async def generate(folder: str, threads: int, batch: int) -> None:
         print("ready", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
             max_tokens, prompts = json.loads(line)
-            jobs = [Job(prompt, Sampling(max_tokens, temperature=0)) for prompt in prompts]
+            jobs = [Job(Inputs(prompt), Sampling(max_tokens, temperature=0)) for prompt in prompts]
             for job in jobs:
                 engine.submit(job)
             while not all(job.done for job in jobs):

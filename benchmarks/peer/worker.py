@@ -23,7 +23,7 @@ from dynamo.llm.exceptions import EngineShutdown
 from dynamo.trtllm.request_handlers.push_egress import push_egress_capable
 
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.engines.sim import SimEngine
 from segue_worker.model import Model
 
@@ -39,7 +39,7 @@ class Handler:
 
     @push_egress_capable
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
-        job = Job(request["token_ids"], Sampling(request["stop_conditions"]["max_tokens"], temperature=0))
+        job = Job(Inputs(request["token_ids"]), Sampling(request["stop_conditions"]["max_tokens"], temperature=0))
         cancelled = context.async_killed_or_stopped()
         create_future = asyncio.get_running_loop().create_future
         if self._slots:

@@ -11,7 +11,7 @@ from segue_fleet.replay import last_delta, next_deltas
 from segue_schemas.parts import calls_in, joined, spelt_out, text_in
 from segue_schemas.records import Claim, pack, unpack
 from segue_schemas.request import Request
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.tokens.detailed import stream_for
 from tests.model.folders import HI, byte_level
@@ -77,7 +77,7 @@ def run(layout, tokens, kind="added", *, steps=(), moves=(), **fields):
     while not (stream and stream.ending):
         if stream is None or stream.made in moves:
             claim = unpack(pack(replace(claim, output=stream.output)), Claim) if stream else claim
-            stream = stream_for(claim, Job([1], sampling), request, layout, words_of(layout, kind)[1])
+            stream = stream_for(claim, Job(Inputs([1]), sampling), request, layout, words_of(layout, kind)[1])
         stream.job.tokens += tokens[stream.made : stream.made + next(steps, 1)]
         while stream.job.tokens and not stream.ending:
             deltas += map(stream.delta, filter(None, [stream.cut()]))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from segue_worker.engines.base import Engine, Job, Sampling, TransferError
+from segue_worker.engines.base import Engine, Inputs, Job, Sampling, TransferError
 
 _POLL_S = 0.002
 _PATIENCE_S = 120
@@ -40,8 +40,8 @@ class Driver:
             if job.done and job not in self.ended:
                 self.ended.append(job)
 
-    def submit(self, prompt: list[int], sampling: Sampling, **fields: Any) -> Job:
-        job = Job(prompt, sampling, **fields)
+    def submit(self, prompt: list[int], sampling: Sampling, cache_salt: str | None = None, **fields: Any) -> Job:
+        job = Job(Inputs(prompt, cache_salt), sampling, **fields)
         self.engine.submit(job)
         return job
 

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Job, Sampling, TransferError
+from segue_worker.engines.base import Inputs, Job, Sampling, TransferError
 from segue_worker.model import Model
 from tests.engines.conftest import Start
 from tests.engines.harness import Driver, LocalKv, greedy, prompt_of
@@ -204,7 +204,7 @@ async def test_an_aborted_job_never_changes_again(driver: Driver, after_tokens: 
 async def test_abort_accepts_a_job_in_any_state(driver: Driver) -> None:
     finished = driver.submit(PROMPT, greedy(1))
     await driver.collect(finished)
-    for job in (finished, finished, Job(PROMPT, ENDLESS)):
+    for job in (finished, finished, Job(Inputs(PROMPT), ENDLESS)):
         driver.engine.abort(job)
     assert len(await driver.generate(PROMPT, greedy(2))) == 2
 

@@ -11,7 +11,7 @@ from segue_schemas.checks import MAX_STOP_CHARS
 from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim
 from segue_schemas.request import MAX_STOPS
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.tokens.stream import MAX_FRAME_TOKENS, Stream
@@ -33,7 +33,7 @@ def answer(vocabulary, tokens, sampling, stops=(), *, moves=(), frame=1, chat=Fa
     """Feeds `frame` tokens at a time, and gives the stream a new owner at each offset in `moves`."""
     output, journalled = Output(), Output()
     for until in [*sorted(moves), len(tokens)]:
-        job, claim = Job([1], sampling), Claim(v=FORMAT, id="r", state="running", output=output)
+        job, claim = Job(Inputs([1]), sampling), Claim(v=FORMAT, id="r", state="running", output=output)
         stream = Stream(claim, job, Transcript(vocabulary, sampling, list(stops), chat=chat))
         while not stream.ending and stream.made < min(until, len(tokens)):
             job.tokens += tokens[stream.made : min(until, stream.made + frame)]
@@ -152,7 +152,7 @@ def test_resuming_costs_the_same_late_in_an_answer_as_early(stops):
     def work(count):
         vocabulary, sampling = Pieces(Counted(PIECES)), Sampling(200_000)
         claim = Claim(v=FORMAT, id="r", state="running", output=Output([0] * count, ["a"] * count, [0]))
-        lines = lines_run(lambda: Stream(claim, Job([1], sampling), Transcript(vocabulary, sampling, stops)))
+        lines = lines_run(lambda: Stream(claim, Job(Inputs([1]), sampling), Transcript(vocabulary, sampling, stops)))
         return lines, vocabulary.data.reads
 
     assert work(110_000) == work(5_000)

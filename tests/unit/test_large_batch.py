@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from segue_schemas.records import FORMAT, Claim, Hold, JournalRecord, pack, unpack
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.requests.slots import Slots
 from segue_worker.settings import Settings
@@ -22,7 +22,7 @@ STREAMS = 3 * MAX_ENTRIES
 async def test_streams_take_turns_although_all_have_news_for_every_record():
     batch, records = Batch(Mock(), Mock()), asyncio.Queue()
     for slot in range(STREAMS):
-        job, claim = Job([1], Sampling(100)), Claim(v=FORMAT, id=f"r{slot}", state="running", slot=slot)
+        job, claim = Job(Inputs([1]), Sampling(100)), Claim(v=FORMAT, id=f"r{slot}", state="running", slot=slot)
         batch.start(Stream(claim, job, Transcript(SimpleNamespace(texts=["a"]), job.sampling, [])))
 
     def step():

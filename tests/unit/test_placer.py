@@ -15,7 +15,7 @@ from segue_schemas.envelope import Delivery, Envelope
 from segue_schemas.records import Versioned, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.placement.directory import Directory
 from segue_worker.placement.prefixes import landmarks, prefix_hashes
@@ -56,7 +56,7 @@ class Rig:
     async def prefill(self, slot, cached_tokens=0):
         self.placer.began(slot)
         await asyncio.sleep(0.05)
-        job = Job(slot.work.request.prompt, Sampling(1))
+        job = Job(Inputs(slot.work.request.prompt), Sampling(1))
         job.cached_tokens, slot.first_token_at = cached_tokens, self.clock()
         self.placer.spoke(slot, job)
 

@@ -39,7 +39,7 @@ async def test_telemetry_is_off_unless_asked_for(start: StartRig, asked: bool) -
     assert (await start(engine_telemetry=asked)).llm.reports_usage == asked
 
 
-@pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc25", "unknown"])
+@pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc25", "1.3.0rc9"])
 async def test_other_releases_are_refused(start: StartRig, monkeypatch: pytest.MonkeyPatch, release: str) -> None:
     monkeypatch.setenv("STANDIN_VERSION", release)
     with pytest.raises(SetupError, match=f"{release} is not supported: install"):

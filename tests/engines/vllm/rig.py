@@ -12,7 +12,6 @@ import yaml
 
 from segue.local.process import free_port
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.json_check import JsonChecked
 from segue_worker.engines.vllm.engine import VllmEngine
 from segue_worker.model import Model
 from tests.engines.harness import Driver, running
@@ -59,7 +58,7 @@ class Engines:
         engine = VllmEngine(self._model, EngineOptions(role=role))
         engine._library = library
         engine.load = engine.close = lambda: None
-        async with running(JsonChecked(engine, self._model)) as driver:
+        async with running(engine) as driver:
             yield driver
         await library.llm.abort([attempt.name for attempt in engine._attempts.values()])
 

@@ -48,17 +48,12 @@ def choose_engine(name: str | None) -> str:
 
 def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
-    from segue_worker.engines.json_check import JsonChecked
-
-    # The other engines follow Segue's own guides, and `sim` follows none.
-    return JsonChecked(_bare_engine(name, model, options), model, grammars_too=name == "tensorrt-llm")
-
-
-def _bare_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     if name == "tensorrt-llm":
+        from segue_worker.engines.json_check import JsonChecked
         from segue_worker.engines.tensorrt.engine import TensorRtEngine
 
-        return TensorRtEngine(model, options)
+        # It keeps a grammar's state itself, and can lose it. The other engines follow Segue's own guides.
+        return JsonChecked(TensorRtEngine(model, options), model)
     if name == "vllm":
         from segue_worker.engines.vllm.engine import VllmEngine
 

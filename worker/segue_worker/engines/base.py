@@ -7,19 +7,20 @@ Every method but `load` and `close` is called on the event loop and must not blo
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, Protocol
 
 from segue_schemas.errors import RequestError
 
+MAX_TICKET_BYTES = 64 << 10
 _GREEDY_BELOW = 1e-6
 # Engines sample in float32, and one NaN can kill them. Within these bounds a logit that is scaled by both the
 # penalty and the temperature stays finite, and a value beyond one picks the same tokens as the bound does.
 _TEMPERATURES = (1e-7, 1e12)
 _REPETITION_PENALTIES = (1e-12, 1e12)
-_LEAST_TOP_P = 1e-7
-_LEAST_MIN_P = 1e-30
-_MOST_TOP_K = 1 << 24
+_MIN_TOP_P = 1e-7
+_MIN_MIN_P = 1e-30
+_MAX_TOP_K = 1 << 24
 
 
 class Constraint(NamedTuple):
@@ -71,9 +72,9 @@ class Sampling:
         in_range = {
             "min_tokens": min(self.min_tokens, self.max_tokens),
             "temperature": self.temperature and _clamp(self.temperature, *_TEMPERATURES),
-            "top_p": _clamp(self.top_p, _LEAST_TOP_P, 1.0),
-            "top_k": self.top_k if 0 < self.top_k <= _MOST_TOP_K else 0,
-            "min_p": min(self.min_p, 1.0) if self.min_p >= _LEAST_MIN_P else 0.0,
+            "top_p": _clamp(self.top_p, _MIN_TOP_P, 1.0),
+            "top_k": self.top_k if 0 < self.top_k <= _MAX_TOP_K else 0,
+            "min_p": min(self.min_p, 1.0) if self.min_p >= _MIN_MIN_P else 0.0,
             "repetition_penalty": _clamp(self.repetition_penalty, *_REPETITION_PENALTIES),
         }
         for name, value in in_range.items():
@@ -121,40 +122,61 @@ class KvSource(Protocol):
         """Lets the prefill worker free the cache. The engine calls it once the transfer is over, however it ended."""
 
 
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """All that decides a prompt's KV cache. Every job for one request has the same, so each finds the others' cache."""
+
+    tokens: list[int]
+    cache_salt: str | None = None
+    """A job shares a prefix cache only with jobs that have the same."""
+
+
 @dataclass(eq=False, slots=True)
 class Job:
-    """One attempt at a request on one engine."""
+    """One attempt at a request on one engine: what the model reads, what it is asked to do, and what has come of it."""
 
-    prompt: list[int]
+    inputs: Inputs
     sampling: Sampling
     prefix: list[int] = field(default_factory=list)
     """Output of earlier attempts, shorter than `max_tokens`. Generation goes on after it."""
     priority: int = 0
+    _: KW_ONLY
     canary: bool = False
     """A health check: it goes ahead of everything, shares no cache with users and stays out of `EngineStats` counts."""
     prefill_only: bool = False
     """Make one token, keep the KV cache for another engine to fetch, and set `ticket`."""
+    score_prompt: bool = False
+    """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
     kv: KvSource | None = None
     """The cache for all of the context but the last token of `prefix`. If it cannot be had, recompute."""
 
+    # The engine sets the rest.
     tokens: list[int] = field(default_factory=list)
     """New tokens, a stop token included. The engine appends; the worker may put another list here at any time."""
     done: bool = False
     """Set with the last token (budget, stop token, complete grammar, `prefill_only`) or with `error`."""
     error: RequestError | None = None
     ticket: bytes | None = None
-    """Names the cache of a finished `prefill_only` job; at most 64 KiB. None if there is no cache to offer."""
-
-    cache_salt: str | None = None
-    """It shares a prefix cache only with jobs that have the same."""
-    score_prompt: bool = False
-    """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
+    """Names the cache of a finished `prefill_only` job, in up to `MAX_TICKET_BYTES`. None if there is none to offer."""
     cached_tokens: int = 0
     """How many of the context's tokens the engine found in its prefix cache. Set by the first token."""
     scores: list[Scores] = field(default_factory=list)
     """With `logprobs`, the engine appends one with each token, and the worker removes it with that token."""
     prompt_scores: Callable[[int], Scores] | None = None
     """Those of the prompt's token at a position from 1 on. Set with the first token."""
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.inputs.tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return len(self.prompt) + len(self.prefix)
+
+    @property
+    def cache_salt(self) -> str | None:
+        """The key of its part of the prefix cache. It stands for all in `inputs` that the tokens do not show."""
+        return self.inputs.cache_salt
 
     @property
     def hashed_salt(self) -> str | None:
@@ -174,6 +196,12 @@ class EngineStats:
     """Those of them that came from the prefix cache."""
     prefilled_tokens: int = 0
     """Those of them that were computed here: neither cached nor transferred."""
+
+    def count_prefill(self, job: Job, context_tokens: int, cached_tokens: int) -> None:
+        if not job.canary:
+            job.cached_tokens = cached_tokens
+            self.cached_tokens += cached_tokens
+            self.prefilled_tokens += context_tokens - cached_tokens
 
 
 Report = Callable[[Iterable[Job]], None]
@@ -215,4 +243,4 @@ class Engine(Protocol):
     def stats(self) -> EngineStats: ...
 
     def close(self) -> None:
-        """Frees everything. May block: it runs on a thread that the worker abandons after a while."""
+        """Frees all that `load` took. May block: it runs on a thread that the worker abandons after a while."""

@@ -43,9 +43,9 @@ _QUOTATION = re.compile(r"\n(?:<state>| *\d+ \|)")
 @dataclass(frozen=True)
 class _Vocabulary:
     tokenizer: LLTokenizer
-    other_ends: frozenset[int]
+    other_eos_ids: frozenset[int]
     """The end-of-text ids besides the tokenizer's one."""
-    blanks: dict[int, int]
+    whitespace: dict[int, int]
     """The lengths of the tokens that are all whitespace."""
     newline: int
 
@@ -56,7 +56,7 @@ class Guide:
     def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary, *, bounds_padding: bool) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
-        self._blanks = vocabulary.blanks if bounds_padding else {}
+        self._whitespace = vocabulary.whitespace if bounds_padding else {}
         self._padding = 0
 
     @property
@@ -82,10 +82,12 @@ class Guide:
     def accept(self, token: int) -> None:
         """Moves past a token that `mask` allowed. Raises `RequestError`."""
         vocabulary = self._vocabulary
-        if not self._matcher.consume_token(vocabulary.tokenizer.eos_token if token in vocabulary.other_ends else token):
+        if not self._matcher.consume_token(
+            vocabulary.tokenizer.eos_token if token in vocabulary.other_eos_ids else token
+        ):
             # The library's own message quotes the token, and errors reach logs.
             raise RequestError("engine_error", "a token does not fit the schema or grammar")
-        self._padding = self._padding + self._blanks[token] if token in self._blanks else 0
+        self._padding = self._padding + self._whitespace[token] if token in self._whitespace else 0
 
     def rewind(self, tokens: int) -> None:
         """Takes tokens back from the matcher. Go on with a shallow copy of the guide from before them."""
@@ -97,11 +99,11 @@ class Guide:
         allowed = bytearray(self._matcher.compute_logit_bias())
         if self._matcher.is_error():
             raise RequestError("engine_error", f"the schema or grammar cannot be followed: {_cause(self._matcher)}")
-        for token in vocabulary.other_ends:
+        for token in vocabulary.other_eos_ids:
             allowed[token] = allowed[vocabulary.tokenizer.eos_token]
         # A string may hold any number of spaces, but no bare newline.
         if self._padding >= MAX_WHITESPACE_CHARS and allowed[vocabulary.newline]:
-            for token in vocabulary.blanks:
+            for token in vocabulary.whitespace:
                 allowed[token] = 0
         return allowed
 
@@ -193,11 +195,12 @@ def _load_vocabulary(model: Model) -> _Vocabulary:
         raise RequestError(
             "invalid_request", f"this model's tokenizer does not support schemas and grammars: {error}"
         ) from error
-    blanks = {token: len(text) for token in range(size) if (text := tokenizer.decode_bytes([token])).isspace()}
-    return _Vocabulary(tokenizer, frozenset(ends - {tokenizer.eos_token}), blanks, tokenizer.tokenize_str("\n")[-1])
+    whitespace = {token: len(text) for token in range(size) if (text := tokenizer.decode_bytes([token])).isspace()}
+    return _Vocabulary(tokenizer, frozenset(ends - {tokenizer.eos_token}), whitespace, tokenizer.tokenize_str("\n")[-1])
 
 
 def _cause(matcher: LLMatcher) -> str:
     """The library's whole message, up to where it quotes the grammar or the output so far."""
     cause = " ".join(_QUOTATION.split(matcher.get_error(), 1)[0].split())
+    # Its `stop_reason` is the same for every failure, so only the message tells this one.
     return "no document fits it" if cause.startswith("NoExtension") else cause

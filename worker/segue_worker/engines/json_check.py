@@ -108,9 +108,9 @@ class JsonChecked:
 
     _report: Report
 
-    def __init__(self, engine: Engine, model: Model, *, grammars_too: bool = False) -> None:
+    def __init__(self, engine: Engine, model: Model) -> None:
         self._engine = engine
-        self._grammars = Grammars(model) if grammars_too else None
+        self._grammars = Grammars(model)
         self._model = model
         self._copies: dict[Job, Job] = {}
         self._checks: dict[Job, _Check] = {}
@@ -124,7 +124,7 @@ class JsonChecked:
         await self._engine.run(self._screen)
 
     def submit(self, job: Job) -> None:
-        if job.sampling.json_schema is None and not (job.sampling.grammar and self._grammars):
+        if job.sampling.constraint is None:
             self._engine.submit(job)
             return
         copy = self._copies[job] = replace(job, tokens=[], scores=[])
@@ -147,7 +147,7 @@ class JsonChecked:
         return copy
 
     def _read_prefix(self, job: Job) -> _Document | _Guided:
-        if self._grammars and (constraint := job.sampling.constraint) and constraint.lark:
+        if (constraint := job.sampling.constraint) and constraint.lark:
             return _Guided(self._grammars.start(constraint, job.prefix))
         document = _Document(tokenizer_of(self._model))
         for token in job.prefix:

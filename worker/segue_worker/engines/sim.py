@@ -128,7 +128,7 @@ class SimEngine:
         sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
         self._read_context(sequence)
         if not job.canary:
-            self._stats.context_tokens += len(job.prompt) + made
+            self._stats.context_tokens += job.context_tokens
         if job.kv is None:
             self._prefill(sequence)
         else:
@@ -215,7 +215,7 @@ class SimEngine:
             job.done = True
             if job.prefill_only and job.error is None:
                 job.ticket = secrets.token_bytes(8)
-                self._held[job.ticket] = (len(job.prompt) + len(job.prefix)) * _KV_BYTES_PER_TOKEN
+                self._held[job.ticket] = job.context_tokens * _KV_BYTES_PER_TOKEN
         report(jobs)
 
     def _sample(self, sequence: _Sequence) -> int | None:
@@ -263,15 +263,12 @@ class SimEngine:
 
     def _prefill(self, sequence: _Sequence) -> None:
         job, cached = sequence.job, sequence.cached
-        missing = len(job.prompt) + len(job.prefix) - cached
+        missing = job.context_tokens - cached
         delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
         if self._options.sim_prefill_blocks:
             sequence.owed_s, delay_s = delay_s, 0.0
         sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
-        if not job.canary:
-            job.cached_tokens = cached
-            self._stats.cached_tokens += cached
-            self._stats.prefilled_tokens += missing
+        self._stats.count_prefill(job, job.context_tokens, cached)
 
     def _read_context(self, sequence: _Sequence) -> None:
         """Finds the state, and how much of the context is cached. A free prefill needs no cache."""

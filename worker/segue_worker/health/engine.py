@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable
 
 from segue_fleet.tasks import wait_for_event
-from segue_worker.engines.base import Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.settings import Settings
 from segue_worker.tokens.batch import Batch
@@ -59,7 +59,7 @@ class EngineChecks:
                 await self.pass_canary()
 
     async def _canary(self) -> str | None:
-        job = Job(list(_CANARY_PROMPT), Sampling(1, temperature=0), canary=True)
+        job = Job(Inputs(list(_CANARY_PROMPT)), Sampling(1, temperature=0), canary=True)
         with self._batch.trial(job) as done:
             for _ in range(_TICKS):
                 if await wait_for_event(done, self._settings.stall_timeout_s / _TICKS):

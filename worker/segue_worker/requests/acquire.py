@@ -15,7 +15,7 @@ from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, RequestError, Unavailable
 from segue_schemas.records import Claim, Silence
 from segue_schemas.subjects import Role
-from segue_worker.engines.base import Engine, Job, Sampling
+from segue_worker.engines.base import Engine, Inputs, Job, Sampling
 from segue_worker.model.prompts import Prompts
 from segue_worker.requests.placer import Placer
 from segue_worker.requests.preparer import Preparer
@@ -110,8 +110,8 @@ class Acquirer:
         context = prefix[len(prepared.prompt) if claim.echo else 0 :][: prepared.sampling.max_tokens - 1]
         if elsewhere := await self._placer.place(slot, prepared.prompt, context):
             return elsewhere
-        job = Job(prepared.prompt, Sampling(len(context) + 1, temperature=0), context, slot.work.priority)
-        job.cache_salt = slot.cache_salt
+        inputs = Inputs(prepared.prompt, slot.cache_salt)
+        job = Job(inputs, Sampling(len(context) + 1, temperature=0), context, slot.work.priority)
         with self._batch.trial(job) as done:
             while not await wait_for_event(done, _LOOK_AGAIN_S):
                 stored = await self._broker.claims.read(claim.id, claim)

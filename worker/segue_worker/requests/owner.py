@@ -13,7 +13,7 @@ from segue_fleet.ownership.events import Progress, Sealed, Serve, Stop
 from segue_fleet.replay import Replayer
 from segue_schemas.errors import RequestError
 from segue_schemas.records import Claim, Ending
-from segue_worker.engines.base import Job
+from segue_worker.engines.base import Inputs, Job
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.model.prompts import Prepared
@@ -105,8 +105,7 @@ class Owner:
 
     def _job(self, slot: Slot, prepared: Prepared, effect: fx.Begin) -> Job:
         claim, role = effect.claim, slot.state.aim(Serve).worker.role
-        job = Job(prepared.prompt, prepared.sampling, effect.prefix, slot.work.priority)
-        job.cache_salt = slot.cache_salt
+        job = Job(Inputs(prepared.prompt, slot.cache_salt), prepared.sampling, effect.prefix, slot.work.priority)
         job.prefill_only = is_prefill_only(self._batch.engine, role, job.sampling, len(job.prefix))
         if claim.transfer and role != "prefill":
             job.kv = self._transfers.source(claim.id, claim.transfer)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Sampling, Scores
+from segue_worker.engines.base import EngineStats, Job, Scores
 from segue_worker.engines.grammar import Guide
 from segue_worker.engines.hf.attention import KvBuffer, Network, Span
 from segue_worker.engines.hf.prefix_cache import PrefixCache
@@ -28,17 +28,11 @@ _SCORED_PROMPT_TOKENS = 256
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Order:
+class Request:
     """What the batch knows of a job."""
 
-    prompt: list[int]
-    prefix: list[int]
-    sampling: Sampling
-    priority: int = 0
-    canary: bool = False
-    prefill_only: bool = False
-    cache_salt: str | None = None
-    score_prompt: bool = False
+    job: Job
+    """A copy, which only the batch's thread reads."""
     prompt_scores: list[Scores] = field(default_factory=list)
     cached_tokens: int = 0
     guide: Guide | None = None
@@ -48,7 +42,7 @@ class Order:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    order: Order
+    request: Request
     token: int | None = None
     done: bool = True
     error: RequestError | None = None
@@ -58,7 +52,7 @@ class Outcome:
 
 @dataclass(eq=False, slots=True, repr=False)
 class _Sequence:
-    order: Order
+    request: Request
     tokens: list[int]
     kv: KvBuffer
     sampler: Sampler
@@ -71,57 +65,49 @@ class _Sequence:
     @property
     def scoring(self) -> bool:
         """It needs the logits of all its prompt, so no cache is of use."""
-        return self.prefilling and self.order.score_prompt
+        return self.prefilling and self.request.job.score_prompt
 
     def rank(self) -> tuple[bool, bool, int]:
         # A client is in mid-stream on a resumed job, and must not wait for the warm-ups of other jobs.
-        nearly_warm = bool(self.order.prefix) and self.pending <= _NEARLY_WARM_TOKENS
-        return not self.order.canary, not nearly_warm, -self.order.priority
-
-
-@dataclass(slots=True)
-class Counters:
-    """Only the batch writes these. Any thread may read them."""
-
-    steps: int = 0
-    held_tokens: int = 0
-    cached_tokens: int = 0
-    prefilled_tokens: int = 0
+        nearly_warm = bool(self.request.job.prefix) and self.pending <= _NEARLY_WARM_TOKENS
+        return not self.request.job.canary, not nearly_warm, -self.request.job.priority
 
 
 class Batch:
-    def __init__(self, network: Network, model: Model, cache: PrefixCache, counters: Counters) -> None:
+    def __init__(self, network: Network, model: Model, cache: PrefixCache, stats: EngineStats) -> None:
         self._network = network
         self._model = model
         self._cache = cache
-        self._sequences: dict[Order, _Sequence] = {}
+        self._sequences: dict[Request, _Sequence] = {}
         self._outcomes: list[Outcome] = []
         on_cpu = network.layout.device.type == "cpu"
         self._prefill_tokens = _CPU_PREFILL_TOKENS if on_cpu else _ACCELERATOR_PREFILL_TOKENS
-        self._counters = counters
+        self._stats = stats
+        self.held_tokens = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences or self._outcomes)
 
-    def add(self, order: Order) -> None:
-        sampler = Sampler(order.sampling, order.prompt, order.prefix, self._model.vocab_size, order.guide)
+    def add(self, request: Request) -> None:
+        job = request.job
+        sampler = Sampler(job.sampling, job.prompt, job.prefix, self._model.vocab_size, request.guide)
         if sampler.finished:
-            self._outcomes.append(Outcome(order))
+            self._outcomes.append(Outcome(request))
             return
-        tokens = order.prompt + order.prefix
+        tokens = job.prompt + job.prefix
         # With no spare room, the buffer of a prefill-only job is exported without a copy.
-        room = 0 if order.prefill_only else max(0, order.sampling.max_tokens - len(order.prefix))
+        room = 0 if job.prefill_only else max(0, job.sampling.max_tokens - len(job.prefix))
         kv = KvBuffer(self._network.layout, len(tokens) + room)
-        transferred, order.transferred = order.transferred, None
-        sequence = self._sequences[order] = _Sequence(order, tokens, kv, sampler, transferred is None)
+        transferred, request.transferred = request.transferred, None
+        sequence = self._sequences[request] = _Sequence(request, tokens, kv, sampler, transferred is None)
         if transferred is None:
             self._allocating(sequence, lambda: self._restore(sequence))
         else:
             self._allocating(sequence, lambda: kv.append(transferred))
 
-    def remove(self, order: Order) -> None:
-        if sequence := self._sequences.pop(order, None):
+    def remove(self, request: Request) -> None:
+        if sequence := self._sequences.pop(request, None):
             self._store(sequence)
             self._count_held()
 
@@ -130,19 +116,19 @@ class Batch:
             spans = list(plan.values())
             logits = self._network.forward(spans).split_with_sizes([span.wants_logits for span in spans])
             for (sequence, span), rows in zip(plan.items(), logits, strict=True):
-                if sequence.prefilling and not sequence.order.canary:
-                    self._counters.prefilled_tokens += len(span.tokens)
+                if sequence.prefilling and not sequence.request.job.canary:
+                    self._stats.prefilled_tokens += len(span.tokens)
                 if sequence.scoring:
                     _score_prompt(sequence, rows)
                 if not sequence.pending:
                     self._outcomes.append(self._advance(sequence, rows[-1]))
-        self._counters.steps += 1
+        self._stats.progress += 1
         self._count_held()
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def _count_held(self) -> None:
-        self._counters.held_tokens = sum(sequence.kv.length for sequence in self._sequences.values())
+        self.held_tokens = sum(sequence.kv.length for sequence in self._sequences.values())
 
     def _plan(self) -> dict[_Sequence, Span]:
         decoding = [sequence for sequence in self._sequences.values() if not sequence.prefilling]
@@ -170,40 +156,40 @@ class Batch:
             self._restore(sequence)
 
     def _advance(self, sequence: _Sequence, logits: Tensor) -> Outcome:
-        order, count = sequence.order, sequence.order.sampling.logprobs
+        request, count = sequence.request, sequence.request.job.sampling.logprobs
         unchanged = logits if count is None else logits.clone()
         try:
             token = sequence.sampler.sample(logits)
         except RequestError as error:
             # Its keys and values may be what went wrong, so they are not cached.
-            del self._sequences[order]
-            return Outcome(order, error=error)
+            del self._sequences[request]
+            return Outcome(request, error=error)
         finished = sequence.sampler.finished or len(sequence.tokens) + 1 >= self._model.context_length
-        export = self._export(sequence) if order.prefill_only and not finished else None
+        export = self._export(sequence) if request.job.prefill_only and not finished else None
         sequence.tokens.append(token)
-        done = finished or order.prefill_only
+        done = finished or request.job.prefill_only
         if done or sequence.prefilling:
             self._store(sequence)
         if done:
-            del self._sequences[order]
+            del self._sequences[request]
         sequence.prefilling = False
         scores = None if count is None else score(unchanged[None], [token], count)[0]
-        return Outcome(order, token, done, export=export, scores=scores)
+        return Outcome(request, token, done, export=export, scores=scores)
 
     def _export(self, sequence: _Sequence) -> Export:
         header = describe(self._network.layout, self._model.revision, sequence.tokens)
         return Export(header, sequence.kv.view(0, sequence.kv.length))
 
     def _restore(self, sequence: _Sequence) -> None:
-        if not (sequence.order.canary or sequence.scoring):
-            gained = self._cache.restore(sequence.tokens, sequence.kv, sequence.order.cache_salt)
-            sequence.order.cached_tokens += gained
-            self._counters.cached_tokens += gained
+        if not (sequence.request.job.canary or sequence.scoring):
+            gained = self._cache.restore(sequence.tokens, sequence.kv, sequence.request.job.cache_salt)
+            sequence.request.cached_tokens += gained
+            self._stats.cached_tokens += gained
 
     def _store(self, sequence: _Sequence) -> None:
         try:
-            if not sequence.order.canary:
-                self._cache.store(sequence.tokens, sequence.kv, sequence.order.cache_salt)
+            if not sequence.request.job.canary:
+                self._cache.store(sequence.tokens, sequence.kv, sequence.request.job.cache_salt)
         except torch.OutOfMemoryError:
             self._cache.clear()
 
@@ -216,14 +202,14 @@ class Batch:
                 self._cache.clear()
             else:
                 return True
-        del self._sequences[sequence.order]
+        del self._sequences[sequence.request]
         error = RequestError("engine_error", f"no memory is left for a context of {len(sequence.tokens)} tokens")
-        self._outcomes.append(Outcome(sequence.order, error=error))
+        self._outcomes.append(Outcome(sequence.request, error=error))
         return False
 
 
 def _score_prompt(sequence: _Sequence, rows: Tensor) -> None:
     """Each row is for the token after its own."""
-    order = sequence.order
-    following = order.prompt[len(order.prompt_scores) + 1 : sequence.kv.length + 1]
-    order.prompt_scores += score(rows[: len(following)], following, order.sampling.logprobs or 0)
+    request = sequence.request
+    following = request.job.prompt[len(request.prompt_scores) + 1 : sequence.kv.length + 1]
+    request.prompt_scores += score(rows[: len(following)], following, request.job.sampling.logprobs or 0)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,7 +23,7 @@ from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.hf.attention import KvLayout
-from segue_worker.engines.hf.batch import Batch, Counters, Order, Outcome
+from segue_worker.engines.hf.batch import Batch, Outcome, Request
 from segue_worker.engines.hf.loading import load_network, memory_bytes
 from segue_worker.engines.hf.prefix_cache import PrefixCache
 from segue_worker.engines.hf.wire import Export, describe, receive
@@ -49,16 +50,16 @@ class TransformersEngine:
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         self._commands: queue.SimpleQueue[Callable[[Batch], None] | None] = queue.SimpleQueue()
         self._batch: Batch | None = None
-        self._counters = Counters()
+        self._stats = EngineStats()
+        """The batch's thread counts steps and prefills, and the event loop all else."""
         self._thread: threading.Thread | None = None
         self._tasks = asyncio.TaskGroup()
-        self._orders: dict[Job, Order] = {}
-        self._jobs: dict[Order, Job] = {}
+        self._requests: dict[Job, Request] = {}
+        self._jobs: dict[Request, Job] = {}
         self._preparing: dict[Job, asyncio.Task[None]] = {}
         self._sources: dict[Job, KvSource] = {}
         self._exports: dict[bytes, Export] = {}
         self._results: asyncio.Queue[list[Outcome] | BaseException] = asyncio.Queue()
-        self._context_tokens = 0
         self._chunks_read = 0
 
     def load(self) -> None:
@@ -66,7 +67,7 @@ class TransformersEngine:
         layout = self._layout = network.layout
         cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
         self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
-        self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._counters)
+        self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._stats)
         log.info("running on %s in %s, with a prefix cache of %d tokens", layout.device, layout.dtype, cache_tokens)
 
     def close(self) -> None:
@@ -81,38 +82,31 @@ class TransformersEngine:
         return True
 
     def stats(self) -> EngineStats:
-        counters = self._counters
         # KV memory is allocated on demand, so its limit is a full context in every slot.
         limit = self._options.max_concurrency * self._model.context_length
-        return EngineStats(
-            progress=counters.steps + self._chunks_read,
-            kv_usage=min(1.0, (counters.held_tokens + self._export_tokens()) / limit),
-            context_tokens=self._context_tokens,
-            cached_tokens=counters.cached_tokens,
-            prefilled_tokens=counters.prefilled_tokens,
-        )
+        held = self._export_tokens() + (self._batch.held_tokens if self._batch else 0)
+        return replace(self._stats, progress=self._stats.progress + self._chunks_read, kv_usage=min(1.0, held / limit))
 
     def submit(self, job: Job) -> None:
         if problem := _problem_with(job, self._model):
             if job.kv is not None:
                 job.kv.close(used=False)
             raise RequestError("invalid_request", problem)
-        order = Order(job.prompt[:], job.prefix[:], job.sampling, job.priority, job.canary, job.prefill_only)
-        order.cache_salt, order.score_prompt = job.cache_salt, job.score_prompt
-        self._orders[job], self._jobs[order] = order, job
+        request = Request(replace(job, prefix=job.prefix[:]))
+        self._requests[job], self._jobs[request] = request, job
         if not job.canary:
-            self._context_tokens += len(job.prompt) + len(job.prefix)
+            self._stats.context_tokens += job.context_tokens
         if job.kv is not None:
             self._sources[job] = job.kv
         if job.kv is None and job.sampling.constraint is None:
-            self._commands.put(partial(Batch.add, order=order))
+            self._commands.put(partial(Batch.add, request=request))
         else:
-            self._preparing[job] = self._tasks.create_task(self._prepare(job, order), name="engine-prepare")
+            self._preparing[job] = self._tasks.create_task(self._prepare(job, request), name="engine-prepare")
 
     def abort(self, job: Job) -> None:
-        if order := self._orders.pop(job, None):
-            del self._jobs[order]
-            self._commands.put(partial(Batch.remove, order=order))
+        if request := self._requests.pop(job, None):
+            del self._jobs[request]
+            self._commands.put(partial(Batch.remove, request=request))
         if task := self._preparing.pop(job, None):
             task.cancel()
         self._close_source(job, used=False)
@@ -172,19 +166,19 @@ class TransformersEngine:
             command(batch)
 
     def _apply(self, outcome: Outcome) -> Job | None:
-        if (job := self._jobs.get(outcome.order)) is None:
+        if (job := self._jobs.get(outcome.request)) is None:
             return None
         if outcome.token is not None:
             job.tokens.append(outcome.token)
-            job.cached_tokens = outcome.order.cached_tokens
+            job.cached_tokens = outcome.request.cached_tokens
         if outcome.scores is not None:
             job.scores.append(outcome.scores)
-            job.prompt_scores = (lambda at: outcome.order.prompt_scores[at - 1]) if job.score_prompt else None
+            job.prompt_scores = (lambda at: outcome.request.prompt_scores[at - 1]) if job.score_prompt else None
         if outcome.export is not None:
             job.ticket = self._hold(outcome.export)
         if outcome.done:
             job.done, job.error = True, outcome.error
-            del self._jobs[outcome.order], self._orders[job]
+            del self._jobs[outcome.request], self._requests[job]
         return job
 
     def _hold(self, export: Export) -> bytes | None:
@@ -195,29 +189,29 @@ class TransformersEngine:
         self._exports[ticket] = export
         return ticket
 
-    async def _prepare(self, job: Job, order: Order) -> None:
+    async def _prepare(self, job: Job, request: Request) -> None:
         """The slow work that comes before a job joins the batch."""
         try:
-            if constraint := order.sampling.constraint:
+            if constraint := job.sampling.constraint:
                 loop = asyncio.get_running_loop()
-                order.guide = await loop.run_in_executor(self._compiler, self._grammars.start, constraint, order.prefix)
+                request.guide = await loop.run_in_executor(self._compiler, self._grammars.start, constraint, job.prefix)
             if job.kv is not None:
-                order.transferred = await self._fetch(order, job.kv)
+                request.transferred = await self._fetch(request, job.kv)
         except RequestError as error:
-            self._results.put_nowait([Outcome(order, error=error)])
+            self._results.put_nowait([Outcome(request, error=error)])
             self._close_source(job, used=False)
         else:
-            self._close_source(job, used=order.transferred is not None)
-            self._commands.put(partial(Batch.add, order=order))
+            self._close_source(job, used=request.transferred is not None)
+            self._commands.put(partial(Batch.add, request=request))
         self._preparing.pop(job, None)
 
-    async def _fetch(self, order: Order, source: KvSource) -> torch.Tensor | None:
+    async def _fetch(self, request: Request, source: KvSource) -> torch.Tensor | None:
         async def read(offset: int) -> bytes:
             chunk = await source.read(offset)
             self._chunks_read += 1
             return chunk
 
-        header = describe(self._layout, self._model.revision, (order.prompt + order.prefix)[:-1])
+        header = describe(self._layout, self._model.revision, (request.job.prompt + request.job.prefix)[:-1])
         try:
             async with asyncio.timeout(self._options.transfer_timeout_s):
                 return await receive(read, header, self._layout)

@@ -15,7 +15,7 @@ from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Sampling, Scores
 from segue_worker.engines.grammar import Guide
 
-_LEAST_UNIFORM = 1e-30
+_MIN_UNIFORM = 1e-30
 
 
 class Sampler:
@@ -84,7 +84,7 @@ class Sampler:
     def _gumbel_noise(self, size: int) -> Tensor:
         key = hashlib.blake2b(f"{self._seed}:{self._made}".encode(), digest_size=8).digest()
         uniform = torch.rand(size, generator=torch.Generator().manual_seed(int.from_bytes(key)))
-        return uniform.clamp_(min=_LEAST_UNIFORM).log_().neg_().log_().neg_()
+        return uniform.clamp_(min=_MIN_UNIFORM).log_().neg_().log_().neg_()
 
     def _accept(self, token: int) -> None:
         sampling = self._sampling

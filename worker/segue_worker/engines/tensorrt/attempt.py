@@ -13,7 +13,7 @@ class Attempt:
     answered: bool = False
     made: int = 0
     echoed: int = 0
-    strays: int = 0
+    failed_replays: int = 0
     """Replays that did not give the prefix."""
 
     def after_echo(self, update: Update) -> list[int] | None:

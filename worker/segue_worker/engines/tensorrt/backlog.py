@@ -11,7 +11,7 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: set[Stream] = set()
 
-    def in_the_way(self, unanswered: list[Stream], *, prefilling: bool) -> list[Stream]:
+    def to_resubmit(self, unanswered: list[Stream], *, prefilling: bool) -> list[Stream]:
         """Of streams in the order that they were sent, those to send again, in the order to send them in.
 
         Call it with each sample of the engine. There is a backlog if a stream has waited since the last one.

@@ -10,7 +10,7 @@ from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
-from segue_worker.engines.ranked import prompt_scores, scores_of
+from segue_worker.engines.logprobs import prompt_scores, scores_of
 from segue_worker.engines.tensorrt import request
 from segue_worker.engines.tensorrt.attempt import Attempt
 from segue_worker.engines.tensorrt.backlog import Backlog
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LEAST_KV_USAGE = 1e-6
+_MIN_KV_USAGE = 1e-6
 _THREAD_EXIT_S = 1.0
 
 
@@ -62,13 +62,12 @@ class TensorRtEngine:
         if self._runner:
             self._runner.stop()
             self._runner.join(_THREAD_EXIT_S)
-        if hasattr(self, "_library"):
-            self._library.shutdown()
+        self._library.shutdown()
 
     @property
     def context_length(self) -> int:
         """Once loaded, the model's or less."""
-        return self._library.abilities.context_length
+        return self._library.capabilities.context_length
 
     def resumes_exactly(self, sampling: Sampling) -> bool:
         return request.resumes_exactly(sampling)
@@ -76,7 +75,7 @@ class TensorRtEngine:
     def stats(self) -> EngineStats:
         # Samples lag, and an idle engine sends none, so they are trusted only for how much is held.
         held = self._jobs or self._ticket_deadlines
-        self._stats.kv_usage = max(self._sampled_kv_usage, _LEAST_KV_USAGE) if held else 0.0
+        self._stats.kv_usage = max(self._sampled_kv_usage, _MIN_KV_USAGE) if held else 0.0
         return self._stats
 
     async def run(self, report: Report) -> None:
@@ -97,7 +96,7 @@ class TensorRtEngine:
         if job.kv:
             self._open_kv[job] = job.kv
         try:
-            request.check(job, self._model, self._library.abilities)
+            request.check(job, self._model, self._library.capabilities)
         except RequestError:
             self._close_kv(job, used=False)
             raise
@@ -107,8 +106,8 @@ class TensorRtEngine:
             return
         attempt = self._attempts[job] = Attempt()
         if not job.canary:
-            self._stats.context_tokens += len(job.prompt) + len(job.prefix)
-        if request.can_replay(job, self._library.abilities, 0):
+            self._stats.context_tokens += job.context_tokens
+        if request.can_replay(job, self._library.capabilities, 0):
             self._close_kv(job, used=False)
         if job in self._open_kv or job.sampling.constraint:
             attempt.preparing = self._tasks.create_task(self._prepare(job), name="tensorrt-prepare")
@@ -148,9 +147,9 @@ class TensorRtEngine:
         self._start(job, await self._offered(job, kv) if kv else None)
 
     async def _offered(self, job: Job, kv: KvSource) -> Handle | None:
-        abilities = self._library.abilities
-        handle = decode_ticket(kv.ticket, abilities.release, job.prompt, job.prefix)
-        if handle is None or not abilities.transfers_kv:
+        capabilities = self._library.capabilities
+        handle = decode_ticket(kv.ticket, capabilities.release, job.prompt, job.prefix)
+        if handle is None or not capabilities.transfers_kv:
             log.warning("recomputing a KV cache that this engine cannot take")
             return None
         try:
@@ -167,7 +166,7 @@ class TensorRtEngine:
         if attempt.stream and self._runner:
             del self._jobs[attempt.stream]
             self._runner.abort(attempt.stream)
-        stream = Stream(request.build(job, self._model, self._library.abilities, handle, attempt.strays))
+        stream = Stream(request.build(job, self._model, self._library.capabilities, handle, attempt.failed_replays))
         attempt.stream, attempt.echoed = stream, 0
         self._jobs[stream] = job
         if handle is None:
@@ -188,7 +187,7 @@ class TensorRtEngine:
             self._sampled_kv_usage = kv_usage
             # A transfer is never withdrawn, as an abort can wedge it.
             waiting = [s for s, job in self._jobs.items() if not (self._attempts[job].answered or s.request.handle)]
-            for stream in self._backlog.in_the_way(waiting, prefilling=prefill_steps > 0):
+            for stream in self._backlog.to_resubmit(waiting, prefilling=prefill_steps > 0):
                 self._start(self._jobs[stream], None)
 
     def _on_updates(self, updates: list[Update]) -> None:
@@ -218,7 +217,8 @@ class TensorRtEngine:
         attempt = self._attempts[job]
         if not attempt.answered:
             attempt.answered = True
-            self._count_prefill(job, update)
+            if update.stream.request.handle is None:  # The engine counts a transferred cache as cached.
+                self._stats.count_prefill(job, job.context_tokens, min(update.cached_tokens, job.context_tokens))
         if (tokens := attempt.after_echo(update)) is None:
             self._retry_replay(job, attempt)
             return job if job.done else None
@@ -233,22 +233,14 @@ class TensorRtEngine:
         return job if tokens or job.done else None
 
     def _retry_replay(self, job: Job, attempt: Attempt) -> None:
-        attempt.strays += 1
-        if not request.can_replay(job, self._library.abilities, attempt.strays):
+        attempt.failed_replays += 1
+        if not request.can_replay(job, self._library.capabilities, attempt.failed_replays):
             if job.sampling.constraint:
                 self.abort(job)
                 self._end(job, RequestError("not_resumable", "TensorRT-LLM could not replay the output so far"))
                 return
             log.warning("a seeded request could not be replayed, so it goes on with fresh draws")
         self._start(job, None)
-
-    def _count_prefill(self, job: Job, update: Update) -> None:
-        # The engine counts a transferred cache as cached.
-        if not job.canary and update.stream.request.handle is None:
-            context = len(job.prompt) + len(job.prefix)
-            cached = job.cached_tokens = min(update.cached_tokens, context)
-            self._stats.cached_tokens += cached
-            self._stats.prefilled_tokens += context - cached
 
     def _finish(self, job: Job, attempt: Attempt, update: Update) -> None:
         sampling, reason = job.sampling, update.finish_reason
@@ -260,7 +252,7 @@ class TensorRtEngine:
             job.tokens.pop()
         if reason != "stop" and not stopped and attempt.made < budget:
             # Most likely the engine lowered `max_seq_len` to fit its cache. This must not pass for an ending.
-            length = len(job.prompt) + len(job.prefix) + attempt.made
+            length = job.context_tokens + attempt.made
             message = f"TensorRT-LLM ended the request early, at {length} tokens of context ({reason})"
             self._end(job, RequestError("engine_error", message))
             return
@@ -269,10 +261,10 @@ class TensorRtEngine:
         self._end(job, None)
 
     def _offer(self, job: Job, handle: Handle, context_length: int) -> None:
-        abilities = self._library.abilities
-        job.ticket = encode_ticket(handle, abilities.release, context_length)
+        capabilities = self._library.capabilities
+        job.ticket = encode_ticket(handle, capabilities.release, context_length)
         if job.ticket:
-            self._ticket_deadlines[job.ticket] = time.monotonic() + abilities.transfer_timeout_s
+            self._ticket_deadlines[job.ticket] = time.monotonic() + capabilities.transfer_timeout_s
 
     def _end(self, job: Job, error: RequestError | None) -> None:
         self._forget(job)

@@ -1,13 +1,13 @@
 """The only module that imports TensorRT-LLM. Any call here may block."""
 
 import logging
-import re
 import secrets
 from collections.abc import Sequence
 from typing import Protocol, Self
 
 import msgspec
 import tensorrt_llm
+from packaging.version import Version
 from tensorrt_llm.executor import utils as errors
 from tensorrt_llm.llmapi import DisaggregatedParams, disagg_utils
 from tensorrt_llm.llmapi.llm_args import update_llm_args_with_extra_dict
@@ -15,8 +15,8 @@ from tensorrt_llm.sampling_params import GuidedDecodingParams
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.ranked import Position
-from segue_worker.engines.tensorrt.abilities import read_abilities, warn_of_undone_settings
+from segue_worker.engines.logprobs import Position
+from segue_worker.engines.tensorrt.capabilities import read_capabilities, warn_of_overrides
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.settings import engine_arguments
 from segue_worker.engines.tensorrt.ticket import Handle
@@ -24,7 +24,8 @@ from segue_worker.model import Model
 
 log = logging.getLogger(__name__)
 
-_FIRST_FULL_CANDIDATE = 26
+_OLDEST_RELEASE = Version("1.3.0rc26")
+"""Earlier releases each ignore a different part of a request."""
 _STATS_WAIT_S = 0.05
 _PROBE_TOKENS = 300
 """Several KV blocks, and more than the usual distance between snapshots of a Mamba state."""
@@ -61,7 +62,8 @@ class Library:
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         release = str(tensorrt_llm.__version__)
-        _check_release(release)
+        if Version(release) < _OLDEST_RELEASE:
+            raise SetupError(f"TensorRT-LLM {release} is not supported: install {_OLDEST_RELEASE} or later")
         arguments = engine_arguments(model, options)
         try:
             self._llm = tensorrt_llm.LLM(**update_llm_args_with_extra_dict({"model": str(model.path)}, arguments))
@@ -70,8 +72,10 @@ class Library:
             # What a child process met, such as a lack of memory, is the cause of an error that says nothing.
             cause = f": {error.__cause__}" if error.__cause__ else ""
             raise SetupError(f"TensorRT-LLM {release} cannot start{source}: {error}{cause}") from error
-        self.abilities = read_abilities(self._llm.args, model, options, release, reuses_blocks=self._reuses_blocks())
-        warn_of_undone_settings(self._llm.args, self.abilities, model, options)
+        self.capabilities = read_capabilities(
+            self._llm.args, model, options, release, reuses_blocks=self._reuses_blocks()
+        )
+        warn_of_overrides(self._llm.args, self.capabilities, model, options)
         # Workers share no numbering. An id also holds a millisecond and a counter, so a clash here is safe.
         self._node_id, self._process_id = secrets.randbits(8), secrets.randbits(6)
 
@@ -135,10 +139,3 @@ class Library:
 
     def shutdown(self) -> None:
         self._llm.shutdown()
-
-
-def _check_release(release: str) -> None:
-    parts = re.match(r"(\d+)\.(\d+)(?:\.0rc(\d+))?", release)
-    # Earlier releases each ignore a different part of a request.
-    if not parts or (int(parts[1]), int(parts[2]), float(parts[3] or "inf")) < (1, 3, _FIRST_FULL_CANDIDATE):
-        raise SetupError(f"TensorRT-LLM {release} is not supported: install 1.3.0rc{_FIRST_FULL_CANDIDATE} or later")

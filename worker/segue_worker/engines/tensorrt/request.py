@@ -12,7 +12,7 @@ from typing import Any
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Constraint, Job, Sampling
-from segue_worker.engines.tensorrt.abilities import Abilities
+from segue_worker.engines.tensorrt.capabilities import Capabilities
 from segue_worker.engines.tensorrt.replay import Replay
 from segue_worker.engines.tensorrt.stop_ban import StopBan
 from segue_worker.engines.tensorrt.ticket import Handle
@@ -51,44 +51,53 @@ def resumes_exactly(sampling: Sampling) -> bool:
     return sampling.constraint is None and (sampling.seed is None or _greedy(sampling))
 
 
-def check(job: Job, model: Model, abilities: Abilities) -> None:
+def check(job: Job, model: Model, capabilities: Capabilities) -> None:
     """Raises `RequestError` for a job that the engine would ignore in part, cut short or crash on."""
     sampling, context = job.sampling, job.prompt + job.prefix
     if not context or min(context) < 0 or max(context) >= model.vocab_size:
         raise RequestError("invalid_request", f"the prompt must be token ids from 0 to {model.vocab_size - 1}")
-    if (length := len(job.prompt) + sampling.max_tokens) > abilities.context_length:
+    if (length := len(job.prompt) + sampling.max_tokens) > capabilities.context_length:
         raise RequestError(
             "invalid_request",
             f"the prompt and `max_tokens` come to {length} tokens, but this engine is limited to "
-            f"{abilities.context_length} of the model's {model.context_length}",
+            f"{capabilities.context_length} of the model's {model.context_length}",
         )
-    if refused := sorted(name for name in abilities.refused_fields if getattr(sampling, name) != getattr(_UNSET, name)):
+    if refused := sorted(
+        name for name in capabilities.refused_fields if getattr(sampling, name) != getattr(_UNSET, name)
+    ):
         names = ", ".join(f"`{name}`" for name in refused)
         raise RequestError("invalid_request", f"this engine's speculative decoding does not support {names}")
     if sampling.constraint:
-        _check_grammar(job, abilities)
+        _check_grammar(job, capabilities)
 
 
-def _check_grammar(job: Job, abilities: Abilities) -> None:
+def _check_grammar(job: Job, capabilities: Capabilities) -> None:
     what = "a grammar for tool calls or `structured_outputs`" if job.sampling.grammar else "`response_format`"
-    if not abilities.grammars or (job.sampling.grammar and not abilities.takes_lark):
+    if not capabilities.grammars or (job.sampling.grammar and not capabilities.takes_lark):
         raise RequestError("invalid_request", f"{what} is turned off in this engine's options")
     if job.sampling.min_tokens:
         # A finished document admits only the end of text. With that banned, the engine has nothing to draw.
         raise RequestError("invalid_request", f"TensorRT-LLM cannot combine `min_tokens` and {what}")
-    if job.prefix and not abilities.replays:
+    if job.prefix and not capabilities.replays:
         raise RequestError("not_resumable", f"speculative decoding cannot continue {what} begun elsewhere")
 
 
-def can_replay(job: Job, abilities: Abilities, strays: int) -> bool:
-    """Whether a job that needs a replay gets one, after `strays` of them missed its prefix."""
-    return bool(job.prefix) and not resumes_exactly(job.sampling) and abilities.replays and strays < REPLAY_TRIES
+def can_replay(job: Job, capabilities: Capabilities, failed_replays: int) -> bool:
+    """Whether a job that needs a replay gets one, after `failed_replays` of them missed its prefix."""
+    return (
+        bool(job.prefix)
+        and not resumes_exactly(job.sampling)
+        and capabilities.replays
+        and failed_replays < REPLAY_TRIES
+    )
 
 
-def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = None, strays: int = 0) -> Request:
+def build(
+    job: Job, model: Model, capabilities: Capabilities, handle: Handle | None = None, failed_replays: int = 0
+) -> Request:
     """With a handle, the last token of the prefix leaves the context and is the engine's first output."""
     sampling = job.sampling
-    echo = job.prefix[:] if can_replay(job, abilities, strays) else []
+    echo = job.prefix[:] if can_replay(job, capabilities, failed_replays) else []
     position = len(job.prefix) - len(echo)
     made = position - (handle is not None)
     fields = {
@@ -100,13 +109,13 @@ def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = 
         **_scoring(job, model),
     }
     if echo:
-        replay = Replay(tuple(echo), len(job.prompt), _idle_calls(len(job.prompt), abilities))
+        replay = Replay(tuple(echo), len(job.prompt), _idle_calls(len(job.prompt), capabilities))
         fields["logits_processor"] = [replay, *fields.get("logits_processor", ())]
     # The engine pins a context-only cache until it is fetched. Nobody fetches after the last token, or to replay.
     # A ticket does not carry the first token's logprobs either, without which the decoder's engine fails.
     fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling) and sampling.logprobs is None
     # A prefix that will not replay may come from an engine that allows whitespace.
-    spaced, schema = strays == REPLAY_TRIES - 1, sampling.json_schema
+    spaced, schema = failed_replays == REPLAY_TRIES - 1, sampling.json_schema
     unshared = job.canary or job.score_prompt
     return Request(
         context=job.prompt + job.prefix[:made],
@@ -116,16 +125,16 @@ def build(job: Job, model: Model, abilities: Abilities, handle: Handle | None = 
         priority=1.0 if job.canary else engine_priority(job.priority),
         # The engine makes no logits for what it finds in its cache.
         cache_salt=f"{'canary' if job.canary else 'scoring'}-{secrets.token_hex(8)}" if unshared else job.hashed_salt,
-        context_only=job.prefill_only and abilities.transfers_kv and fetched and handle is None,
+        context_only=job.prefill_only and capabilities.transfers_kv and fetched and handle is None,
         handle=handle,
     )
 
 
-def _idle_calls(prompt_length: int, abilities: Abilities) -> int:
-    if not abilities.overlaps:
+def _idle_calls(prompt_length: int, capabilities: Capabilities) -> int:
+    if not capabilities.overlaps:
         return prompt_length  # The history is then exact, and this keeps the count from ever being ahead of it.
     # A first try that takes several chunks strays at once, but leaves the prompt in the cache for the second.
-    return 0 if abilities.reuses_blocks else (prompt_length - 1) // abilities.chunk_tokens
+    return 0 if capabilities.reuses_blocks else (prompt_length - 1) // capabilities.chunk_tokens
 
 
 def _greedy(sampling: Sampling) -> bool:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from segue_worker.engines.ranked import Position
+from segue_worker.engines.logprobs import Position
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.ticket import Handle
 
@@ -190,7 +190,7 @@ class Runner:
     async def _receive(self, stream: Stream, result: "Result", handle: Handle) -> bool:
         """Waits for the first token, which shows that the transfer is over. True if the stream goes on."""
         try:
-            async with asyncio.timeout(self._library.abilities.transfer_timeout_s):
+            async with asyncio.timeout(self._library.capabilities.transfer_timeout_s):
                 while not result.finished and not result.outputs[0].token_ids:
                     await anext(result)
         except TimeoutError:

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from segue_worker.engines.base import MAX_TICKET_BYTES
+
 _VERSION = 1
-_MAX_BYTES = 64 * 1024
 
 
 class Handle(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,7 +34,7 @@ class _Ticket(msgspec.Struct, frozen=True):
 def encode_ticket(handle: Handle, release: str, context_length: int) -> bytes | None:
     """None if it is too large to hand over."""
     ticket = msgspec.msgpack.encode(_Ticket(_VERSION, release, context_length, handle))
-    return ticket if len(ticket) <= _MAX_BYTES else None
+    return ticket if len(ticket) <= MAX_TICKET_BYTES else None
 
 
 def decode_ticket(encoded: bytes, release: str, prompt: list[int], prefix: list[int]) -> Handle | None:

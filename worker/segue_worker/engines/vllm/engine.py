@@ -15,7 +15,7 @@ from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
-from segue_worker.engines.ranked import prompt_scores, scores_of
+from segue_worker.engines.logprobs import prompt_scores, scores_of
 from segue_worker.engines.vllm import transfer
 from segue_worker.engines.vllm.settings import set_environment
 from segue_worker.model import Model
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 SUPPORTED_RELEASE = "0.35"
 _LIFE_CHECK_S = 0.1
-_LEAST_KV_USAGE = 1e-6
+_MIN_KV_USAGE = 1e-6
 
 
 @dataclass(slots=True)
@@ -72,8 +72,7 @@ class VllmEngine:
             log.warning("--engine-options has no `kv_transfer_config`, so decoders will recompute every prompt")
 
     def close(self) -> None:
-        if hasattr(self, "_library"):
-            self._library.shutdown()
+        self._library.shutdown()
 
     @property
     def context_length(self) -> int:
@@ -84,7 +83,7 @@ class VllmEngine:
 
     def stats(self) -> EngineStats:
         # The connector keeps a withdrawn cache until its lease ends, but that is no longer anyone's.
-        self._stats.kv_usage = max(self._kv_usage, _LEAST_KV_USAGE) if self._attempts or self._tickets else 0.0
+        self._stats.kv_usage = max(self._kv_usage, _MIN_KV_USAGE) if self._attempts or self._tickets else 0.0
         return self._stats
 
     async def run(self, report: Report) -> None:
@@ -103,7 +102,7 @@ class VllmEngine:
 
     def submit(self, job: Job) -> None:
         if not job.canary:
-            self._stats.context_tokens += len(job.prompt) + len(job.prefix)
+            self._stats.context_tokens += job.context_tokens
         self._begin(job, _Attempt(list(job.prefix), job.kv))
 
     def abort(self, job: Job) -> None:
@@ -195,13 +194,9 @@ class VllmEngine:
     def _count_prefill(self, job: Job, attempt: _Attempt, cached: int) -> None:
         attempt.counted = True
         # vLLM counts what it has fetched as cached.
-        if attempt.kv and cached:
-            _close_kv(attempt, used=True)
-        elif not job.canary:
-            _close_kv(attempt, used=False)
-            job.cached_tokens = cached
-            self._stats.cached_tokens += cached
-            self._stats.prefilled_tokens += len(job.prompt) + len(attempt.output) - cached
+        if not (fetched := bool(attempt.kv and cached)):
+            self._stats.count_prefill(job, len(job.prompt) + len(attempt.output), cached)
+        _close_kv(attempt, used=fetched)
 
     def _fail(self, job: Job, attempt: _Attempt, error: RequestError) -> bool:
         if attempt.kv is None:

@@ -44,12 +44,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_BACK_STOPS: int = MAX_NUM_STOP_TOKEN_IDS
+MAX_BANNED_STOPS: int = MAX_NUM_STOP_TOKEN_IDS
 """With `min_tokens`, one stop token more than this kills the engine."""
 
 _PREFIX, _GRAMMAR = "segue_prefix_tokens", "segue_grammar"
 _GRAMMAR_THREADS = 4
-_MOST_DRAFT_TOKENS = 256
+_MAX_DRAFT_TOKENS = 256
 
 # vLLM's configuration names a class of this module, so each of its processes imports it before loading anything.
 die_with_parent()
@@ -155,7 +155,7 @@ class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
     ) -> None:
         self._guide = grammars.start(constraint, prefix)
         self._eos_token_ids = eos_token_ids
-        self._earlier: deque[Guide] = deque(maxlen=_MOST_DRAFT_TOKENS)
+        self._earlier: deque[Guide] = deque(maxlen=_MAX_DRAFT_TOKENS)
         """Shallow copies, which share the guide's matcher."""
         self._ended = False
         self._known: bytearray | None = None

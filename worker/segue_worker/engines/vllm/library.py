@@ -16,7 +16,7 @@ from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import Job
 from segue_worker.engines.vllm import internals
-from segue_worker.engines.vllm.processes import deaf_children
+from segue_worker.engines.vllm.processes import children_ignore_signals
 from segue_worker.engines.vllm.settings import engine_arguments
 from segue_worker.model import Model
 
@@ -49,7 +49,7 @@ class Library:
         """Called on the event loop when a step's outputs can be taken."""
         config = _configure(model, options)
         try:
-            with deaf_children():
+            with children_ignore_signals():
                 self.llm = AsyncLLM.from_vllm_config(
                     config, stat_loggers=[internals.stat_logger(self._step)], disable_log_stats=True
                 )
@@ -121,7 +121,7 @@ class Library:
         stops = sampling.stop_token_ids if sampling.constraint is None else sampling.stop_token_ids | ends
         others = sorted(token for token in stops - ends if token < self._model.vocab_size)
         # vLLM holds back every end of text, and its tokenizer's one need not be among the model's.
-        room = internals.MOST_HELD_BACK_STOPS - len(ends) - 1
+        room = internals.MAX_BANNED_STOPS - len(ends) - 1
         if min_tokens and len(others) > room:
             # The rest must not end the request yet, so another attempt takes over from there.
             others, max_tokens = others[:room], min_tokens

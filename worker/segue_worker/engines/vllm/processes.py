@@ -13,7 +13,7 @@ _POLL_S = 0.1
 
 
 @contextmanager
-def deaf_children() -> Iterator[None]:
+def children_ignore_signals() -> Iterator[None]:
     """Processes that this thread starts, and theirs, never receive SIGTERM or SIGINT.
 
     A terminal and systemd signal every process of a worker, and vLLM would drop the requests that the drain is

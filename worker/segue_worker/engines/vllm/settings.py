@@ -28,7 +28,7 @@ _FIXED: dict[str, tuple[tuple[object, ...], str]] = {
 """Keys that the file may hold only with these values, and why."""
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
-_LEAST_LEASE_S = 6
+_MIN_LEASE_S = 6
 """NIXL renews a lease after a sixth of it, in whole seconds."""
 
 
@@ -51,7 +51,7 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
     if isinstance(transfer := arguments.get("kv_transfer_config"), dict):
         transfer.setdefault("kv_role", _KV_ROLES[options.role])
         if isinstance(extra := transfer.setdefault("kv_connector_extra_config", {}), dict):
-            extra.setdefault("kv_lease_duration", max(_LEAST_LEASE_S, math.ceil(options.transfer_timeout_s)))
+            extra.setdefault("kv_lease_duration", max(_MIN_LEASE_S, math.ceil(options.transfer_timeout_s)))
     return arguments
 
 

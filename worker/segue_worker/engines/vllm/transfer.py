@@ -5,13 +5,12 @@ from typing import Any
 
 import msgspec
 
-from segue_worker.engines.base import KvSource, TransferError
+from segue_worker.engines.base import MAX_TICKET_BYTES, KvSource, TransferError
 
 log = logging.getLogger(__name__)
 
 KEEP_FOR_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
 """The `kv_transfer_params` of a prefill."""
-_MAX_TICKET_BYTES = 64 << 10
 
 
 class _Ticket(msgspec.Struct, frozen=True):
@@ -25,7 +24,7 @@ def make_ticket(connector: str, context_tokens: int, params: dict[str, Any]) -> 
     # With this, the decoder would report the prefill engine's cache hits as its own.
     params = {name: value for name, value in params.items() if name != "remote_prefill_cached_tokens"}
     ticket = msgspec.msgpack.encode(_Ticket(connector, context_tokens, params))
-    return ticket if len(ticket) <= _MAX_TICKET_BYTES else None
+    return ticket if len(ticket) <= MAX_TICKET_BYTES else None
 
 
 async def redeem(kv: KvSource, connector: str | None, context_tokens: int) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 _CAPACITY_POLICY, _NO_EVICT = "scheduler_config.capacity_scheduler_policy", "GUARANTEED_NO_EVICT"
 _SAMPLING_MODE = "advanced_sampling_mode"
-_RELIED_ON = {
+_REQUIRED = {
     "scheduler_config.waiting_queue_policy": ("priority", "the engine ignores priority, the canary's too"),
     _CAPACITY_POLICY: (
         _NO_EVICT,
@@ -34,7 +34,7 @@ _RELIED_ON = {
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     release: str
     context_length: int
     grammars: bool
@@ -50,13 +50,15 @@ class Abilities:
     transfer_timeout_s: float
 
 
-def read_abilities(args: Any, model: Model, options: EngineOptions, release: str, *, reuses_blocks: bool) -> Abilities:
+def read_capabilities(
+    args: Any, model: Model, options: EngineOptions, release: str, *, reuses_blocks: bool
+) -> Capabilities:
     transceiver = args.cache_transceiver_config
     # A disaggregated request that the engine is not set up for kills its loop, not just that request.
     transfers = transceiver is not None and transceiver.backend is not None
     timeout_ms = transceiver.kv_transfer_timeout_ms if transfers else None
     guided = args.guided_decoding_backend is not None and not args.skip_tokenizer_init
-    return Abilities(
+    return Capabilities(
         release=release,
         context_length=min(args.max_seq_len or model.context_length, model.context_length),
         grammars=guided and _setting(args, _CAPACITY_POLICY) == _NO_EVICT,
@@ -72,21 +74,21 @@ def read_abilities(args: Any, model: Model, options: EngineOptions, release: str
     )
 
 
-def warn_of_undone_settings(args: Any, abilities: Abilities, model: Model, options: EngineOptions) -> None:
-    for name, (wanted, consequence) in _RELIED_ON.items():
+def warn_of_overrides(args: Any, capabilities: Capabilities, model: Model, options: EngineOptions) -> None:
+    for name, (wanted, consequence) in _REQUIRED.items():
         if (value := _setting(args, name)) != wanted:
             log.warning("the engine option `%s` is %s, not %s, so %s", name, value, wanted, consequence)
-    if args.kv_cache_config.enable_block_reuse and not abilities.reuses_blocks:
+    if args.kv_cache_config.enable_block_reuse and not capabilities.reuses_blocks:
         log.warning(
             "the engine reuses no KV blocks with this model, so a request that moves pauses for a whole prefill; "
             "a hybrid Mamba model needs snapshots under `kv_cache_config.mamba_state_config`"
         )
-    if options.role != "both" and not abilities.transfers_kv:
+    if options.role != "both" and not capabilities.transfers_kv:
         log.warning("the engine options turn off KV transfer, so decode workers will prefill again")
-    if abilities.context_length < model.context_length:
+    if capabilities.context_length < model.context_length:
         log.warning(
             "`max_seq_len` is %d of the model's %d tokens, so longer requests will be refused",
-            abilities.context_length,
+            capabilities.context_length,
             model.context_length,
         )
 
