@@ -1,4 +1,4 @@
-"""The Python client. It needs only the public subjects."""
+"""The Python client. It uses only the fleet's public NATS subjects, and none of JetStream's API."""
 
 import asyncio
 import itertools
@@ -32,7 +32,7 @@ _CANCEL_S = 12.0
 
 
 class Options(TypedDict, total=False):
-    """The fields of a request; docs/protocol.md describes them."""
+    """These are the fields of a request, which docs/protocol.md describes."""
 
     id: str | None
     model: str | None
@@ -75,14 +75,16 @@ class Options(TypedDict, total=False):
     clamp_max_tokens: bool | None
     tenant: str | None
     traceparent: str | None
-    """It is sent as a header."""
+    """This one is sent as a header, and joins the request to the caller's trace."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A finished answer. `migrations` counts how often it moved to another worker."""
+
     id: str
     text: str
-    """As the model wrote it. `content`, `reasoning` and `tool_calls` are its parts."""
+    """This is all that the model wrote. `content`, `reasoning` and `tool_calls` hold it split by meaning."""
     token_ids: list[int]
     finish_reason: FinishReason
     usage: Usage
@@ -96,10 +98,10 @@ class Answer:
 
 
 class Client:
-    """Gives each token once and in order, through hand-offs, crashes and broker faults.
+    """Sends requests over NATS, and gives each token once and in order, even if a worker, a router or NATS fails.
 
-    A request that fails raises `RequestError`. One that its caller walks away from is cancelled, unless it was
-    given an `id` to come back to.
+    A request that fails raises `RequestError`. If you stop reading an answer, its request is cancelled, unless you
+    gave it an `id`. You can then come back to it with `attach`.
     """
 
     def __init__(self, nats: str | NatsOptions = DEFAULT_URL, *, namespace: str = DEFAULT_NAMESPACE) -> None:
@@ -137,7 +139,7 @@ class Client:
         await self._bus.close()
 
     async def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Answer:
-        """The whole answer."""
+        """Sends a request with a `prompt` or with `messages`, and returns its answer once that is complete."""
         async with aclosing(self._submit(prompt, options, stream=False)) as stream:
             frames = [frame async for frame in stream]
         last, tokens = frames[-1], [token for frame in frames for token in frame.token_ids]
@@ -159,17 +161,17 @@ class Client:
     def stream(
         self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Frame, None]:
-        """The answer frame by frame. The last has `finish_reason` and `usage`."""
+        """Sends a request, and yields its answer in frames. The last frame has `finish_reason` and `usage`."""
         return self._submit(prompt, options, stream=True)
 
     def attach(self, request_id: str, offset: int = 0) -> AsyncGenerator[Frame, None]:
-        """The frames of a request that is waiting, running or finished, from token `offset` on."""
+        """Yields the frames of a request that waits, runs or has finished, leaving out its first `offset` tokens."""
         if offset < 0:
             raise RequestError("invalid_request", "`offset` must not be negative")
         return self._follow(request_id, offset, None, stream=True, owned=False)
 
     async def cancel(self, request_id: str) -> bool:
-        """Returns once the cancel is recorded, with whether any request has the id yet."""
+        """Cancels a request. It returns False if none has this id yet, and then cancels one that arrives later."""
         data = msgspec.json.encode(Cancel(request_id))
         try:
             reply = await persist(lambda: self._bus.request(self._subjects.cancel, data, 3.0), within_s=_CANCEL_S)
@@ -226,7 +228,7 @@ class Client:
             raise RequestError("unavailable", f"cannot store the request: {error}; {needs}") from None
 
     def _denied(self, denial: Denial) -> None:
-        """NATS does not say which message it was."""
+        """Fails every call that is starting on the denied subject, as NATS does not say which message it refused."""
         error = RequestError("unavailable", f"NATS: {denial.text}")
         for call in self._calls.values():
             if not call.under_way and call.door.lower() == denial.subject:
@@ -238,7 +240,7 @@ class Client:
 
 
 class _Call:
-    """One request's exchange with the fleet. `deltas` is bounded by the request's own `max_tokens`."""
+    """Holds one request's exchange with the fleet. `deltas` is bounded by the request's own `max_tokens`."""
 
     follower: Follower
     door: str
@@ -300,7 +302,10 @@ class _Call:
                 )
 
     def _passes(self, code: str) -> bool:
-        """Whether a refusal may concern only an attach. Those that waited out an election come late and together."""
+        """Says whether to ignore a refusal, because it may concern only an attach and not the request.
+
+        Attaches that have waited for an election are refused late and together, so they count as one miss.
+        """
         if not self.under_way:
             return False
         if code != "not_found":

@@ -30,13 +30,20 @@ _POLLS_FOR_A_ROUTER = 25
 
 @click.command()
 @click.argument("source", metavar="IN.jsonl", type=FILE)
-@flag("--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.jsonl")
+@flag(
+    "--output",
+    "-o",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="OUT.jsonl",
+    help="The file for the results.",
+)
 @flag("--completion-window", default="24h", help="Lines that have not ended by then fail.")
 @flag("--again", is_flag=True, help="Start a new batch, although this command has run before.")
-@flag("--cancel", is_flag=True, help="Cancel this command's batch, and write what it has.")
+@flag("--cancel", is_flag=True, help="Cancel this command's batch, and write its results so far.")
 @options.nats_flags
 def batch(source: Path, output: Path, completion_window: str, again: bool, cancel: bool, **flags: Any) -> None:
-    """Run a file in OpenAI's batch format, and write a line for each of its lines.
+    """Run a file in OpenAI's batch format, and write one result for each of its lines.
 
     The batch runs in the fleet, so it goes on after Ctrl-C. The same command finds it again.
     """

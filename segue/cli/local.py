@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@flag("--model", default=DEFAULT_MODEL, help="A Hugging Face name or a folder.")
-@flag("--workers", type=COUNT, default=2)
+@flag("--model", default=DEFAULT_MODEL, help="The model to serve, as a Hugging Face name or a folder.")
+@flag("--workers", type=COUNT, default=2, help="How many workers to run.")
 @options.host_flag
 @flag("--port", type=PORT, default=8000, help="The router's port.")
-@flag("--nats-port", type=PORT, default=4222)
+@flag("--nats-port", type=PORT, default=4222, help="The port of NATS, which listens on 127.0.0.1.")
 @flag(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -75,8 +75,8 @@ def up(context: click.Context, /, ephemeral: bool, **flags: Any) -> None:
 
 
 @click.command()
-@flag("--model", default=DEFAULT_MODEL, help="Only its tokenizer is used.")
-@flag("--streams", type=COUNT, default=64)
+@flag("--model", default=DEFAULT_MODEL, help="The model whose tokenizer to use. No weights are loaded.")
+@flag("--streams", type=COUNT, default=64, help="How many streams to run under each fault.")
 @flag("--cluster", is_flag=True, help="Use three NATS servers and replicated streams.")
 def drill(model: str, streams: int, cluster: bool) -> None:
     """Drain, kill and freeze workers under load, and check every stream.

@@ -63,50 +63,56 @@ def group(*decorators: Decorator) -> Decorator:
     return apply
 
 
-namespace_flag = flag("--namespace", default=DEFAULT_NAMESPACE, help="Prefix of subjects and streams.")
-host_flag = flag("--host", default="127.0.0.1", help="Address to listen on.")
+namespace_flag = flag(
+    "--namespace", default=DEFAULT_NAMESPACE, help="The prefix of the fleet's NATS subjects and streams."
+)
+host_flag = flag("--host", default="127.0.0.1", help="The address to listen on.")
 
 nats_flags = group(
-    flag("--nats", "urls", default=DEFAULT_URL, metavar="URL[,URL…]", help="NATS servers."),
+    flag("--nats", "urls", default=DEFAULT_URL, metavar="URL[,URL…]", help="The NATS servers to connect to."),
     namespace_flag,
-    flag("--nats-user", "user", help="NATS user name."),
-    flag("--nats-password", "password", help="NATS password. Prefer SEGUE_NATS_PASSWORD."),
-    flag("--nats-token", "token", help="NATS token. Prefer SEGUE_NATS_TOKEN."),
-    flag("--nats-creds", "creds", type=FILE, help="NATS credentials file."),
+    flag("--nats-user", "user", help="The user name for NATS."),
+    flag("--nats-password", "password", help="The password for NATS. Prefer SEGUE_NATS_PASSWORD."),
+    flag("--nats-token", "token", help="The token for NATS. Prefer SEGUE_NATS_TOKEN."),
+    flag("--nats-creds", "creds", type=FILE, help="A credentials file for NATS."),
     flag("--nats-nkey", "nkey", type=FILE, help="A file with a NATS user's NKey seed."),
-    flag("--nats-js-domain", "js_domain", help="The JetStream domain, as through a leaf node."),
-    flag("--nats-inbox-prefix", "inbox_prefix", help="For replies.  [default: the fleet's own, or _INBOX]"),
+    flag("--nats-js-domain", "js_domain", help="The JetStream domain, such as a hub's behind a leaf node."),
+    flag(
+        "--nats-inbox-prefix",
+        "inbox_prefix",
+        help="The prefix of reply subjects.  [default: the fleet's own, or _INBOX for a client]",
+    ),
     flag("--nats-tls-first", "tls_first", is_flag=True, help="Start TLS before the server's greeting."),
-    flag("--nats-tls-ca", "tls_ca", type=FILE, help="Certificates to trust for NATS."),
-    flag("--nats-tls-cert", "tls_cert", type=FILE, help="Client certificate for NATS."),
-    flag("--nats-tls-key", "tls_key", type=FILE, help="Its private key."),
+    flag("--nats-tls-ca", "tls_ca", type=FILE, help="The certificates to trust for NATS."),
+    flag("--nats-tls-cert", "tls_cert", type=FILE, help="The client certificate for NATS."),
+    flag("--nats-tls-key", "tls_key", type=FILE, help="The private key of the client certificate."),
 )
 
 store_flags = group(
     flag(
         "--replicas",
         type=click.IntRange(1, 5),
-        help="Replicas of new streams.  [default: 3 on a cluster, else 1]",
+        help="How many NATS servers hold each stream, in a new fleet.  [default: 3 on a cluster, else 1]",
     ),
     flag(
         "--retention",
         "retention_s",
         type=_Finite(min=2),
         default=StoreOptions.retention_s,
-        help="Seconds that new streams keep results and saved prefixes.",
+        help="For how many seconds a finished answer can be fetched, in a new fleet.",
     ),
     flag(
         "--ack-wait",
         "ack_wait_s",
         type=_Finite(min=0.1),
         default=StoreOptions.ack_wait_s,
-        help="Seconds until a new model's queue redelivers a message whose worker is silent.",
+        help="After how many seconds NATS gives a silent worker's request to another, for a new model.",
     ),
     flag(
         "--storage-days",
         type=_Finite(min=0.00001, max=36500),
         default=StoreOptions.storage_days,
-        help="Days that new streams keep stored responses, files and batches.",
+        help="For how many days stored responses, files and batches are kept, in a new fleet.",
     ),
     flag("--allow-unsafe-nats", is_flag=True, help="Run on a NATS cluster that can lose acknowledged writes (2.10)."),
 )

@@ -39,7 +39,7 @@ api_key_flag = flag(
     "api_keys",
     multiple=True,
     callback=split_commas,
-    help="Require this key over HTTP. May be repeated.",
+    help="Require this key over HTTP. You may repeat the flag.",
 )
 tenants_flag = flag("--tenants", type=FILE, help="A YAML file of tenants, with their keys, shares and limits.")
 access_log_flag = flag("--access-log", is_flag=True, help="Log a line for each request.")
@@ -48,17 +48,22 @@ cors_flag = flag(
     "cors_origins",
     multiple=True,
     callback=split_commas,
-    help="Let pages from this origin call over HTTP, or from any with *. May be repeated.",
+    help="Let pages from this origin call over HTTP, or from any with *. You may repeat the flag.",
 )
 
 
 @click.command()
-@flag("--model", required=True, help="A Hugging Face name or a folder.")
-@flag("--role", type=click.Choice(get_args(Role)), default="both", help="Which part of each request to run.")
+@flag("--model", required=True, help="The model to serve, as a Hugging Face name or a folder.")
+@flag(
+    "--role",
+    type=click.Choice(get_args(Role)),
+    default="both",
+    help="Run only the prefill of each request, only its decoding, or both.",
+)
 @worker_flags
 @access_log_flag
 @options.host_flag
-@flag("--port", type=PORT, default=0, help="For /healthz, /readyz and /metrics. 0 is any free port.")
+@flag("--port", type=PORT, default=0, help="The port for /healthz, /readyz and /metrics. 0 picks a free one.")
 @options.nats_flags
 @options.store_flags
 @options.log_flags
@@ -91,7 +96,9 @@ def worker(**flags: Any) -> None:
 
 @click.command()
 @options.host_flag
-@flag("--port", type=PORT, default=RouterConfig.port, help="For the OpenAI API, /healthz, /readyz and /metrics.")
+@flag(
+    "--port", type=PORT, default=RouterConfig.port, help="The port for the HTTP APIs, /healthz, /readyz and /metrics."
+)
 @api_key_flag
 @cors_flag
 @tenants_flag
@@ -101,10 +108,15 @@ def worker(**flags: Any) -> None:
     "declared_models",
     multiple=True,
     callback=split_commas,
-    help="List this model and queue for it before any worker has served it. May be repeated.",
+    help="List this model, and queue its requests, before any worker has served it. You may repeat the flag.",
 )
-@flag("--max-queue", type=COUNT, default=RouterConfig.max_queue, help="Requests that may wait, a model and tenant.")
-@flag("--max-body-bytes", type=COUNT, default=RouterConfig.max_body_bytes, help="Largest HTTP body.")
+@flag(
+    "--max-queue",
+    type=COUNT,
+    default=RouterConfig.max_queue,
+    help="How many requests each tenant may have waiting for each model.",
+)
+@flag("--max-body-bytes", type=COUNT, default=RouterConfig.max_body_bytes, help="The largest HTTP body to accept.")
 @flag(
     "--max-memory-mib",
     type=click.IntRange(min=LEAST_MEMORY_MIB),
@@ -116,20 +128,20 @@ def worker(**flags: Any) -> None:
     "keep_alive_s",
     type=POSITIVE,
     default=RouterConfig.keep_alive_s,
-    help="Longest silence in a streamed response, in seconds.",
+    help="Send a comment when a streamed response has been silent for so many seconds.",
 )
 @flag(
     "--drain-timeout",
     "drain_timeout_s",
     type=NOT_NEGATIVE,
     default=RouterConfig.drain_timeout_s,
-    help="Seconds that open streams get to finish after SIGTERM.",
+    help="How many seconds open calls get to finish after SIGTERM.",
 )
 @options.nats_flags
 @options.store_flags
 @options.log_flags
 def router(**flags: Any) -> None:
-    """Run one router: the OpenAI API and the NATS front door. Run any number."""
+    """Run one router, which accepts requests over HTTP and NATS. A fleet may have any number."""
     configure_logs(flags["log_level"], flags["log_format"], "router")
     allow_many_sockets()
 

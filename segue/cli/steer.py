@@ -27,13 +27,13 @@ from segue_schemas.stored import BATCH_ID
 
 @click.command()
 @click.argument("text")
-@flag("--model", help="Needed if the fleet serves several.")
-@flag("--system", help="A system message.")
+@flag("--model", help="The model to ask. You need it only if the fleet serves several.")
+@flag("--system", help="A system message to put before TEXT.")
 @flag("--raw", is_flag=True, help="Continue TEXT as it is, without the chat template.")
-@flag("--max-tokens", type=COUNT, default=512)
-@flag("--temperature", type=NOT_NEGATIVE, default=0.0, help="0 is greedy.")
-@flag("--seed", type=int)
-@flag("--priority", type=int, help="Higher is more urgent.")
+@flag("--max-tokens", type=COUNT, default=512, help="The most tokens that the answer may have.")
+@flag("--temperature", type=NOT_NEGATIVE, default=0.0, help="The sampling temperature, where 0 is greedy.")
+@flag("--seed", type=int, help="A seed that makes sampling repeatable.")
+@flag("--priority", type=int, help="The priority of the request, where higher is more urgent.")
 @flag("--tenant", help="Whose request it is, in a fleet with tenants.")
 @flag("--id", help="With an id the request outlives this command, and the same command joins it again.")
 @options.nats_flags
@@ -106,7 +106,7 @@ def explain(request_id: str, as_json: bool, **flags: Any) -> None:
 def drain(worker: str, **flags: Any) -> None:
     """Tell WORKER to hand off its requests and exit.
 
-    WORKER is an id from `segue status`, or a start of one that no other shares.
+    WORKER is an id from `segue status`, or enough of its start to tell it from the others.
     """
 
     async def tell() -> None:
