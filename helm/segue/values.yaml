@@ -35,7 +35,7 @@ streams:
   storageDays: 30
   # 0 means three on a NATS cluster, else one.
   replicas: 0
-  # Streams that workers' journals spread over. Raise it with the number of NATS servers: see docs/performance.md.
+  # Streams that workers' journals spread over. Raise it with the number of NATS servers: see docs/deploying.md.
   journalShards: 1
 
 router:

@@ -78,10 +78,10 @@ async def test_the_drill_finds_no_stream_harmed(model_folder):
     assert re.findall(r"^(\w+) +8 +[1-8] +0 ", result.stdout, re.M) == ["drain", "kill", "freeze"]
 
 
-async def test_the_readmes_plain_nats_example_runs(fleet):
+async def test_the_manuals_first_nats_examples_run(fleet):
     await fleet.router()
     await fleet.worker("--sim-step-ms", 0)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/first-steps.md").read_text(), re.S)
     examples = [block.replace("nats://127.0.0.1:4222", fleet.url) for block in blocks if "nats://" in block]
     assert examples
     for example in examples:
