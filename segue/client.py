@@ -20,7 +20,7 @@ from segue_fleet.traces import trace_of
 from segue_schemas.bodies import Submit
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Usage, error_delta
 from segue_schemas.envelope import ENVELOPE_BYTES
-from segue_schemas.errors import RequestError, SetupError, Unavailable
+from segue_schemas.errors import InvalidField, RequestError, SetupError, Unavailable
 from segue_schemas.frames import Frame, decode_frames, frame_of
 from segue_schemas.parts import ToolCall, calls_in
 from segue_schemas.request import Attach, Cancel, Cancelled
@@ -167,7 +167,7 @@ class Client:
     def attach(self, request_id: str, offset: int = 0) -> AsyncGenerator[Frame, None]:
         """Yields the frames of a request that waits, runs or has finished, leaving out its first `offset` tokens."""
         if offset < 0:
-            raise RequestError("invalid_request", "`offset` must not be negative")
+            raise InvalidField("offset", "must not be negative")
         return self._follow(request_id, offset, None, stream=True, owned=False)
 
     async def cancel(self, request_id: str) -> bool:

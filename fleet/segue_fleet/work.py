@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from segue_schemas.checks import check
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Delivery, Envelope, HandOff, check_size
-from segue_schemas.errors import RequestError, UnknownFormat
+from segue_schemas.errors import InvalidField, RequestError, UnknownFormat
 from segue_schemas.formats import INTRODUCED, LATEST_FORMAT, format_of
 from segue_schemas.records import Claim, Listener
 from segue_schemas.request import Request, digest
@@ -169,9 +169,7 @@ def _within_tenant_limits(work: Work, tenants: Tenants) -> Work:
     """Does again what a router has done, if it was a router that queued the request."""
     request, envelope, filed_under = work.request, work.envelope, work.delivery.tenant
     if filed_under and request.tenant not in (None, filed_under):
-        raise RequestError(
-            "invalid_request", f"`tenant` is {request.tenant!r}, but the subject is that of {filed_under!r}"
-        )
+        raise InvalidField("tenant", f"is {request.tenant!r}, but the subject is that of {filed_under!r}")
     if filed_under and filed_under not in tenants and work.delivery.format:
         return work  # A router has read its file before this process knows of the tenant.
     tenant = tenant_named(tenants, filed_under or request.tenant or envelope.tenant)

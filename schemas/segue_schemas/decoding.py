@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from segue_schemas.census import MAX_DIGITS, Census, count
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 
 _MAX_CONTAINERS = 250_000
 _MAX_STRINGS = 500_000
@@ -59,7 +59,7 @@ def _refusal(error: msgspec.ValidationError, at: str = "") -> RequestError:
     located = _PLACE.fullmatch(str(error))
     cause, place = located.groups() if located else (str(error), "")
     place, cause = (at + place).lstrip("."), cause[0].lower() + cause[1:]
-    return RequestError("invalid_request", f"`{place}`: {cause}" if place else cause)
+    return InvalidField.because(place, cause) if place else RequestError("invalid_request", cause)
 
 
 def _cause(data: bytes, error: Exception) -> object:

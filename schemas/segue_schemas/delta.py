@@ -28,7 +28,7 @@ class ErrorInfo(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
     """Narrows the code down."""
     param: str | None = None
-    """The field at fault, where it is not the first that the message names."""
+    """The field at fault."""
     retry_after_s: int | None = None
 
     @classmethod
@@ -36,8 +36,8 @@ class ErrorInfo(Struct, frozen=True, omit_defaults=True):
         return cls(error.code, error.message, error.reason, error.param, error.retry_after_s)
 
     def as_exception(self) -> RequestError:
-        error = RequestError(cast(ErrorCode, self.code), self.message)
-        error.reason, error.param, error.retry_after_s = self.reason, self.param, self.retry_after_s
+        error = RequestError(cast(ErrorCode, self.code), self.message, self.param)
+        error.reason, error.retry_after_s = self.reason, self.retry_after_s
         return error
 
 

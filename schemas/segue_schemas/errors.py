@@ -26,14 +26,24 @@ class RequestError(Exception):
 
     reason: str | None = None
     """Narrows the code down."""
-    param: str | None = None
     retry_after_s: int | None = None
 
-    def __init__(self, code: ErrorCode | HttpErrorCode, message: str) -> None:
-        # Messages quote field names and values that users chose, so they are cut and made encodable.
-        self.code = code
-        self.message = message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+    def __init__(self, code: ErrorCode | HttpErrorCode, message: str, param: str | None = None) -> None:
+        """`param` is the field at fault."""
+        self.code, self.message, self.param = code, _fit_to_send(message), param and _fit_to_send(param)
         super().__init__(f"{code}: {self.message}")
+
+
+class InvalidField(RequestError):
+    """Its message is the field's name, and then the `fault` as the rest of that sentence."""
+
+    def __init__(self, field: str, fault: str) -> None:
+        super().__init__("invalid_request", f"`{field}` {fault}", field)
+
+    @staticmethod
+    def because(field: str, cause: str) -> RequestError:
+        """For a cause that is a sentence of its own."""
+        return RequestError("invalid_request", f"`{field}`: {cause}", field)
 
 
 class ContextOverflow(RequestError):
@@ -43,8 +53,8 @@ class ContextOverflow(RequestError):
 
     def __init__(self, need: str, context_length: int, param: str) -> None:
         limit = f"this model's maximum context length is {context_length} tokens"
-        super().__init__("invalid_request", f"{limit}: {need}, but the model's context holds {context_length}")
-        self.param = param
+        message = f"{limit}: {need}, but the model's context holds {context_length}"
+        super().__init__("invalid_request", message, param)
 
 
 class NoRoom(RequestError):
@@ -80,3 +90,8 @@ class Conflict(Exception):
 
 class UnknownFormat(Exception):
     """A stored record comes from a later release than this one."""
+
+
+def _fit_to_send(text: str) -> str:
+    """Errors quote names and values that users chose, so they are cut and made encodable."""
+    return text[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()

@@ -8,7 +8,7 @@ from msgspec import Struct
 from segue_schemas.callers import Owner
 from segue_schemas.chat import Message
 from segue_schemas.delta import Delta
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 from segue_schemas.records import Record, Rewritable
 
 BatchStatus = Literal["validating", "failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
@@ -139,5 +139,5 @@ def output_ids(batch_id: str) -> tuple[str, str]:
 def window_s(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,6})([smhd])", text)
     if not (found and 0 < (seconds := int(found[1]) * _UNITS_S[found[2]]) <= _LONGEST_WINDOW_S):
-        raise RequestError("invalid_request", "`completion_window` must be a time such as 24h or 30m, of at most 7d")
+        raise InvalidField("completion_window", "must be a time such as 24h or 30m, of at most 7d")
     return seconds

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-from segue_schemas.errors import RequestError, SetupError
+from segue_schemas.errors import InvalidField, SetupError
 
 Lane = Literal["resume", "high", "normal", "low"]
 LANES: tuple[Lane, ...] = ("resume", "high", "normal", "low")
@@ -123,7 +123,7 @@ class Subjects:
     def check_reply(self, subject: str) -> None:
         """Workers publish to reply subjects with the fleet's permissions, so these are held to strict rules."""
         if fault := self._reply_fault(subject):
-            raise RequestError("invalid_request", f"`reply_to` {fault}")
+            raise InvalidField("reply_to", fault)
 
     def _reply_fault(self, subject: str) -> str | None:
         tokens = subject.split(".")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from segue_schemas.callers import Owner, has_key
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 
 MAX_TENANTS = 64
 DEFAULT_NAME = "default"
@@ -46,7 +46,7 @@ def tenant_named(tenants: Tenants, name: str | None) -> Tenant:
     if not tenants or name in (None, "", DEFAULT_NAME):
         return tenants.get("", DEFAULT_TENANT)
     if name not in tenants:
-        raise RequestError("invalid_request", f"`tenant`: this fleet has no tenant {name!r}")
+        raise InvalidField.because("tenant", f"this fleet has no tenant {name!r}")
     return tenants[name]
 
 

@@ -9,12 +9,14 @@ import msgspec
 import pytest
 
 from segue_fleet.work import read_work
+from segue_router.apis.bodies import Ignored
+from segue_router.apis.openai.body import parse_body
 from segue_schemas import formats, records, stored
 from segue_schemas.chat import Message
 from segue_schemas.envelope import Delivery
 from segue_schemas.errors import UnknownFormat
 from segue_schemas.formats import INTRODUCED, LATEST_FORMAT
-from segue_schemas.request import Request
+from segue_schemas.request import Request, digest
 from segue_schemas.subjects import Subjects
 
 FORMATS = range(1, LATEST_FORMAT + 1)
@@ -42,6 +44,13 @@ def test_a_stored_hand_off_still_matches_its_claim(version):
     repeated = {"id": work.id, "reply_to": work.envelope.listeners[0].subject} if version == 2 else {}
     assert json.loads(msgspec.json.encode(work.envelope)) | repeated == json.loads(kept["envelope"])
     assert work.envelope.format == version
+
+
+def test_a_retried_call_has_the_digest_that_format_2_stored_for_it():
+    body = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0.5, "cache_salt": "s"}
+    neutral = {"tool_choice": "auto", "tools": [], "echo": False, "logit_bias": {}, "skip_special_tokens": True}
+    [request], _ = parse_body(json.dumps(body | neutral).encode(), Ignored(), chat=True)
+    assert digest(request, "smol") == "2db0d24bf97efdc03088d3a0ff5def09"
 
 
 @pytest.mark.parametrize(("kind", "column"), [(Request, "request"), (Message, "message")])

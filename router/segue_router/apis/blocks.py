@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from segue_router.apis.replies import Json, encode
 from segue_schemas.delta import Delta, Logprob, Part
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 from segue_schemas.parts import spelt_out
 
 REPEATS = 10
@@ -126,5 +126,5 @@ class BlockEncoder(ABC):
 def event_number(text: str | None, name: str) -> int:
     """The last event that a client has. -1 for none."""
     if text is not None and not re.fullmatch(r"-1|[0-9]{1,12}", text):
-        raise RequestError("invalid_request", f"`{name}` is not the number of an event")
+        raise InvalidField(name, "is not the number of an event")
     return -1 if text is None else int(text)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from msgspec import inspect
 
 from segue_schemas.decoding import convert
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 
 IGNORED_HEADER = "Segue-Ignored-Fields"
 _MOST_NAMES = 32
@@ -47,7 +47,7 @@ def take(fields: dict[str, Any], kind: type[_T], ignored: Ignored) -> _T:
 
 
 def unsupported(name: str, advice: str = "") -> RequestError:
-    return RequestError("invalid_request", f"`{name}` is not supported{advice and ': '}{advice}")
+    return InvalidField(name, f"is not supported{advice and ': '}{advice}")
 
 
 class _Shape:

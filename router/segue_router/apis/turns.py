@@ -5,7 +5,7 @@ from typing import Any
 
 from segue_router.apis.bodies import Ignored, read
 from segue_schemas.chat import TextPart
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 
 Turn = dict[str, Any]
 _JOINED = ("content", "reasoning_content")
@@ -60,4 +60,4 @@ def text_of(content: str | list[dict[str, Any]], at: str, ignored: Ignored) -> s
 
 
 def not_supported(kind: object, at: str, advice: str) -> RequestError:
-    return RequestError("invalid_request", f"`{at}.type`: {kind!r:.80} is not supported, {advice}")
+    return InvalidField.because(f"{at}.type", f"{kind!r:.80} is not supported, {advice}")

@@ -9,7 +9,7 @@ from aiohttp import web
 from segue_router.queueing.keys import Key
 from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.callers import ANYONE, Owner, secret_digest
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 
 _T = TypeVar("_T")
 
@@ -43,7 +43,7 @@ class Caller(NamedTuple):
 
     def resumes_after(self, *, stream: bool) -> str | None:
         if stream and self.last_event_id and not self.keyed:
-            raise RequestError("invalid_request", "`Last-Event-ID` needs the call's `Idempotency-Key`")
+            raise InvalidField("Last-Event-ID", "needs the call's `Idempotency-Key`")
         return self.last_event_id if stream else None
 
 

@@ -53,7 +53,7 @@ class Catalog:
             return pool
         served = ", ".join(sorted(self.pools)) or "none yet, as no worker has started"
         if name is None and self.pools:
-            raise RequestError("invalid_request", f"give `model`: this fleet serves {served}")
+            raise RequestError("invalid_request", f"give `model`: this fleet serves {served}", "model")
         problem = f"unknown model {name!r}" if name else "there is no model"
         raise RequestError("unknown_model", f"{problem}; this fleet serves {served}")
 

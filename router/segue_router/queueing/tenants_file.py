@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from segue_fleet.yaml_file import read_yaml
 from segue_schemas.callers import Owner, key_name, named_caller, secret_digest, unnamed_caller
 from segue_schemas.decoding import convert
-from segue_schemas.errors import RequestError, SetupError
+from segue_schemas.errors import InvalidField, RequestError, SetupError
 from segue_schemas.request import TenantName
 from segue_schemas.tenants import DEFAULT_NAME, DEFAULT_TENANT, MAX_TENANTS, Tenant
 
@@ -62,14 +62,14 @@ def _read(entries: list[_Entry]) -> TenantsFile:
     for index, entry in enumerate(entries):
         at, name = f"tenants[{index}]", "" if entry.name == DEFAULT_NAME else entry.name
         if (first := places.setdefault(entry.name, index)) != index:
-            raise _mistake(f"{at}.name", f"{entry.name!r} is also the name of `tenants[{first}]`")
+            raise InvalidField.because(f"{at}.name", f"{entry.name!r} is also the name of `tenants[{first}]`")
         tenants[name] = _tenant(name, entry, at)
         for number, key in enumerate(entry.api_keys or ()):
             digest = secret_digest((key if isinstance(key, str) else key.key).strip())
             owner = Owner(unnamed_caller(digest) if isinstance(key, str) else named_caller(name, key.name), name)
             if (other := owners.setdefault(digest, owner)) != owner:
                 holder = f"{key_name(other.caller)!r} of {other.tenant or DEFAULT_NAME!r}"
-                raise _mistake(f"{at}.api_keys[{number}]", f"this secret is also that of {holder}")
+                raise InvalidField.because(f"{at}.api_keys[{number}]", f"this secret is also that of {holder}")
     listed = sorted({owner.caller for owner in owners.values() if not owner.tenant})
     return TenantsFile(tenants | {"": replace(tenants[""], listed=tuple(listed))}, owners)
 
@@ -89,10 +89,6 @@ def _tenant(name: str, entry: _Entry, at: str) -> Tenant:
 def _bytes(size: str, at: str) -> int:
     """As Kubernetes spells it: 2G is two billion bytes, and 2Gi a little more."""
     if (found := _SIZE.fullmatch(size)) is None:
-        raise _mistake(at, "must be a size such as 500M or 2Gi")
+        raise InvalidField.because(at, "must be a size such as 500M or 2Gi")
     power = "KMGT".index(found[2].upper()) + 1 if found[2] else 0
     return min(int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power), 2**62)
-
-
-def _mistake(at: str, cause: str) -> RequestError:
-    return RequestError("invalid_request", f"`{at}`: {cause}")

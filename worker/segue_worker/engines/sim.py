@@ -118,7 +118,7 @@ class SimEngine:
         scripted = self._options.sim_say is not None
         if sampling.constraint and not scripted:
             unable = "does not support `response_format`, `structured_outputs` or enforced calls without --sim-say"
-            raise RequestError("invalid_request", f"the sim engine {unable}")
+            raise RequestError("invalid_request", f"the sim engine {unable}", "response_format")
         if job.score_prompt:
             job.prompt_scores = partial(_score_prompt, job.prompt, sampling.logprobs or 0)
         made = len(job.prefix)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from segue_schemas.chat import Message, PastCall, demands_a_call
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 from segue_schemas.request import Request
 from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, Thoughts, select
 from segue_worker.answers.layout import Layout, call_id
@@ -37,9 +37,9 @@ class Chat:
         """The prompt, and what may follow it."""
         functions = {function.name: function for function in request.callable_functions()}
         if self._calls is None and demands_a_call(request.tool_choice):
-            raise RequestError("invalid_request", "`tool_choice` demands a call, but --tool-call-parser is none")
+            raise InvalidField("tool_choice", "demands a call, but --tool-call-parser is none")
         if (template := self._for_tools if functions else self._template) is None:
-            raise RequestError("invalid_request", _NO_TEMPLATE)
+            raise RequestError("invalid_request", _NO_TEMPLATE, "messages")
         turns = self._turns(request.messages or [])
         tools = [tool for tool in request.tools or () if tool["function"]["name"] in functions]
         final = turns[-1]["content"] if request.continue_final_message else None
@@ -48,7 +48,7 @@ class Chat:
         text = _text(template, request, *self._fitted(template, turns, tools), queued_at)
         if final is not None:
             if _HERE not in text:
-                raise RequestError("invalid_request", "`continue_final_message`: the template leaves that message out")
+                raise InvalidField.because("continue_final_message", "the template leaves that message out")
             text = text[: text.rindex(_HERE)]
         calls, untrained = self._calls if functions else None, not (template.lists_tools or template.shows_calls)
         text, thoughts, thinking = self._with_thoughts(template, request, text, final)
@@ -129,7 +129,9 @@ def _text(template: Template, request: Request, turns: list[Turn], tools: list[T
     try:
         return template.render(turns, tools, variables, queued_at, prompting=prompting)
     except Exception as error:
-        raise RequestError("invalid_request", f"the model's chat template refused `messages`: {error}") from None
+        raise RequestError(
+            "invalid_request", f"the model's chat template refused `messages`: {error}", "messages"
+        ) from None
 
 
 def _as_object(arguments: str | dict[str, Any] | None) -> dict[str, Any]:

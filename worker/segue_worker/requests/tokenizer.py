@@ -13,7 +13,7 @@ from segue_fleet.nats.connection import Message
 from segue_fleet.tasks import Tasks
 from segue_schemas.calls import Detokenize, Stored, Tokenize, Tokenized, decode_tokenizer_call
 from segue_schemas.delta import ErrorInfo
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import InvalidField, RequestError, Unavailable
 from segue_schemas.records import pack
 from segue_worker.model.prompts import Prompts
 
@@ -82,7 +82,7 @@ class TokenizerService:
         vocabulary = self._prompts.vocabulary
         if isinstance(call, Detokenize):
             if not self._prompts.knows(call.tokens):
-                raise RequestError("invalid_request", "`tokens` has an id that the vocabulary lacks")
+                raise InvalidField("tokens", "has an id that the vocabulary lacks")
             return Tokenized(text=vocabulary.decode(call.tokens))
         tokens = self._prompts.tokenize(call.request, self._now())
         return Tokenized(tokens, vocabulary.names(tokens) if call.names else None)

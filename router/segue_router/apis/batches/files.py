@@ -19,7 +19,7 @@ from segue_router.apis.replies import Json, encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.server import BODY_S, HttpServer
 from segue_schemas.decoding import convert
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import InvalidField, RequestError, Unavailable
 from segue_schemas.records import FORMAT
 from segue_schemas.stored import File
 
@@ -52,7 +52,7 @@ class FilesApi:
 
     async def _upload(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         if http.content_type != "multipart/form-data":
-            raise RequestError("invalid_request", "send the `file` and its `purpose` as multipart/form-data")
+            raise RequestError("invalid_request", "send the `file` and its `purpose` as multipart/form-data", "file")
         blob = self._files.new_blob(caller.owner)
         try:
             file = await self._read_form(http, blob)
@@ -73,9 +73,9 @@ class FilesApi:
             else:
                 fields[part.name or ""] = (await anext(_chunks(part), b"")).decode(errors="replace")
         if content is None:
-            raise RequestError("invalid_request", "`file` is required")
+            raise InvalidField("file", "is required")
         if (purpose := fields.get("purpose")) != "batch":
-            raise RequestError("invalid_request", f"`purpose` is {purpose!r:.80}, but only `batch` is supported")
+            raise InvalidField("purpose", f"is {purpose!r:.80}, but only `batch` is supported")
         now, seconds = int(self._files.now()), fields.get("expires_after[seconds]")
         expires_at = None if seconds is None else now + convert(seconds, Seconds, at="expires_after.seconds", lax=True)
         name = name[:_MAX_NAME_CHARS].encode(errors="replace").decode()

@@ -18,7 +18,7 @@ from segue_router.apis.responses.body import Metadata
 from segue_router.http.callers import Caller
 from segue_router.http.server import HttpServer, read_body
 from segue_schemas.decoding import decode
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 from segue_schemas.stored import BATCH_ID, Batch, window_s
 
 _TIMES = ("created", "in_progress", "completed", "failed", "expired", "cancelling", "cancelled")
@@ -56,7 +56,7 @@ class BatchesApi:
         body = read(await off_loop(len(data), decode, data, dict[str, Any]), _Body, "", ignored)
         if body.endpoint not in ENDPOINTS:
             allowed = ", ".join(ENDPOINTS)
-            raise RequestError("invalid_request", f"`endpoint`: {body.endpoint!r:.80} is not supported, only {allowed}")
+            raise InvalidField.because("endpoint", f"{body.endpoint!r:.80} is not supported, only {allowed}")
         window_s(body.completion_window)
         file = await self._files.find(caller, body.input_file_id)
         keep_s = body.output_expires_after.seconds if body.output_expires_after else None

@@ -9,7 +9,7 @@ from segue_router.apis.openai.body import chat_request
 from segue_router.apis.turns import Turns, not_supported, text_of
 from segue_schemas.chat import TextPart
 from segue_schemas.decoding import decode
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 from segue_schemas.request import Request
 
 _Content = str | list[dict[str, Any]]
@@ -91,7 +91,7 @@ def parse_body(data: bytes, ignored: Ignored) -> Request:
             raise unsupported(name)
     body = take(fields, _Body, ignored)
     if not body.messages:
-        raise RequestError("invalid_request", "`messages` is empty")
+        raise InvalidField("messages", "is empty")
     fields |= {"messages": _messages(body, ignored), "stop": body.stop_sequences or None}
     fields |= _tools(body, ignored) | _output(body, fields.get("chat_template_kwargs") or {})
     # A last message of the assistant's is the start of its answer.

@@ -10,7 +10,7 @@ from segue_schemas.bodies import MAX_BODY_BYTES, encode_body
 from segue_schemas.chat import Tool
 from segue_schemas.checks import MAX_SCHEMA_BYTES
 from segue_schemas.decoding import convert, decode
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField, RequestError
 from segue_schemas.request import Request, TokenId
 
 MAX_CHOICES = 128
@@ -87,10 +87,10 @@ def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request]
     if other in fields:
         raise unsupported(other, f"this route takes `{wanted}`")
     if wanted not in fields:
-        raise RequestError("invalid_request", f"`{wanted}` is required")
+        raise InvalidField(wanted, "is required")
     first, *others = [fields["messages"]] if chat else _prompts(fields["prompt"])
     if (1 + len(others)) * extras.n > MAX_CHOICES:
-        raise RequestError("invalid_request", f"`n` times the number of prompts may be at most {MAX_CHOICES}")
+        raise InvalidField("n", f"times the number of prompts may be at most {MAX_CHOICES}")
     request = _with_extras(convert(fields | {wanted: first}, Request, lax=True), extras, chat)
     return [request, *_with_prompts(request, others)], extras
 
@@ -126,7 +126,7 @@ def _with_special_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, 
             del fields["tool_choice"]
     if isinstance(structured := fields.get("structured_outputs"), dict) and isinstance(structured.get("json"), str):
         if len(schema := structured["json"].encode()) > _MAX_SCHEMA_TEXT_BYTES:
-            raise RequestError("invalid_request", f"`structured_outputs` takes more than {MAX_SCHEMA_BYTES} bytes")
+            raise InvalidField("structured_outputs", f"takes more than {MAX_SCHEMA_BYTES} bytes")
         structured["json"] = decode(schema, dict[str, Any])
     return fields
 
@@ -171,7 +171,7 @@ def _read_message(message: dict[str, Any], at: str) -> None:
         if kind == "refusal":
             message["content"][index] = {"type": "text", "text": part.get("refusal")}
         elif isinstance(kind, str) and kind != "text":
-            raise RequestError("invalid_request", f"`{at}.content[{index}].type`: {kind!r} is not supported, only text")
+            raise InvalidField.because(f"{at}.content[{index}].type", f"{kind!r} is not supported, only text")
 
 
 def _prompts(prompt: Any) -> list[Any]:
@@ -190,7 +190,7 @@ def _with_extras(request: Request, extras: Extras, chat: bool) -> Request:
     nvext = extras.nvext or _NvExt()
     hinted = nvext.agent_hints.priority if nvext.agent_hints else None
     if None not in (hinted, request.priority) and hinted != request.priority:
-        raise RequestError("invalid_request", "`priority` and `nvext.agent_hints.priority` disagree")
+        raise InvalidField("priority", "and `nvext.agent_hints.priority` disagree")
     max_tokens = extras.max_completion_tokens or request.max_tokens
     if max_tokens is None and not chat:
         max_tokens = max(_COMPLETION_TOKENS, request.min_tokens or 0)

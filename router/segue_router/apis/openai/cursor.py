@@ -2,7 +2,7 @@
 
 import re
 
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 
 _MARK = re.compile(r"([0-9]{1,9})(e?)")
 
@@ -19,7 +19,7 @@ class Cursor:
         self.past_usage = event_id.endswith(".u")
         marks = [_MARK.fullmatch(mark) for mark in event_id.removesuffix(".u").split(".")]
         if len(marks) != len(self.counts) or None in marks:
-            raise RequestError("invalid_request", "`Last-Event-ID` is not an id from this call's stream")
+            raise InvalidField("Last-Event-ID", "is not an id from this call's stream")
         self.counts = [int(mark[1]) for mark in marks if mark]
         self.ended = [bool(mark[2]) for mark in marks if mark]
 

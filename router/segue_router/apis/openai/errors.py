@@ -1,7 +1,5 @@
 """OpenAI's errors."""
 
-import re
-
 from aiohttp import web
 
 from segue_router.apis.replies import encode, refusal, status_of
@@ -11,18 +9,14 @@ from segue_schemas.errors import ContextOverflow
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _OVERFLOW = ". The request exceeds the context window (context_length_exceeded)"
 """LangChain goes by these words, and not by the code."""
-_FIELD = re.compile(r"`([\w.\[\]]+)`")
-"""A message names the field at fault first."""
 
 
 def error_fields(error: ErrorInfo) -> dict[str, str | None]:
     status = status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    named = _FIELD.search(error.message) if status == 400 else None
-    param = error.param or (named[1] if named else None)
     code = error.reason or ("model_not_found" if error.code == "unknown_model" else error.code)
     overflow = error.reason == ContextOverflow.reason
-    return {"message": error.message + _OVERFLOW * overflow, "type": kind, "param": param, "code": code}
+    return {"message": error.message + _OVERFLOW * overflow, "type": kind, "param": error.param, "code": code}
 
 
 def error_body(error: ErrorInfo) -> bytes:

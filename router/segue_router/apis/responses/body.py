@@ -11,7 +11,7 @@ from segue_router.apis.replies import Json
 from segue_router.apis.turns import Turns, not_supported, text_of
 from segue_schemas.chat import Message
 from segue_schemas.decoding import convert, decode
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import InvalidField
 from segue_schemas.request import Request
 
 Metadata = Annotated[
@@ -132,9 +132,9 @@ def parse_body(data: bytes) -> Parsed:
             raise unsupported(name, "send `input`, and `previous_response_id` to go on")
     body = take(fields, _Body, ignored)
     if body.background and not body.store:
-        raise RequestError("invalid_request", "`background` needs `store`")
+        raise InvalidField("background", "needs `store`")
     if not (body.input or body.previous_response_id):
-        raise RequestError("invalid_request", "`input` is required")
+        raise InvalidField("input", "is required")
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     return Parsed(body, fields, items, ignored)
 

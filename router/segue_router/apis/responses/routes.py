@@ -22,7 +22,7 @@ from segue_router.queueing.admission import Admission
 from segue_router.queueing.packing import wrap
 from segue_schemas.chat import Message
 from segue_schemas.delta import size_of
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import InvalidField, RequestError, Unavailable
 from segue_schemas.records import FORMAT
 from segue_schemas.request import Request, digest
 from segue_schemas.stored import ResponseInput
@@ -113,21 +113,21 @@ class ResponsesApi:
         for index, item_id in parsed.references.items():
             if (response_id := response_of(item_id)) not in outputs:
                 if len(outputs) == _MOST_REFERRED:
-                    raise RequestError("invalid_request", f"`input` may refer to {_MOST_REFERRED} responses at most")
+                    raise InvalidField("input", f"may refer to {_MOST_REFERRED} responses at most")
                 found = await self._ended(caller, response_id, f"input[{index}].id")
                 outputs[response_id] = (await found.encoder()).body()["output"]
             if not (items := [each for each in outputs[response_id] if each["id"] == item_id]):
-                raise RequestError("invalid_request", f"`input[{index}].id`: its response has no such item")
+                raise InvalidField.because(f"input[{index}].id", "its response has no such item")
             parsed.items[index] = items[0]
 
     async def _ended(self, caller: Caller, response_id: str, field: str) -> Found:
         found = await self._lookup(caller, response_id)
         if found is None:
-            error = RequestError("invalid_request", f"`{field}`: {response_id!r} is not stored, or has expired")
+            error = InvalidField.because(field, f"{response_id!r} is not stored, or has expired")
             error.reason = "previous_response_not_found"
             raise error
         if found.deltas is None:
-            raise RequestError("invalid_request", f"`{field}`: that response has not ended yet")
+            raise InvalidField.because(field, "that response has not ended yet")
         return found
 
     async def _retrieve(self, http: web.Request, caller: Caller) -> web.StreamResponse:

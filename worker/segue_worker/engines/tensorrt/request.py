@@ -61,12 +61,15 @@ def check(job: Job, model: Model, capabilities: Capabilities) -> None:
             "invalid_request",
             f"the prompt and `max_tokens` come to {length} tokens, but this engine is limited to "
             f"{capabilities.context_length} of the model's {model.context_length}",
+            "max_tokens",
         )
     if refused := sorted(
         name for name in capabilities.refused_fields if getattr(sampling, name) != getattr(_UNSET, name)
     ):
         names = ", ".join(f"`{name}`" for name in refused)
-        raise RequestError("invalid_request", f"this engine's speculative decoding does not support {names}")
+        raise RequestError(
+            "invalid_request", f"this engine's speculative decoding does not support {names}", refused[0]
+        )
     if sampling.constraint:
         _check_grammar(job, capabilities)
 
@@ -74,10 +77,10 @@ def check(job: Job, model: Model, capabilities: Capabilities) -> None:
 def _check_grammar(job: Job, capabilities: Capabilities) -> None:
     what = "a grammar for tool calls or `structured_outputs`" if job.sampling.grammar else "`response_format`"
     if not capabilities.grammars or (job.sampling.grammar and not capabilities.takes_lark):
-        raise RequestError("invalid_request", f"{what} is turned off in this engine's options")
+        raise RequestError("invalid_request", f"{what} is turned off in this engine's options", "response_format")
     if job.sampling.min_tokens:
         # A finished document admits only the end of text. With that banned, the engine has nothing to draw.
-        raise RequestError("invalid_request", f"TensorRT-LLM cannot combine `min_tokens` and {what}")
+        raise RequestError("invalid_request", f"TensorRT-LLM cannot combine `min_tokens` and {what}", "min_tokens")
     if job.prefix and not capabilities.replays:
         raise RequestError("not_resumable", f"speculative decoding cannot continue {what} begun elsewhere")
 
