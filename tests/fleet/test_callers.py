@@ -250,11 +250,13 @@ async def test_a_publisher_cannot_have_its_answers_stored_with_the_batches(fleet
     await js.publish(
         "segue.v1.queue.smol.normal", json.dumps(request | {"id": "a", "reply_to": "segue.batch-results.x.1"}).encode()
     )
+    notes = await publisher.nc.subscribe("segue.batch-results.>")
     for name, batch in (("b", "x"), ("c", "batch_0")):
         envelope = {"request": request | {"id": name}, "listeners": [{"subject": f"segue.batch-results.{batch}.1"}]}
         await js.publish("segue.v1.queue.smol.normal", json.dumps(envelope).encode(), headers={"Segue-Format": "1"})
     await publisher.queue_empties()
     assert [(await (await publisher.attach(name)).end()).error for name in "abc"] == [*["invalid_request"] * 2, None]
+    assert b"finish_reason" not in (await notes.next_msg()).data
 
     async def swept():
         return await publisher.stored("files") == stored
