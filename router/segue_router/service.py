@@ -85,7 +85,7 @@ class RouterService:
         self._control = Control(broker, operations, budget, stand_in=False)
         self._http = HttpServer(self._relay, budget, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
         self._apis = Apis(
-            broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy, blobs
+            broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy, blobs, budget
         )
         for part in (backlog, tenancy, quota):
             self._metrics.registry.register(Sampled(part.sample))

@@ -53,6 +53,8 @@ class Function(Lenient, frozen=True):
 class Tool(Lenient, frozen=True):
     type: Literal["function"]
     function: Function
+    defer_loading: bool | None = None
+    """It can be called, but the prompt does not list it, as a message describes it."""
 
 
 class Named(Lenient, frozen=True):

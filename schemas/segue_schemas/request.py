@@ -171,6 +171,7 @@ def digest(request: Request, model: str) -> str:
         request,
         think_first=None,
         clamp_max_tokens=None,
+        thinking_token_budget=None,  # A router leaves it out for older workers, but perhaps not from a retry.
         reasoning_effort=None if request.reasoning_effort == "none" else request.reasoning_effort,
         id=None,
         model=model,

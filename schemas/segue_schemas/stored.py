@@ -1,9 +1,9 @@
 """What the HTTP APIs keep in NATS: responses, files and batches. The rules of `records` apply."""
 
 import re
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from segue_schemas.callers import Owner
 from segue_schemas.chat import Message
@@ -25,15 +25,34 @@ class Piece(Record, frozen=True):
     """How many pieces the value has."""
 
 
-class ResponseInput(Record, frozen=True):
+class ToolForm(Struct, frozen=True, omit_defaults=True):
+    """What a function stands for in the Responses API."""
+
+    type: str
+    name: str
+    namespace: str | None = None
+
+
+class ResponseHead(Record, frozen=True):
+    """A response's input without its conversation, which only a continuation needs."""
+
     id: str
     created_at: int
     digest: str
     background: bool
     settings: bytes
     """The fields that the response's body repeats, as a JSON object."""
+    forms: dict[str, ToolForm] = field(default_factory=dict)
+    """By the name that the model calls, those tools that are not plain functions."""
+    carries_thoughts: bool = False
+    """Its reasoning items have `encrypted_content`."""
+
+
+class ResponseInput(ResponseHead, frozen=True, kw_only=True):
     messages: list[Message]
     """The whole conversation before it, without the instructions. So no response needs an earlier one."""
+    loaded: list[dict[str, Any]] = field(default_factory=list)
+    """The functions that tool searches in that conversation have found."""
 
 
 class ResponseOutput(Record, frozen=True):

@@ -12,6 +12,7 @@ from tests.harness import QUEUE, until
 
 GOOD = {"prompt": [300], "max_tokens": 2}
 INVALID = "invalid_request"
+NUMBERS = {"function": {"name": "f", "arguments": f"[{'1,' * 300_000}1]"}}
 CASES = [
     ({"prompt": 5}, INVALID, "prompt"),
     ({"max_tokens": "2"}, INVALID, "max_tokens"),
@@ -49,6 +50,7 @@ CASES = [
         INVALID,
         "cannot set",
     ),
+    ({"prompt": None, "messages": [{"role": "assistant", "tool_calls": [NUMBERS]}]}, INVALID, "earlier calls"),
     ({"id": "a.b"}, INVALID, "id"),
     ({"id": "a\n"}, INVALID, "id"),
     ({"id": "a" * 129}, INVALID, "id"),

@@ -166,3 +166,27 @@ async def test_a_call_that_can_never_fit_names_the_flag(router, callers):
             True,
         )
     assert peak_mib(router) <= CAP_MIB
+
+
+async def test_what_a_response_reads_from_the_store_is_counted_before_it_is_read(fleet, router, callers, tokenizer):
+    async def send(fields, to=router):
+        body = {"model": "smol", "max_output_tokens": 1, **fields}
+        call = await callers.post(to, body, line="POST /v1/responses HTTP/1.1")
+        return await call.head(), await call.json()
+
+    _, stored = await send({"input": "Hello", "max_output_tokens": 8000})
+    [item] = stored["output"]
+    assert len(item["content"][0]["text"]) > 40_000
+    status, refused = await unnoticed(router, callers, tokenizer, send({"input": [{"id": item["id"]}] * 8000}))
+    assert (status, "the items that it names" in refused["error"]["message"]) == (413, True)
+    status, refused = await send({"input": [{"id": item["id"]}] * 400})
+    assert (status, "--max-memory-mib" in refused["error"]["message"]) == (413, True)
+
+    # Only a router with more memory can store this one.
+    roomy = await fleet.router("--api-key", KEY)
+    _, large = await send({"model": "idle", "input": "a" * 30 * MIB, "background": True}, roomy)
+    for route in ("", "/input_items"):
+        call = await callers.post(router, b"", line=f"GET /v1/responses/{large['id']}{route} HTTP/1.1")
+        assert await call.error() == (413, "too_large")
+    assert (await send({"previous_response_id": large["id"]}))[0] == 413
+    assert peak_mib(router) <= OVERHEAD_MIB

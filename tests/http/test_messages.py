@@ -14,6 +14,7 @@ OWN_TOOLS = [
 ]
 ASK = {"model": "smol", "messages": HELLO, "max_tokens": 400, "tools": OWN_TOOLS}
 PLAIN = {"model": "smol", "messages": HELLO, "max_tokens": 8, "extra_body": {"temperature": 0}}
+SEARCH = {"type": "web_search_20250305", "name": "s"}
 ROUTE = {"line": "POST /v1/messages HTTP/1.1"}
 
 
@@ -95,8 +96,8 @@ async def test_each_way_to_end_has_its_reason(agent, callers):
     ("fields", "status", "kind", "cause"),
     [
         ({"messages": [{"role": "user", "content": " a" * 9000}]}, 400, "invalid_request_error", "prompt is too long"),
-        ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, 400, "invalid_request_error", "web_search_2025"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "s"}}, 400, "invalid_request_error", "hosted"),
+        ({"messages": [{"role": "user", "content": [{"type": "smell"}]}]}, 400, "invalid_request_error", "'smell'"),
         ({"messages": []}, 400, "invalid_request_error", "`messages` is empty"),
         ({"model": "other"}, 404, "not_found_error", "serves smol"),
     ],

@@ -97,10 +97,11 @@ async def test_structured_output_is_parsed(fleet, callers):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "image"),
+        ({"tools": [{"type": "funtion"}]}, "tools[0].type", "funtion"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice", "hosted"),
+        ({"input": [{"role": "user", "content": [{"type": "hologram"}]}]}, "input[0].content[0].type", "hologram"),
         ({"input": [{"type": "function_call_output"}]}, "input[0]", "call_id"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
+        ({"input": [{"type": "compaction"}]}, "input[0].type", "compaction"),
         ({"input": []}, "input", "required"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"previous_response_id": "resp_.>"}, "previous_response_id", "not stored"),

@@ -43,6 +43,7 @@ class Outline(Struct):
     pages: tuple[str, ...] = ()
     paged_at: float = 0.0
     page_ends: tuple[int, ...] = ()
+    prompt_tokens: int = 0
 
 
 class Claims:

@@ -3,19 +3,22 @@
 from collections.abc import Iterator
 from typing import Literal, TypeVar
 
+from segue_fleet.budget import current_lease
 from segue_fleet.nats.jetstream import NS
 from segue_fleet.stores.blobs import Blobs, Entry
 from segue_fleet.tasks import off_loop
 from segue_schemas.callers import Owner
 from segue_schemas.records import FORMAT, Record, pack, unpack
-from segue_schemas.stored import Piece, ResponseInput, ResponseOutput
+from segue_schemas.stored import Piece, ResponseHead, ResponseInput, ResponseOutput
 
 _Half = Literal["input", "output"]
 _R = TypeVar("_R", bound=Record)
+_HEAD_WEIGHT, _INPUT_WEIGHT, _OUTPUT_WEIGHT = 4, 8, 12
+"""The memory that each stored byte takes while it is read and decoded. An output is many small objects."""
 
 
 class Responses:
-    """A `key` is a caller and a response's id, with a dot between them."""
+    """A `key` is a caller and a response's id, with a dot between them. Reads count against the current lease."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
@@ -38,11 +41,14 @@ class Responses:
         """The keys that are open."""
         return [each.removeprefix("open.") for each in await self._objects.keys("open.>")]
 
+    async def head(self, key: str) -> ResponseHead | None:
+        return await self._get(f"{key}.input", ResponseHead, _HEAD_WEIGHT)
+
     async def input(self, key: str) -> ResponseInput | None:
-        return await self._get(f"{key}.input", ResponseInput)
+        return await self._get(f"{key}.input", ResponseInput, _INPUT_WEIGHT)
 
     async def output(self, key: str) -> ResponseOutput | None:
-        return await self._get(f"{key}.output", ResponseOutput)
+        return await self._get(f"{key}.output", ResponseOutput, _OUTPUT_WEIGHT)
 
     async def exists(self, key: str, half: _Half = "input") -> bool:
         return bool(await self._objects.get(f"{key}.{half}.0"))
@@ -85,10 +91,14 @@ class Responses:
         await blob.write(pieces(range(1)), 0)
         await blob.keep()
 
-    async def _get(self, key: str, kind: type[_R]) -> _R | None:
-        if (stored := await self._objects.get(f"{key}.0")) is None:
-            return None
+    async def _get(self, key: str, kind: type[_R], weight: int) -> _R | None:
+        """Only the first piece tells how large the whole is."""
+        with current_lease().another() as lease:
+            await lease.reserve(self._objects.chunk_bytes)
+            if (stored := await self._objects.get(f"{key}.0")) is None:
+                return None
         first = unpack(stored.data, Piece)
+        await current_lease().reserve(weight * first.count * len(first.data))
         rest = self._objects.read(f"{key}.{number}" for number in range(1, first.count))
         try:
             pieces = [first.data, *[unpack(each, Piece).data async for each in rest]]

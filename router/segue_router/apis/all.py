@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from segue_fleet.broker import Broker
+from segue_fleet.budget import Budget
 from segue_fleet.collector import Collector
 from segue_fleet.operations import Operations
 from segue_fleet.stores.batches import Batches
@@ -43,14 +44,15 @@ class Apis:
         backlog: Backlog,
         tenancy: Tenancy,
         blobs: Blobs,
+        budget: Budget,
     ) -> None:
         self._server = server
         self._operations = operations
-        self._keeper = Keeper(broker, operations, tenancy, blobs)
+        self._keeper = Keeper(broker, operations, tenancy, blobs, budget)
         self._collector, self._tenancy = Collector(broker, operations), tenancy
         chat, responses = (
             OpenAiApi(server, admission, catalog),
-            ResponsesApi(server, admission, operations, self._keeper),
+            ResponsesApi(server, admission, catalog, operations, self._keeper),
         )
         self._files = Files(broker, blobs)
         batches = Batches(broker, self._files)
@@ -61,7 +63,8 @@ class Apis:
             "/v1/responses": responses.translate,
         }
         self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, tenancy, endpoints))
-        self._apis = chat, responses, MessagesApi(server, admission, catalog), files, BatchesApi(server, batches, files)
+        messages = MessagesApi(server, admission, catalog, broker.claims)
+        self._apis = chat, responses, messages, files, BatchesApi(server, batches, files)
 
     def add_routes(self, app: web.Application) -> None:
         for api in self._apis:

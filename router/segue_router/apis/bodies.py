@@ -20,14 +20,23 @@ _T = TypeVar("_T")
 class Ignored:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
+        self._withheld: dict[str, None] = {}
 
     def add(self, name: str) -> None:
-        if len(self._names) < _MOST_NAMES:
-            self._names[_NOT_FOR_A_HEADER.sub("_", name[:_MOST_NAME_CHARS])] = None
+        _note(self._names, name)
+
+    def withhold(self, name: str) -> None:
+        """For something that was meant for the model. It is named first, so that unknown fields cannot crowd it out."""
+        _note(self._withheld, _INDEX.sub("[]", name))
 
     @property
     def headers(self) -> dict[str, str]:
-        return {IGNORED_HEADER: ", ".join(self._names)} if self._names else {}
+        return {IGNORED_HEADER: ", ".join(self._withheld | self._names)} if self._names or self._withheld else {}
+
+
+def _note(names: dict[str, None], name: str) -> None:
+    if len(names) < _MOST_NAMES:
+        names[_NOT_FOR_A_HEADER.sub("_", name[:_MOST_NAME_CHARS])] = None
 
 
 def known_fields(value: Any, kind: Any, ignored: Ignored, at: str = "") -> Any:
@@ -48,6 +57,10 @@ def take(fields: dict[str, Any], kind: type[_T], ignored: Ignored) -> _T:
 
 def unsupported(name: str, advice: str = "") -> RequestError:
     return InvalidField(name, f"is not supported{advice and ': '}{advice}")
+
+
+def unsupported_type(kind: object, at: str, advice: str) -> RequestError:
+    return InvalidField.because(f"{at}.type", f"{kind!r:.80} is not supported, {advice}")
 
 
 class _Shape:

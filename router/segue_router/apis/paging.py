@@ -1,5 +1,6 @@
 """OpenAI's lists."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from msgspec import Meta, Struct
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.http.callers import Caller
 from segue_schemas.decoding import convert
+from segue_schemas.errors import InvalidField
 
 
 class _Query(Struct):
@@ -32,6 +34,20 @@ async def page(
         due = not query.after or (each > query.after if ascending else each < query.after)
         if due and len(data) <= query.limit and (item := await read(names[each], each)):
             data.append(item)
-    shown = data[: query.limit]
+    return json_response(_listing(data, query.limit))
+
+
+async def page_of(http: web.Request, items: list[Json], default_limit: int) -> web.StreamResponse:
+    """For items that are in memory, oldest first."""
+    query = convert({"limit": default_limit, **http.query}, _Query, lax=True)
+    items = items if query.order == "asc" else items[::-1]
+    start = next((index for index, item in enumerate(items, 1) if item["id"] == query.after), 0) if query.after else 0
+    if query.after and not start:
+        raise InvalidField("after", "is not the id of an item in this list")
+    return json_response(await asyncio.to_thread(_listing, items[start : start + query.limit + 1], query.limit))
+
+
+def _listing(data: list[Json], limit: int) -> bytes:
+    shown = data[:limit]
     ends = {"first_id": shown[0]["id"] if shown else None, "last_id": shown[-1]["id"] if shown else None}
-    return json_response(encode({"object": "list", "data": shown, **ends, "has_more": len(data) > len(shown)}))
+    return encode({"object": "list", "data": shown, **ends, "has_more": len(data) > len(shown)})

@@ -1,11 +1,12 @@
 """HTTP responses as every API makes them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from segue_schemas.delta import ErrorInfo
+from segue_schemas.delta import Delta, ErrorInfo
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
@@ -39,6 +40,11 @@ def refusal(error: ErrorInfo, body: bytes) -> web.Response:
     if error.code in _NO_RETRY:
         response.headers["X-Should-Retry"] = "false"
     return response
+
+
+def revision_fields(endings: Iterable[Delta | None]) -> Json:
+    """What a body, or the event that ends an answer, says if the answer went on under other weights."""
+    return {"revision_changed": True} if any(each and each.revision_changed for each in endings) else {}
 
 
 def json_response(body: bytes, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -1,63 +1,73 @@
 """Gathers the items or blocks of another API's conversation into a chat's messages."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
-
-from segue_router.apis.bodies import Ignored, read
-from segue_schemas.chat import TextPart
-from segue_schemas.errors import InvalidField, RequestError
 
 Turn = dict[str, Any]
 _JOINED = ("content", "reasoning_content")
-_TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 class Turns:
     def __init__(self, before: Iterable[Turn] = ()) -> None:
         self._turns = [{**turn, **{name: [turn[name]] for name in _JOINED if name in turn}} for turn in before]
+        self.begun = not all(map(_instructs, self._turns))
+        """Whether there is more than instructions."""
 
     def messages(self) -> list[Turn]:
         return [{**turn, **{name: "".join(turn[name]) for name in _JOINED if name in turn}} for turn in self._turns]
 
     def say(self, role: str, text: str) -> None:
-        """Many templates take only one system message, and one message for each of the assistant's turns."""
-        role, last = "system" if role == "developer" else role, self._turns[-1] if self._turns else {}
+        """Many templates take only one message for each of the assistant's turns."""
         if role == "assistant":
-            self._assistant().setdefault("content", []).append(text)
-        elif role == last.get("role") == "system":
-            last["content"] += ("\n\n", text)
+            _extend(self._assistant().setdefault("content", []), text)
         else:
-            self._turns.append({"role": role, "content": [text]})
+            self._add({"role": role, "content": [text]})
 
     def think(self, text: str) -> None:
-        if text:
-            self._assistant().setdefault("reasoning_content", []).append(text)
+        """A message has its thought first, so a thought after some content begins another, unless calls are open."""
+        if not text:
+            return
+        if any((turn := self._assistant()).get("content", ())) and "tool_calls" not in turn:
+            self._add({"role": "assistant"})
+        _extend(self._assistant().setdefault("reasoning_content", []), text)
 
     def call(self, call_id: str, name: str, arguments: object) -> None:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def result(self, call_id: str, text: str) -> None:
-        self._turns.append({"role": "tool", "content": [text], "tool_call_id": call_id})
+        self._add({"role": "tool", "content": [text], "tool_call_id": call_id})
+
+    def _add(self, turn: Turn) -> None:
+        self._turns.append(turn)
+        self.begun |= not _instructs(turn)
 
     def _assistant(self) -> Turn:
         if not self._turns or self._turns[-1]["role"] != "assistant":
-            self._turns.append({"role": "assistant"})
+            self._add({"role": "assistant"})
         return self._turns[-1]
 
 
-def text_of(content: str | list[dict[str, Any]], at: str, ignored: Ignored) -> str:
-    """Content that must be text, in one piece or several."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        if (kind := part.get("type")) not in _TEXTS:
-            raise not_supported(kind, f"{at}[{index}]", "only text")
-        fields = {"type": "text", "text": part.get("refusal")} if kind == "refusal" else part | {"type": "text"}
-        texts.append(read(fields, TextPart, f"{at}[{index}]", ignored).text)
-    return "\n".join(texts)
+def instructed(instructions: str | None, messages: list[Turn]) -> list[Turn]:
+    """The messages after the instructions. Neighbouring system and developer messages become one."""
+    first: list[Turn] = [{"role": "system", "content": instructions}] if instructions else []
+    joined: list[Turn] = []
+    for instructs, run in groupby(first + messages, _instructs):
+        turns = list(run)
+        if instructs:
+            turns = [{"role": "system", "content": "\n\n".join(each["content"] for each in turns)}]
+        joined += turns
+    return joined
 
 
-def not_supported(kind: object, at: str, advice: str) -> RequestError:
-    return InvalidField.because(f"{at}.type", f"{kind!r:.80} is not supported, {advice}")
+def _instructs(turn: Turn) -> bool:
+    return turn["role"] in ("system", "developer")
+
+
+def _extend(texts: list[str], text: str) -> None:
+    """Two texts must not run into one word."""
+    if texts and texts[-1][-1:].strip() and text[:1].strip():
+        texts.append("\n")
+    if text or not texts:
+        texts.append(text)

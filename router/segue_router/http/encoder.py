@@ -12,6 +12,7 @@ from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.request import Request
 
 ErrorResponse = Callable[[ErrorInfo], web.Response]
+Receiver = Callable[[Delta], None]
 
 
 class Encoder(Protocol):
@@ -26,6 +27,9 @@ class Encoder(Protocol):
 
     def opening(self) -> bytes:
         """Events that need not wait for the first delta. With any, a refusal can no longer be an HTTP status."""
+
+    def keep_alive(self) -> bytes:
+        """An event for a stream that is silent, if clients of the API would not count a comment."""
 
     def event(self, index: int, delta: Delta) -> bytes:
         """The events for a delta, if any."""
@@ -59,6 +63,8 @@ class Call:
     size: int
     """Roughly how many bytes a request has."""
     headers: dict[str, str] = field(default_factory=dict)
+    intercept: Callable[[Receiver], Receiver] | None = None
+    """Stands between the deltas and the response."""
 
     def prompts_in(self, endings: Sequence[Delta]) -> tuple[int, int]:
         """The prompt tokens of the requests that have ended, and the cached ones. Choices count their prompt once."""

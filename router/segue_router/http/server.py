@@ -92,6 +92,7 @@ class HttpServer:
             self.note(http, call, answer)
             for index, envelope in enumerate(wrap(call.requests, caller.owner, fresh=not lasting, trace=caller.trace)):
                 offset, receiver = call.encoder.offsets[index], answer.receiver(index)
+                receiver = call.intercept(receiver) if call.intercept else receiver
                 answer.subscriptions.append(
                     self._relay.follow(envelope, offset, receiver, stream=call.stream, lasting=lasting)
                 )

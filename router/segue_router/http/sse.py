@@ -79,7 +79,7 @@ class EventStream:
         if writer:
             writer.used = False
         if self._silent_s + period_s >= keep_alive_s:
-            self._write(_KEEP_ALIVE)
+            self._write(self._encoder.keep_alive() or _KEEP_ALIVE)
 
     async def respond(self, headers: dict[str, str]) -> web.StreamResponse:
         try:

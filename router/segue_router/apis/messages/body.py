@@ -1,18 +1,20 @@
 """From a body of Anthropic's to a request."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from segue_router.apis.bodies import Ignored, read, take, unsupported
+from segue_router.apis.content import Content, text_of, text_of_part
+from segue_router.apis.messages.tools import Toolbox, ToolChoice
 from segue_router.apis.openai.body import chat_request
-from segue_router.apis.turns import Turns, not_supported, text_of
-from segue_schemas.chat import TextPart
+from segue_router.apis.replies import Json
+from segue_router.apis.tools import as_text
+from segue_router.apis.turns import Turns, instructed
 from segue_schemas.decoding import decode
 from segue_schemas.errors import InvalidField
 from segue_schemas.request import Request
 
-_Content = str | list[dict[str, Any]]
 _LACKING = ("container", "mcp_servers")
 _EFFORTS = {"xhigh": "high", "max": "high"}
 """Templates refuse a level that they do not know."""
@@ -20,7 +22,7 @@ _EFFORTS = {"xhigh": "high", "max": "high"}
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: _Content
+    content: Content
 
 
 class _Thinking(Struct):
@@ -39,26 +41,13 @@ class _ToolUse(Struct):
 class _ToolResult(Struct):
     type: str
     tool_use_id: str
-    content: _Content = ""
+    content: Content = ""
     is_error: bool = False
-
-
-class _Tool(Struct):
-    name: str
-    input_schema: dict[str, Any]
-    type: str = "custom"
-    description: str | None = None
-    strict: bool | None = None
-
-
-class _ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
 
 
 class _Switch(Struct):
     type: str
+    budget_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
 class _Format(Struct):
@@ -75,9 +64,9 @@ class _Body(Struct):
     """What differs from a chat's body."""
 
     messages: list[_Message]
-    system: _Content = ""
+    system: Content = ""
     tools: list[dict[str, Any]] = []
-    tool_choice: _ToolChoice | None = None
+    tool_choice: ToolChoice | None = None
     stop_sequences: list[str] = []
     thinking: _Switch | None = None
     output_config: _OutputConfig | None = None
@@ -92,60 +81,79 @@ def parse_body(data: bytes, ignored: Ignored) -> Request:
     body = take(fields, _Body, ignored)
     if not body.messages:
         raise InvalidField("messages", "is empty")
-    fields |= {"messages": _messages(body, ignored), "stop": body.stop_sequences or None}
-    fields |= _tools(body, ignored) | _output(body, fields.get("chat_template_kwargs") or {})
+    toolbox = Toolbox(body.tools, ignored)
+    fields |= {"messages": _Conversation(toolbox, ignored).read(body), "stop": body.stop_sequences or None}
+    fields |= toolbox.fields(body.tool_choice or ToolChoice()) | _output(body, fields.get("chat_template_kwargs") or {})
     # A last message of the assistant's is the start of its answer.
     last = fields["messages"][-1] if fields["messages"] else {}
     fields["continue_final_message"] = last.get("role") == "assistant" and "tool_calls" not in last
     return chat_request(fields | {"clamp_max_tokens": True}, ignored)
 
 
-def _messages(body: _Body, ignored: Ignored) -> list[dict[str, Any]]:
-    turns = Turns()
-    if system := text_of(body.system, "system", ignored):
-        turns.say("system", system)
-    for number, message in enumerate(body.messages):
+class _Conversation:
+    def __init__(self, toolbox: Toolbox, ignored: Ignored) -> None:
+        self._turns = Turns()
+        self._toolbox = toolbox
+        self._ignored = ignored
+
+    def read(self, body: _Body) -> list[Json]:
+        for number, message in enumerate(body.messages):
+            self._add_message(message, f"messages[{number}].content")
+        return instructed(text_of(body.system, "system", self._ignored), self._turns.messages())
+
+    def _add_message(self, message: _Message, at: str) -> None:
+        """A user's text goes after the message's results, as nothing may come between those and their calls."""
         blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-        texts = [
-            text
-            for index, block in enumerate(blocks)
-            if (text := _add_block(turns, block, f"messages[{number}].content[{index}]", ignored)) is not None
-        ]
+        texts: list[str] = []
+        for index, block in enumerate(blocks):
+            if texts and message.role == "assistant" and block.get("type") != "text":
+                self._turns.say(message.role, "\n".join(texts))
+                texts = []
+            if (text := self._add_block(block, f"{at}[{index}]")) is not None:
+                texts.append(text)
         if texts:
-            turns.say(message.role, "\n".join(texts))
-    return turns.messages()
+            self._turns.say(message.role, "\n".join(texts))
+
+    def _add_block(self, block: Json, at: str) -> str | None:
+        """Gives the text of a block that is part of its message's content."""
+        match block.get("type"):
+            case "thinking":
+                self._turns.think(read(block, _Thinking, at, self._ignored).thinking)
+            case "redacted_thinking":
+                self._ignored.withhold(f"{at}.redacted_thinking")
+            case "tool_use" | "server_tool_use" | "mcp_tool_use":
+                call = read(block, _ToolUse, at, self._ignored)
+                self._turns.call(call.id, call.name, call.input)
+            case "tool_result" | "mcp_tool_result":
+                result = read(block, _ToolResult, at, self._ignored)
+                text = self._result_text(result.content, f"{at}.content")
+                self._turns.result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
+            case str(kind) if kind.endswith("_tool_result"):  # It was a hosted tool's, before the move to Segue.
+                self._turns.result(str(block.get("tool_use_id")), _hosted_result(block.get("content")))
+            case "tool_addition" | "tool_removal":
+                return self._toolbox.change(block, at)
+            case _:
+                return text_of_part(block, at, self._ignored)
+        return None
+
+    def _result_text(self, content: Content, at: str) -> str:
+        if isinstance(content, list):
+            content = [
+                {"type": "text", "text": self._toolbox.load(str(part.get("tool_name")))}
+                if part.get("type") == "tool_reference"
+                else part
+                for part in content
+            ]
+        return text_of(content, at, self._ignored)
 
 
-def _add_block(turns: Turns, block: dict[str, Any], at: str, ignored: Ignored) -> str | None:
-    """Gives the text of a block of text, which goes after a message's results."""
-    match block.get("type"):
-        case "text":
-            return read(block, TextPart, at, ignored).text
-        case "thinking":
-            turns.think(read(block, _Thinking, at, ignored).thinking)
-        case "tool_use":
-            call = read(block, _ToolUse, at, ignored)
-            turns.call(call.id, call.name, call.input)
-        case "tool_result":
-            result = read(block, _ToolResult, at, ignored)
-            text = text_of(result.content, f"{at}.content", ignored)
-            turns.result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
-        case kind if kind != "redacted_thinking":
-            raise not_supported(kind, at, "only text, thinking, tool_use and tool_result")
-    return None
-
-
-def _tools(body: _Body, ignored: Ignored) -> dict[str, Any]:
-    tools, choice = [], body.tool_choice or _ToolChoice()
-    for index, each in enumerate(body.tools):
-        if each.get("type") not in (None, "custom"):
-            raise not_supported(each["type"], f"tools[{index}]", "only the caller's own tools")
-        tool = read(each, _Tool, f"tools[{index}]", ignored)
-        function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-        tools.append({"type": "function", "function": function | {"strict": tool.strict}})
-    named = {"type": "function", "function": {"name": choice.name}}
-    wanted = {"any": "required", "tool": named}.get(choice.type, choice.type)
-    return {"tools": tools, "tool_choice": wanted, "parallel_tool_calls": not choice.disable_parallel_tool_use}
+def _hosted_result(content: object) -> str:
+    """Only Anthropic can read what a search's results have under `encrypted_content`."""
+    results = content if isinstance(content, list) else [content]
+    for result in results:
+        if isinstance(result, dict):
+            result.pop("encrypted_content", None)
+    return "\n".join(map(as_text, results))
 
 
 def _output(body: _Body, variables: Any) -> dict[str, Any]:
@@ -156,6 +164,8 @@ def _output(body: _Body, variables: Any) -> dict[str, Any]:
         fields["reasoning_effort"] = "none"
     elif body.thinking and isinstance(variables, dict):
         fields["chat_template_kwargs"] = {"enable_thinking": True, "thinking": True} | variables
+    if body.thinking and body.thinking.type != "disabled" and body.thinking.budget_tokens is not None:
+        fields["thinking_token_budget"] = body.thinking.budget_tokens
     if wanted := config.format or body.output_format:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.schema}}
     return fields

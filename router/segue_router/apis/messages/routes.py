@@ -1,14 +1,18 @@
 """`/v1/messages`."""
 
+from contextlib import closing
 from functools import partial
 
 from aiohttp import web
 from msgspec.structs import replace
 
+from segue_fleet.stores.claims import Claims
 from segue_fleet.tasks import off_loop
 from segue_router.apis.blocks import event_number
 from segue_router.apis.bodies import Ignored
+from segue_router.apis.checking import checked
 from segue_router.apis.messages.body import parse_body
+from segue_router.apis.messages.start import Start
 from segue_router.apis.messages.wire import MessageEncoder, error_response
 from segue_router.apis.openai.tokenizing import reserve_tokens
 from segue_router.apis.replies import encode, json_response
@@ -22,7 +26,8 @@ from segue_schemas.request import Request
 
 
 class MessagesApi:
-    def __init__(self, server: HttpServer, admission: Admission, catalog: Catalog) -> None:
+    def __init__(self, server: HttpServer, admission: Admission, catalog: Catalog, claims: Claims) -> None:
+        self._claims = claims
         self._server = server
         self._admission = admission
         self._catalog = catalog
@@ -33,14 +38,15 @@ class MessagesApi:
         app.router.add_post("/v1/messages/count_tokens", guarded(self._count_tokens))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        return await self._server.serve(http, caller, await self._translate(http, caller))
-
-    async def _translate(self, http: web.Request, caller: Caller) -> Call:
         request, stream, size, headers = await self._read(http)
         request = replace(request, id=(call_id := f"msg_{caller.token}"))
         after = event_number(caller.resumes_after(stream=stream), "Last-Event-ID")
         encoder = MessageEncoder(request, after, ids=caller.keyed)
-        return Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id})
+        with closing(Start(self._claims, call_id, encoder)) as start:
+            intercept = start.before if stream and after < 0 else None
+            call = Call(call_id, [request], encoder, stream, size, headers | {"Request-Id": call_id}, intercept)
+            del request  # The call may wait for hours, and the queue will have its prompt.
+            return await self._server.serve(http, caller, call)
 
     async def _count_tokens(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         request, _stream, size, headers = await self._read(http)
@@ -51,4 +57,8 @@ class MessagesApi:
     async def _read(self, http: web.Request) -> tuple[Request, bool, int, dict[str, str]]:
         data, ignored = await read_body(http), Ignored()
         request = await off_loop(len(data), parse_body, data, ignored)
-        return await self._admission.check(request, len(data)), bool(request.stream), len(data), ignored.headers
+        stream, request = (
+            bool(request.stream),
+            await checked(self._admission, self._catalog, request, len(data), ignored),
+        )
+        return request, stream, len(data), ignored.headers

@@ -1,12 +1,14 @@
 """Anthropic's messages, events and errors."""
 
+import re
+
 from aiohttp import web
 
 from segue_router.apis.blocks import Block, BlockEncoder
-from segue_router.apis.replies import Json, encode, refusal, status_of
-from segue_schemas.decoding import decode
+from segue_router.apis.replies import Json, encode, refusal, revision_fields, status_of
+from segue_router.apis.tools import as_object
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Usage
-from segue_schemas.errors import ContextOverflow, RequestError
+from segue_schemas.errors import ContextOverflow
 from segue_schemas.request import Request
 
 _ERROR_TYPES = {
@@ -24,6 +26,7 @@ _DELTAS = {
     "tool_call": ("input_json_delta", "partial_json"),
 }
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_LENGTHS = re.compile(r"maximum context length is (?P<most>\d+) tokens: the prompt has (?P<has>\d+) tokens")
 
 
 def error_response(error: ErrorInfo) -> web.Response:
@@ -37,9 +40,18 @@ class MessageEncoder(BlockEncoder):
         super().__init__(after, ids=ids)
         self._head = {"id": request.id, "type": "message", "role": "assistant", "model": request.model}
         self._max_tokens = request.max_tokens or 0
+        self.prompt_tokens = 0
+
+    def keep_alive(self) -> bytes:
+        return b'event: ping\ndata: {"type": "ping"}\n\n'
+
+    def event(self, index: int, delta: Delta) -> bytes:
+        if delta.usage:
+            self.prompt_tokens = delta.usage.prompt_tokens
+        return super().event(index, delta)
 
     def tail(self) -> bytes:
-        self._emit("message_delta", {"delta": self._stop(), "usage": _usage(self._ending)})
+        self._emit("message_delta", {"delta": self._stop(), **self._totals()})
         self._emit("message_stop", {})
         return self._take()
 
@@ -48,7 +60,15 @@ class MessageEncoder(BlockEncoder):
 
     def body(self) -> Json:
         content = [self._content(block, block.text) for block in self._blocks]
-        return {**self._head, "content": content, **self._stop(), "usage": _usage(self._ending)}
+        return {**self._head, "content": content, **self._stop(), **self._totals()}
+
+    def _totals(self) -> Json:
+        """How much of the prompt was cached is known only with the ending."""
+        ending = self._ending
+        usage, cached = (ending and ending.usage) or Usage(self.prompt_tokens, 0), ending.cached_tokens if ending else 0
+        counts = {"input_tokens": usage.prompt_tokens - cached, "cache_read_input_tokens": cached}
+        counts |= {"cache_creation_input_tokens": 0, "output_tokens": usage.completion_tokens}
+        return {"usage": counts, **revision_fields([ending])}
 
     def _begin(self) -> None:
         self._emit("message_start", {"message": self.body()})
@@ -72,7 +92,7 @@ class MessageEncoder(BlockEncoder):
             return {"type": "text", "text": text}
         if part.type == "reasoning":  # Nothing checks a signature, but clients drop a thought that has none.
             return {"type": "thinking", "thinking": text, "signature": text and self._head["id"]}
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": _as_object(text)}
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": as_object(text)}
 
     def _stop(self) -> Json:
         ending = self._ending
@@ -83,22 +103,10 @@ class MessageEncoder(BlockEncoder):
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
 
-def _usage(ending: Delta | None) -> Json:
-    """A router learns the prompt's length only with the ending."""
-    usage, cached = (ending and ending.usage) or Usage(0, 0), ending.cached_tokens if ending else 0
-    inputs = {"input_tokens": usage.prompt_tokens - cached, "cache_read_input_tokens": cached}
-    return inputs | {"cache_creation_input_tokens": 0, "output_tokens": usage.completion_tokens}
-
-
-def _as_object(arguments: str) -> Json:
-    """Those of a call that was cut short are no JSON."""
-    try:
-        return decode(arguments.encode(), Json)
-    except RequestError:
-        return {}
-
-
 def _error_body(error: ErrorInfo) -> bytes:
-    message = f"prompt is too long: {error.message}" if error.reason == ContextOverflow.reason else error.message
+    message = error.message
+    if error.reason == ContextOverflow.reason:  # From these words Claude Code reads how much it must shed.
+        lengths = f"{found['has']} tokens > {found['most']} maximum: " if (found := _LENGTHS.search(message)) else ""
+        message = f"prompt is too long: {lengths}{message}"
     kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
     return encode({"type": "error", "error": {"type": kind, "message": message}})

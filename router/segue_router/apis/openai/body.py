@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from segue_router.apis.bodies import Ignored, known_fields, take, unsupported
+from segue_router.apis.content import text_of_part
+from segue_router.apis.openai.custom import read_past_calls, read_tools
 from segue_schemas.bodies import MAX_BODY_BYTES, encode_body
 from segue_schemas.chat import Tool
 from segue_schemas.checks import MAX_SCHEMA_BYTES
@@ -78,10 +80,10 @@ class Extras(Struct):
     nvext: _NvExt | None = None
 
 
-def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request], Extras]:
-    """A request for each prompt, and the body's fields that no request has."""
+def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request], Extras, frozenset[str]]:
+    """A request for each prompt, the body's fields that no request has, and the names of its custom tools."""
     fields = decode(data, dict[str, Any])
-    extras = take(fields, Extras, ignored)
+    extras, custom = take(fields, Extras, ignored), read_tools(fields, ignored)
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
     fields = request_fields(fields, ignored)
     if other in fields:
@@ -92,13 +94,13 @@ def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request]
     if (1 + len(others)) * extras.n > MAX_CHOICES:
         raise InvalidField("n", f"times the number of prompts may be at most {MAX_CHOICES}")
     request = _with_extras(convert(fields | {wanted: first}, Request, lax=True), extras, chat)
-    return [request, *_with_prompts(request, others)], extras
+    return [request, *_with_prompts(request, others)], extras, custom
 
 
 def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
     """The body's fields as a `Request` has them."""
     if "messages" in fields:
-        _read_messages(fields["messages"])
+        _read_messages(fields["messages"], ignored)
     if _SPECIAL.isdisjoint(fields):
         fields = known_fields(fields, Request, ignored)
     else:
@@ -154,24 +156,24 @@ def _refuse_what_is_lacking(fields: dict[str, Any]) -> None:
             raise unsupported(f"structured_outputs.{name}", "use `json`, `choice` or `regex`")
 
 
-def _read_messages(messages: object) -> None:
+def _read_messages(messages: object, ignored: Ignored) -> None:
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
         if isinstance(message, dict):
-            _read_message(message, f"messages[{index}]")
+            _read_message(message, f"messages[{index}]", ignored)
 
 
-def _read_message(message: dict[str, Any], at: str) -> None:
+def _read_message(message: dict[str, Any], at: str, ignored: Ignored) -> None:
     for name in ("function_call", "audio"):
         if message.get(name):
             raise unsupported(f"{at}.{name}")
     if message.get("tool_calls") == []:
         del message["tool_calls"]
+    if isinstance(message.get("tool_calls"), list):
+        read_past_calls(message["tool_calls"], f"{at}.tool_calls", ignored)
     for index, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "refusal":
-            message["content"][index] = {"type": "text", "text": part.get("refusal")}
-        elif isinstance(kind, str) and kind != "text":
-            raise InvalidField.because(f"{at}.content[{index}].type", f"{kind!r} is not supported, only text")
+        if isinstance(kind, str) and kind != "text":
+            message["content"][index] = {"type": "text", "text": text_of_part(part, f"{at}.content[{index}]", ignored)}
 
 
 def _prompts(prompt: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from segue_fleet.tasks import off_loop
 from segue_router.apis.bodies import Ignored
+from segue_router.apis.checking import checked
 from segue_router.apis.openai.body import choice, parse_body
 from segue_router.apis.openai.cursor import Cursor
 from segue_router.apis.openai.errors import error_response
@@ -40,18 +41,20 @@ class OpenAiApi:
         app.router.add_post("/detokenize", guarded(partial(detokenize, self._catalog)))
 
     async def translate(self, data: bytes, caller: Caller, *, chat: bool) -> Call:
-        prompts, extras = await off_loop(len(data), parse_body, data, ignored := Ignored(), chat)
+        prompts, extras, custom = await off_loop(len(data), parse_body, data, ignored := Ignored(), chat)
         stream, usage = bool(prompts[0].stream), bool(extras.stream_options and extras.stream_options.include_usage)
         call_id = f"{'chatcmpl' if chat else 'cmpl'}-{caller.token}"
         requests: list[Request] = []
         for prompt in prompts:
             if requests:
                 await asyncio.sleep(0)  # Each check walks the whole schema, and no stream should wait for them all.
-            checked = await self._admission.check(prompt, len(data))
+            request = await checked(self._admission, self._catalog, prompt, len(data), ignored)
             for index in range(extras.n):
-                requests.append(choice(checked, f"{call_id}-{len(requests)}" if requests else call_id, index))
+                requests.append(choice(request, f"{call_id}-{len(requests)}" if requests else call_id, index))
         cursor, model = Cursor(len(requests), caller.resumes_after(stream=stream)), requests[0].model or ""
-        encoder = OpenAiEncoder(call_id, model, extras.n, cursor, chat=chat, usage=usage, ids=caller.keyed)
+        encoder = OpenAiEncoder(
+            call_id, model, extras.n, cursor, chat=chat, usage=usage, ids=caller.keyed, custom=custom
+        )
         return Call(call_id, requests, encoder, stream, len(data), ignored.headers)
 
     async def _complete(self, http: web.Request, caller: Caller, *, chat: bool) -> web.StreamResponse:

@@ -9,6 +9,7 @@ from segue_fleet.budget import reserve
 from segue_fleet.tasks import off_loop
 from segue_router.apis.bodies import Ignored, read
 from segue_router.apis.openai.body import request_fields
+from segue_router.apis.openai.custom import read_tools
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.server import read_body
@@ -59,6 +60,7 @@ async def detokenize(catalog: Catalog, http: web.Request, caller: Caller) -> web
 def _read_tokenize(data: bytes, ignored: Ignored) -> Tokenize:
     fields = decode(data, dict[str, Any])
     names = convert(fields.pop("return_token_strs", None) or False, bool, at="return_token_strs", lax=True)
+    read_tools(fields, ignored)
     request = convert(request_fields(fields, ignored), Request, lax=True)
     if request.prompt != "" or request.messages:
         check(request)

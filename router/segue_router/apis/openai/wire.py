@@ -4,9 +4,11 @@ import time
 
 from msgspec import Raw
 
+from segue_router.apis.blocks import REPEATS
 from segue_router.apis.openai.cursor import Cursor
+from segue_router.apis.openai.custom import CustomCalls, call_fields
 from segue_router.apis.openai.errors import error_body, error_response
-from segue_router.apis.replies import Json, encode
+from segue_router.apis.replies import Json, encode, revision_fields
 from segue_router.streaming.subscription import Template
 from segue_schemas.delta import Delta, ErrorInfo, Logprob, Part
 from segue_schemas.parts import calls_in, joined, parts_in, spelt_out, text_in
@@ -21,8 +23,21 @@ class OpenAiEncoder:
     error_response = staticmethod(error_response)
     size = 0
 
-    def __init__(self, call_id: str, model: str, n: int, cursor: Cursor, *, chat: bool, usage: bool, ids: bool) -> None:
-        """Events have `ids` only for a caller that can come back."""
+    def __init__(
+        self,
+        call_id: str,
+        model: str,
+        n: int,
+        cursor: Cursor,
+        *,
+        chat: bool,
+        usage: bool,
+        ids: bool,
+        custom: frozenset[str] = frozenset(),
+    ) -> None:
+        """Events have `ids` only for a caller that can come back. `custom` has the names of the custom tools."""
+        self._custom = custom
+        self._custom_calls = [CustomCalls(custom) for _ in cursor.counts] if custom else []
         self._with_usage = usage
         self._with_ids = ids
         self._chat = chat
@@ -34,13 +49,22 @@ class OpenAiEncoder:
 
     @property
     def offsets(self) -> list[int]:
-        return self._cursor.counts
+        """A stream may have been cut while a custom call was held back, so with those it reads from the start."""
+        return [0] * len(self._custom_calls) or self._cursor.counts
+
+    def keep_alive(self) -> bytes:
+        return b""
 
     def opening(self) -> bytes:
         return b""
 
     def event(self, index: int, delta: Delta) -> bytes:
         cursor = self._cursor
+        if self._custom:
+            self.size += REPEATS * len(delta.text)
+            delta = self._custom_calls[index].pass_on(delta)
+            if delta.end <= cursor.counts[index] and not delta.finish_reason:
+                return b""
         if delta.finish_reason:
             self._endings[index] = delta
             if cursor.ended[index]:
@@ -53,7 +77,7 @@ class OpenAiEncoder:
         return cursor.line() + event if self._with_ids else event
 
     def template(self, index: int, meaning: int | None) -> Template | None:
-        if self._with_ids or not self._cursor.counts[index]:
+        if self._with_ids or self._custom or not self._cursor.counts[index]:
             return None
         event = self._chunk(index, Delta("", 0, 0, _TEXT, parts=parts_in(meaning, _TEXT)), first=False)
         head, key, choices = event.rpartition(b'"choices":')
@@ -77,17 +101,19 @@ class OpenAiEncoder:
     def whole(self, answers: list[list[Delta]]) -> bytes:
         choices, endings = [], [deltas[-1] for deltas in answers]
         for index, (deltas, ending) in enumerate(zip(answers, endings, strict=True)):
-            content = {"message": _message(deltas)} if self._chat else {"text": "".join([d.text for d in deltas])}
+            text = "" if self._chat else "".join([delta.text for delta in deltas])
+            content = {"message": _message(deltas, self._custom)} if self._chat else {"text": text}
             logprobs = self._logprobs([each for delta in deltas for each in delta.logprobs or ()])
             choices.append({"index": index, **content, "logprobs": logprobs, "finish_reason": ending.finish_reason})
         kind = "chat.completion" if self._chat else "text_completion"
-        return encode({**self._head, "object": kind, "choices": choices, "usage": self._usage(endings)})
+        body = {**self._head, "object": kind, "choices": choices, "usage": self._usage(endings)}
+        return encode(body | revision_fields(endings))
 
     def _chunk(self, index: int, delta: Delta, *, first: bool) -> bytes:
-        content = {"delta": _chat_delta(delta, first)} if self._chat else {"text": delta.text}
+        content = {"delta": _chat_delta(delta, first, self._custom)} if self._chat else {"text": delta.text}
         logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
         choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-        return b"data: %b\n\n" % encode({**self._head, "choices": [choice]})
+        return b"data: %b\n\n" % encode({**self._head, "choices": [choice], **revision_fields([delta])})
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
         """Each token's are encoded by themselves, so that a thread with a long answer's lets go of the interpreter."""
@@ -116,13 +142,13 @@ class OpenAiEncoder:
         return usage
 
 
-def _chat_delta(delta: Delta, first: bool) -> Json:
+def _chat_delta(delta: Delta, first: bool, custom: frozenset[str]) -> Json:
     fields: Json = {"role": "assistant"} if first else {}
     if delta.parts is None:
         return fields | {"content": delta.text}
     for part in delta.parts:
         if part.type == "tool_call":
-            fields.setdefault("tool_calls", []).append(_call_delta(part))
+            fields.setdefault("tool_calls", []).append(_call_delta(part, custom))
         elif part.type == "content":
             fields["content"] = fields.get("content", "") + part.text
         else:
@@ -130,24 +156,20 @@ def _chat_delta(delta: Delta, first: bool) -> Json:
     return fields
 
 
-def _call_delta(part: Part) -> Json:
+def _call_delta(part: Part, custom: frozenset[str]) -> Json:
     if part.id is None:
         return {"index": part.index, "function": {"arguments": part.text}}
-    function = {"name": part.name, "arguments": part.text}
-    return {"index": part.index, "id": part.id, "type": "function", "function": function}
+    return {"index": part.index, "id": part.id, **call_fields(part.name, part.text, custom)}
 
 
-def _message(deltas: list[Delta]) -> Json:
+def _message(deltas: list[Delta], custom: frozenset[str]) -> Json:
     parts = joined([part for delta in deltas for part in spelt_out(delta.text, delta.parts)])
     content, reasoning, calls = text_in(parts, "content"), text_in(parts, "reasoning"), calls_in(parts)
     message: Json = {"role": "assistant", "content": content if content or not calls else None}
     if reasoning:
         message |= {"reasoning_content": reasoning, "reasoning": reasoning}
     if calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls
-        ]
+        message["tool_calls"] = [{"id": call.id, **call_fields(call.name, call.arguments, custom)} for call in calls]
     return message
 
 

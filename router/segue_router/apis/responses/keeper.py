@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.budget import Budget, reserve
 from segue_fleet.operations import PATIENCE_S, Operations
 from segue_fleet.ownership.events import Attach
 from segue_fleet.ownership.state import Outcome
@@ -21,13 +22,15 @@ from segue_fleet.replay import all_deltas
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.responses import Responses
 from segue_fleet.tasks import complain, off_loop, persist
+from segue_router.apis.blocks import REPEATS
+from segue_router.apis.replies import Json
 from segue_router.apis.responses.wire import ResponseEncoder, Unfinished
 from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.callers import Owner
 from segue_schemas.delta import Delta, error_delta, size_of
 from segue_schemas.errors import NoRoom, RequestError, Unavailable, UnknownFormat
 from segue_schemas.records import FORMAT
-from segue_schemas.stored import ResponseInput, ResponseOutput
+from segue_schemas.stored import ResponseHead, ResponseInput, ResponseOutput
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +40,19 @@ _REST = 20
 """A round is followed by so many times its own length."""
 _ADMISSION_S = 60.0
 """A response is stored just before its request is queued."""
+ANY_SIZE = 1 << 30
+"""For work whose size is not known, so that it goes to a thread."""
 _TOKEN_BYTES = 1024
+_PAGE_BYTES = 4 << 20
+"""The memory of a claim's page as deltas, whether it is full of tokens or of their logprobs."""
+_CLAIM_WEIGHT = 128
 _MOST_LEFT = 10_000
 _NEVER_QUEUED = RequestError("not_resumable", "the request never reached the queue: send it again")
 
 
 class Found(NamedTuple):
     owner: Owner
-    given: ResponseInput
+    given: ResponseHead
     deltas: list[Delta] | None
     """None until it has ended."""
     status: Unfinished = "in_progress"
@@ -61,14 +69,25 @@ class Found(NamedTuple):
 
     async def encoder(self) -> ResponseEncoder:
         """One that has been through all of it."""
+        await reserve(await off_loop(size_of(self.deltas or []), self._encoded_weight))
         encoder = ResponseEncoder(self.given)
         encoder.status = self.status
         await off_loop(size_of(self.deltas or []), encoder.absorb, self.deltas or [])
         return encoder
 
+    async def output(self) -> list[Json]:
+        encoder = await self.encoder()
+        output: list[Json] = (await off_loop(size_of(self.deltas or []), encoder.body))["output"]
+        return output
+
+    def _encoded_weight(self) -> int:
+        """The scores of a token are smaller as JSON than they are in the deltas, which are paid for."""
+        return 2 * len(self.given.settings) + REPEATS * sum(len(delta.text) for delta in self.deltas or ())
+
 
 class Keeper:
-    def __init__(self, broker: Broker, operations: Operations, tenancy: Tenancy, blobs: Blobs) -> None:
+    def __init__(self, broker: Broker, operations: Operations, tenancy: Tenancy, blobs: Blobs, budget: Budget) -> None:
+        self._budget = budget
         self._broker = broker
         self._operations = operations
         self._tenancy = tenancy
@@ -89,11 +108,11 @@ class Keeper:
             rest_s = max(_ROUND_S, _REST * min(self._broker.clock() - began, 3))
             await asyncio.sleep(min(self._broker.claims.retention_s / 4, rest_s))
 
-    async def begin(self, found: Found, size: int) -> None:
+    async def begin(self, found: Found, given: ResponseInput, size: int) -> None:
         """A caller that is owed room for outputs gets none for new inputs."""
         if lacking := self._lacking.get(found.owner.caller):
             await self._blobs.check("responses", found.owner, sum(lacking.values()))
-        await self.store.begin(found.owner, found.given, size)
+        await self.store.begin(found.owner, given, size)
         if _outlives_its_call(found.given):
             await self.store.open(found.key)
 
@@ -104,10 +123,14 @@ class Keeper:
 
     async def find(self, caller: str, response_id: str) -> Found | None:
         key, owner = f"{caller}.{response_id}", self._tenancy.owner_of(caller)
-        if not _ID.fullmatch(response_id) or (given := await self.store.input(key)) is None:
+        if not _ID.fullmatch(response_id) or (given := await self.store.head(key)) is None:
             return None
         if output := await self.store.output(key):
             return Found(owner, given, output.deltas)
+        if outline := await persist(lambda: self._broker.claims.outline(response_id), within_s=PATIENCE_S):
+            if outline[1].state in ("running", "released"):
+                return Found(owner, given, None)
+            await reserve(min(_CLAIM_WEIGHT * len(outline[0].data), _PAGE_BYTES) + _PAGE_BYTES * len(outline[1].pages))
         stored = await persist(lambda: self._broker.claims.read(response_id), within_s=PATIENCE_S)
         if stored and (ending := stored.claim.ending):
             deltas = await off_loop(len(stored.claim.output.tokens) * _TOKEN_BYTES, all_deltas, stored.claim, ending)
@@ -117,6 +140,9 @@ class Keeper:
             output = await self.store.output(key)
             return Found(owner, given, output.deltas if output else [error_delta(response_id, _NEVER_QUEUED)])
         return Found(owner, given, None, "in_progress" if stored and stored.claim.state != "queued" else "queued")
+
+    async def input(self, caller: str, response_id: str) -> ResponseInput | None:
+        return await self.store.input(f"{caller}.{response_id}") if _ID.fullmatch(response_id) else None
 
     async def keep(self, found: Found, deltas: list[Delta]) -> None:
         """If that fails, the claim still has the answer, and a round tries again."""
@@ -145,7 +171,7 @@ class Keeper:
             if not lacking:
                 del self._lacking[caller]
         for key in keys:
-            with suppress(NoRoom, UnknownFormat):
+            with suppress(RequestError, UnknownFormat), self._budget.lease(key.partition(".")[0]):
                 await self._see_to(key)
 
     async def _see_to(self, key: str) -> None:
@@ -159,13 +185,13 @@ class Keeper:
         if found is None or found.never_ran or (found.deltas and await self.store.exists(key, "output")):
             await self.store.close(key)
 
-    async def _is_lost(self, given: ResponseInput) -> bool:
+    async def _is_lost(self, given: ResponseHead) -> bool:
         if self._broker.now() - given.created_at < _ADMISSION_S:
             return False
         return await self._operations.attach(given.id, Attach(None)) is not Outcome.KNOWN
 
 
-def _outlives_its_call(given: ResponseInput) -> bool:
+def _outlives_its_call(given: ResponseHead) -> bool:
     """Only a call with an `Idempotency-Key` has a digest."""
     return given.background or bool(given.digest)
 

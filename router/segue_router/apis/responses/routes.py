@@ -6,34 +6,42 @@ from functools import partial
 from aiohttp import web
 from msgspec.structs import replace
 
+from segue_fleet.budget import TEXT_WEIGHT, current_lease, reserve
 from segue_fleet.operations import Operations
 from segue_fleet.tasks import off_loop, persist
 from segue_router.apis.blocks import event_number
+from segue_router.apis.checking import checked
 from segue_router.apis.openai.errors import error_response
-from segue_router.apis.paging import page
+from segue_router.apis.openai.tokenizing import reserve_tokens
+from segue_router.apis.paging import page, page_of
 from segue_router.apis.replies import Json, encode, json_response
-from segue_router.apis.responses.body import Parsed, parse_body, translate
-from segue_router.apis.responses.keeper import Found, Keeper
-from segue_router.apis.responses.wire import ResponseEncoder, response_of
+from segue_router.apis.responses.body import Earlier, Parsed, parse_body, translate
+from segue_router.apis.responses.context import previous, resolve_references
+from segue_router.apis.responses.items import input_items
+from segue_router.apis.responses.keeper import ANY_SIZE, Found, Keeper
+from segue_router.apis.responses.wire import ResponseEncoder
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
 from segue_router.http.server import HttpServer, read_body
 from segue_router.queueing.admission import Admission
+from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.packing import wrap
-from segue_schemas.chat import Message
+from segue_schemas.calls import Tokenize
 from segue_schemas.delta import size_of
-from segue_schemas.errors import InvalidField, RequestError, Unavailable
+from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import FORMAT
 from segue_schemas.request import Request, digest
-from segue_schemas.stored import ResponseInput
+from segue_schemas.stored import ResponseHead, ResponseInput
 
-_MOST_REFERRED = 256
 _CANCEL_S = 3.0
-_ANY_SIZE = 1 << 30
+_ITEM_BYTES = 1024
 
 
 class ResponsesApi:
-    def __init__(self, server: HttpServer, admission: Admission, operations: Operations, keeper: Keeper) -> None:
+    def __init__(
+        self, server: HttpServer, admission: Admission, catalog: Catalog, operations: Operations, keeper: Keeper
+    ) -> None:
+        self._catalog = catalog
         self._server = server
         self._admission = admission
         self._operations = operations
@@ -44,6 +52,8 @@ class ResponsesApi:
         app.router.add_post("/v1/responses", guarded(self._create))
         app.router.add_get("/v1/responses", guarded(self._list))
         app.router.add_get("/v1/responses/{id}", guarded(self._retrieve))
+        app.router.add_get("/v1/responses/{id}/input_items", guarded(self._input_items))
+        app.router.add_post("/v1/responses/input_tokens", guarded(self._count_tokens))
         app.router.add_delete("/v1/responses/{id}", guarded(self._delete))
         app.router.add_post("/v1/responses/{id}/cancel", guarded(self._cancel))
 
@@ -52,7 +62,7 @@ class ResponsesApi:
         parsed = await off_loop(len(data), parse_body, data)
         parsed.body.store = parsed.body.background = False
         request, given, _ = await self._read(parsed, len(data), caller)
-        return Call(given.id, [request], ResponseEncoder(given), False, _size(parsed, data))
+        return Call(given.id, [request], ResponseEncoder(_head(given)), False, _size(parsed, len(data)))
 
     async def _create(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         data = await read_body(http)
@@ -66,19 +76,22 @@ class ResponsesApi:
         if known and known.never_ran:
             await self._keeper.store.remove(known.key)
             known = None
-        found = known or Found(caller.owner, given, None)
+        found = known or Found(caller.owner, _head(given), None)
         encoder = ResponseEncoder(found.given, after, ids=caller.keyed)
         if found.deltas:
             return await (self._server.stream_again(http, given.id, encoder, found.deltas) if stream else _body(found))
         if store and not known:
-            await self._keeper.begin(found, _size(parsed, data))
+            await self._keeper.begin(found, given, _size(parsed, len(data)))
         elif known:  # Its first call may have failed half-way.
             await self._keeper.store.open(known.key)
         try:
-            call = Call(given.id, [request], encoder, stream, _size(parsed, data), headers)
+            call = Call(given.id, [request], encoder, stream, _size(parsed, len(data)), headers)
+            del data, parsed, request, given  # The call may wait for hours, and its lease will no longer cover these.
             if found.given.background and not stream:
                 self._server.note(http, call)
-                await self._admission.admit(wrap([request], caller.owner, fresh=False, trace=caller.trace), call.size)
+                await self._admission.admit(
+                    wrap(call.requests, caller.owner, fresh=False, trace=caller.trace), call.size
+                )
                 return json_response(encode(encoder.body()), headers=headers)
             encoder.keep = partial(self._keeper.keep, found) if store else None
             response = await self._server.serve(http, caller, call, lasting=found.given.background)
@@ -95,40 +108,44 @@ class ResponsesApi:
 
     async def _read(self, parsed: Parsed, size: int, caller: Caller) -> tuple[Request, ResponseInput, bool]:
         """The checked request, what is stored of it, and whether it streams."""
-        before, output = list[Message](), list[Json]()
-        if previous_id := parsed.body.previous_response_id:
-            previous = await self._ended(caller, previous_id, "previous_response_id")
-            before, output = previous.given.messages, (await previous.encoder()).body()["output"]
-        await self._resolve_references(parsed, caller)
-        size = _ANY_SIZE if previous_id else size
-        translated = await off_loop(size, translate, parsed, before, output)
-        request = replace(await self._admission.check(translated.request, size), id=f"resp_{caller.token}")
-        essence = await off_loop(size, digest, request, request.model or "") if caller.keyed else ""
-        settings, now = encode({"model": request.model, **translated.settings}), int(time.time())
-        given = ResponseInput(FORMAT, f"resp_{caller.token}", now, essence, parsed.body.background, settings, [])
-        return request, replace(given, messages=translated.messages), bool(translated.request.stream)
+        body = parsed.body
+        earlier = (
+            await previous(self._keeper, caller, body.previous_response_id) if body.previous_response_id else Earlier()
+        )
+        await resolve_references(self._keeper, caller, parsed, size)
+        translated = await off_loop(size := _size(parsed, size), translate, parsed, earlier)
+        request = await checked(self._admission, self._catalog, translated.request, size, parsed.ignored)
+        given = ResponseInput(
+            FORMAT,
+            id=f"resp_{caller.token}",
+            created_at=int(time.time()),
+            digest=await off_loop(size, digest, request, request.model or "") if caller.keyed else "",
+            background=body.background,
+            settings=encode({"model": request.model, **translated.settings}),
+            forms=translated.toolbox.forms,
+            carries_thoughts=parsed.carries_thoughts,
+            messages=translated.messages,
+            loaded=translated.toolbox.loaded,
+        )
+        return replace(request, id=given.id), given, bool(translated.request.stream)
 
-    async def _resolve_references(self, parsed: Parsed, caller: Caller) -> None:
-        outputs: dict[str, list[Json]] = {}
-        for index, item_id in parsed.references.items():
-            if (response_id := response_of(item_id)) not in outputs:
-                if len(outputs) == _MOST_REFERRED:
-                    raise InvalidField("input", f"may refer to {_MOST_REFERRED} responses at most")
-                found = await self._ended(caller, response_id, f"input[{index}].id")
-                outputs[response_id] = (await found.encoder()).body()["output"]
-            if not (items := [each for each in outputs[response_id] if each["id"] == item_id]):
-                raise InvalidField.because(f"input[{index}].id", "its response has no such item")
-            parsed.items[index] = items[0]
+    async def _count_tokens(self, http: web.Request, caller: Caller) -> web.StreamResponse:
+        data = await read_body(http)
+        parsed = await off_loop(len(data), parse_body, data)
+        request, _, _ = await self._read(parsed, len(data), caller)
+        await reserve_tokens(current_lease().size // TEXT_WEIGHT)  # The lease also has what the body refers to.
+        counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False), caller.owner)
+        answer = {"object": "response.input_tokens", "input_tokens": len(counted.tokens)}
+        return json_response(encode(answer), headers=parsed.ignored.headers)
 
-    async def _ended(self, caller: Caller, response_id: str, field: str) -> Found:
-        found = await self._lookup(caller, response_id)
-        if found is None:
-            error = InvalidField.because(field, f"{response_id!r} is not stored, or has expired")
-            error.reason = "previous_response_not_found"
-            raise error
-        if found.deltas is None:
-            raise InvalidField.because(field, "that response has not ended yet")
-        return found
+    async def _input_items(self, http: web.Request, caller: Caller) -> web.StreamResponse:
+        async def read(name: str) -> ResponseInput | None:
+            return await self._keeper.input(name, http.match_info["id"])
+
+        if (given := await caller.find(read)) is None:
+            raise _not_found(http.match_info["id"])
+        await reserve(_ITEM_BYTES * sum(2 + len(each.tool_calls or ()) for each in given.messages))
+        return await page_of(http, await off_loop(ANY_SIZE, input_items, given), 20)
 
     async def _retrieve(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         found = await self._find(http, caller)
@@ -172,7 +189,7 @@ class ResponsesApi:
 
     async def _find(self, http: web.Request, caller: Caller) -> Found:
         if (found := await self._lookup(caller, response_id := http.match_info["id"])) is None:
-            raise RequestError("not_found", f"no stored response has the id {response_id!r}")
+            raise _not_found(response_id)
         return found
 
 
@@ -181,5 +198,13 @@ async def _body(found: Found) -> web.StreamResponse:
     return json_response(await off_loop(size_of(found.deltas or []), lambda: encode(encoder.body())))
 
 
-def _size(parsed: Parsed, data: bytes) -> int:
-    return _ANY_SIZE if parsed.body.previous_response_id or parsed.references else len(data)
+def _size(parsed: Parsed, size: int) -> int:
+    return ANY_SIZE if parsed.body.previous_response_id or parsed.references else size
+
+
+def _head(given: ResponseInput) -> ResponseHead:
+    return ResponseHead(**{name: getattr(given, name) for name in ResponseHead.__struct_fields__})
+
+
+def _not_found(response_id: str) -> RequestError:
+    return RequestError("not_found", f"no stored response has the id {response_id!r}")

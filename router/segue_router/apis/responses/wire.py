@@ -13,30 +13,33 @@ from segue_fleet.tasks import off_loop
 from segue_router.apis.blocks import REPEATS, Block, BlockEncoder
 from segue_router.apis.openai.errors import error_fields, error_response
 from segue_router.apis.openai.wire import chat_logprob
-from segue_router.apis.replies import Json, encode
+from segue_router.apis.replies import Json, encode, revision_fields
+from segue_router.apis.responses.items import call_item, item_id, thought_item
 from segue_schemas.delta import Delta, ErrorInfo, Logprob
 from segue_schemas.errors import RequestError
-from segue_schemas.stored import ResponseInput
+from segue_schemas.stored import ResponseHead
 
 Unfinished = Literal["queued", "in_progress"]
 _STATUS = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "error": "failed"}
-_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "tool_call": "fc"}
 _DECODED_WEIGHT = 10
 _decode_delta = msgspec.json.Decoder(Delta).decode
-_EVENTS = {"content": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
+_EVENTS = {"message": "output_text", "reasoning": "reasoning_text", "function_call": "function_call_arguments"}
+"""By the type of an item that grows. The input of any other call can be read only from its whole arguments."""
 
 
 class ResponseEncoder(BlockEncoder):
     error_response = staticmethod(error_response)
 
-    def __init__(self, given: ResponseInput, after: int = -1, *, ids: bool = False, at_once: bool = False) -> None:
+    def __init__(self, given: ResponseHead, after: int = -1, *, ids: bool = False, at_once: bool = False) -> None:
         """`at_once`: its first events do not wait for a worker."""
         super().__init__(after, ids=ids)
-        self._given = replace(given, messages=[])
+        self._given = given
         self.size = REPEATS * len(given.settings)
         self._settings = msgspec.json.decode(given.settings, type=dict[str, Raw])
         self._at_once = at_once or given.background
         self._announced = self.settled = False
+        self._kind = ""
+        """The type of the item that is open."""
         self._kept = bytearray()
         """The deltas as lines of JSON, which take a fifth of the memory."""
         self.status: Unfinished = "queued" if given.background else "in_progress"
@@ -46,6 +49,12 @@ class ResponseEncoder(BlockEncoder):
         if self._at_once:
             self._announce()
         return self._take()
+
+    def keep_alive(self) -> bytes:
+        """Codex sends its request again after five minutes with no event. This one takes no number of its own."""
+        self._announce()
+        fields = {"type": "keepalive", "sequence_number": max(self._number - 1, self._after)}
+        return self._take() or b"event: keepalive\ndata: %b\n\n" % encode(fields)
 
     def event(self, index: int, delta: Delta) -> bytes:
         if self.keep:
@@ -84,6 +93,7 @@ class ResponseEncoder(BlockEncoder):
             "output": [self._item(block, block.text) for block in self._blocks],
             "usage": _usage(ending) if ending else None,
             **self._settings,
+            **revision_fields([ending]),
         }
 
     def _announce(self) -> None:
@@ -99,7 +109,7 @@ class ResponseEncoder(BlockEncoder):
 
     def _open(self, block: Block) -> None:
         item = self._item(block, "")
-        item["status"] = "in_progress"
+        item["status"], self._kind = "in_progress", item["type"]
         part = item["content"].pop() if "content" in item else None
         self._emit("response.output_item.added", {"output_index": block.index, "item": item})
         if part:
@@ -109,14 +119,18 @@ class ResponseEncoder(BlockEncoder):
         block.logprobs += (scores := [Raw(encode(chat_logprob(each))) for each in logprobs])
         if scores:
             self.size += REPEATS * sum(map(len, scores))
-        fields = self._place(block) | {"delta": text} | _scores(block, scores)
-        self._emit(f"response.{_EVENTS[block.first.type]}.delta", fields)
+        if event := _EVENTS.get(self._kind):
+            self._emit(f"response.{event}.delta", self._place(block) | {"delta": text} | _scores(block, scores))
 
     def _close(self, block: Block) -> None:
         text, place = block.text, self._place(block)
         item = self._item(block, text)
-        said = {"text": text} if "content" in item else {"name": block.first.name, "arguments": text}
-        self._emit(f"response.{_EVENTS[block.first.type]}.done", place | said | _scores(block, block.logprobs))
+        if event := _EVENTS.get(self._kind):
+            said = {"text": text} if "content" in item else {"name": item["name"], "arguments": text}
+            self._emit(f"response.{event}.done", place | said | _scores(block, block.logprobs))
+        elif "input" in item:
+            self._emit("response.custom_tool_call_input.delta", place | {"delta": item["input"]})
+            self._emit("response.custom_tool_call_input.done", place | {"input": item["input"]})
         if "content" in item:
             self._emit("response.content_part.done", place | {"part": item["content"][0]})
         self._emit("response.output_item.done", {"output_index": block.index, "item": item})
@@ -125,28 +139,20 @@ class ResponseEncoder(BlockEncoder):
         super()._emit(kind, {"sequence_number": self._number, **fields})
 
     def _place(self, block: Block) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
+        place = {"item_id": item_id(self._kind, self._given.id, block.index), "output_index": block.index}
         return place if block.first.type == "tool_call" else place | {"content_index": 0}
 
-    def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.first.type]}_{self._given.id.removeprefix('resp_')}_{block.index}"
-
     def _item(self, block: Block, text: str) -> Json:
-        part, item = (
-            block.first,
-            {"id": self._item_id(block), "status": "incomplete" if block.cut_short else "completed"},
-        )
+        part, given = block.first, self._given
         if part.type == "tool_call":
-            return item | {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": text}
-        if part.type == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
-        content = {"type": "output_text", "text": text, "annotations": [], **_scores(block, block.logprobs)}
-        return item | {"type": "message", "role": "assistant", "content": [content]}
-
-
-def response_of(item_id: str) -> str:
-    """The id of the response that an item is from."""
-    return f"resp_{item_id.partition('_')[2].rpartition('_')[0]}"
+            item = call_item(given.forms, part.id, part.name or "", text)
+        elif part.type == "reasoning":
+            item = thought_item(text, carried=given.carries_thoughts and bool(text))
+        else:
+            content = {"type": "output_text", "text": text, "annotations": [], **_scores(block, block.logprobs)}
+            item = {"type": "message", "role": "assistant", "content": [content]}
+        status = "incomplete" if block.cut_short else "completed"
+        return {"id": item_id(item["type"], given.id, block.index), "status": status, **item}
 
 
 def _decoded(lines: bytearray) -> list[Delta]:

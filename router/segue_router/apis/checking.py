@@ -1,0 +1,28 @@
+"""Checks a request from HTTP, and fits it to the workers that are in its pool just now."""
+
+from msgspec.structs import replace
+
+from segue_router.apis.bodies import Ignored
+from segue_router.queueing.admission import Admission
+from segue_router.queueing.catalog import Catalog
+from segue_schemas.formats import format_of
+from segue_schemas.request import Request
+
+_CLAMPS = format_of(Request(clamp_max_tokens=True))
+_BUDGETS = format_of(Request(thinking_token_budget=0))
+
+
+async def checked(admission: Admission, catalog: Catalog, request: Request, size: int, ignored: Ignored) -> Request:
+    """Agents send both limits with every call, so neither may get a call turned away during an upgrade.
+
+    An agent asks for more `max_tokens` than fit beside a long history. Only a prompt that does not fit is an overflow.
+    """
+    request = await admission.check(request, size)
+    clamps = bool(request.messages and request.max_tokens) and request.clamp_max_tokens is None
+    if not clamps and request.thinking_token_budget is None:
+        return request
+    oldest = await catalog.common_format(request.model or "")
+    if request.thinking_token_budget is not None and oldest < _BUDGETS:
+        ignored.withhold("thinking_token_budget")
+        request = replace(request, thinking_token_budget=None)
+    return replace(request, clamp_max_tokens=True) if clamps and oldest >= _CLAMPS else request
