@@ -7,7 +7,7 @@ import pytest
 from segue_worker.tokens.journal import MAX_ENTRIES
 from tests.fleet.load import MOVES, Streams
 from tests.fleet.proxy import Proxy
-from tests.harness import metric, until, until_metric
+from tests.harness import metric, total, until, until_metric
 
 FLAGS = ("--max-concurrency", 32, "--sim-step-ms", 20)
 
@@ -86,15 +86,27 @@ async def test_a_message_that_never_reached_its_worker_does_not_wait_for_ack_wai
 async def test_journals_spread_over_shards_and_streams_move_between_them(fleet, publisher, tokenizer):
     workers = [await fleet.worker(*FLAGS, "--journal-shards", 3, "--ack-wait", 600)]
     streams = await Streams(8, 3000).start(publisher.enqueue)
-    workers += [await fleet.worker("--journal-shards", 3, "--sim-step-ms", step_ms) for step_ms in (20, 1)]
+    workers += [await fleet.worker("--journal-shards", 3, *FLAGS) for _ in range(2)]
     for shard in ("journal", "journal1", "journal2"):
         info = await publisher.nc.jetstream().stream_info(f"segue_{shard}", ">")
         assert (len(info.state.subjects), info.config.num_replicas) == (1, len(fleet.servers))
-    for worker in workers[:2]:
-        worker.kill()
-        await streams.advance(20)
+    first, *others = workers
+
+    async def all_moved():
+        return await total(others, "segue_handoffs_total", cause="crash") == 8
+
+    first.kill()
+    await until(all_moved)
+    await streams.advance(20)
+    held = {each: await metric(each, "segue_num_requests_running") for each in others}
+    last, second = sorted(others, key=held.get)
+    assert held[second] >= 4
+    second.kill()
+    await until_metric(last, "segue_handoffs_total", 8, cause="crash")
+    await fleet.worker("--sim-step-ms", 0)
+    last.signal(signal.SIGTERM)
     await streams.end_whole(tokenizer)
-    assert min(streams.migrations) >= 1
+    assert sum(heard.last["migrations"] >= 3 for heard in streams.heard) >= 4
 
 
 @one_server

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from segue_worker.engines.sim import FAULT_FATAL, FAULT_REQUEST, FAULT_STALL
@@ -65,14 +66,18 @@ async def test_progress_clears_a_requests_crashes(fleet, publisher, tokenizer):
 
 
 async def test_a_freeze_longer_than_the_stall_timeout_is_no_stall(fleet, publisher, tokenizer):
-    worker = await fleet.worker("--stall-timeout", 1.5)
-    streams = await Streams(1, 2000).start(publisher.enqueue)
+    """The worker is alone, so its engine still has the stream when it thaws."""
+    worker = await fleet.worker("--stall-timeout", 1.5, "--ack-wait", 600, "--sim-step-ms", 10)
+    streams = await Streams(1, 8000).start(publisher.enqueue)
     worker.signal(signal.SIGSTOP)
-    await fleet.worker("--sim-step-ms", 0)
-    await asyncio.gather(streams.end_whole(tokenizer), asyncio.sleep(2 * 1.5))  # The fault is the freeze's length.
+    await until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
+    await asyncio.sleep(2 * 1.5)  # The fault is the freeze's length.
     worker.signal(signal.SIGCONT)
-    await until_metric(worker, "segue_num_requests_running", 0)
-    await worker.ready()
+    await streams.advance(50)
+    await fleet.worker("--sim-step-ms", 0)
+    worker.signal(signal.SIGTERM)
+    await streams.end_whole(tokenizer)
+    assert (await worker.exited(), streams.migrations) == (0, {1})
 
 
 async def test_the_canary_runs_when_idle_and_stays_out_of_user_metrics(fleet):

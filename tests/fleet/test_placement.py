@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from functools import partial
 
 import pytest
 
@@ -37,7 +38,9 @@ async def ask(publisher, prompt, max_tokens=2, **fields):
 
 @pytest.mark.parametrize(("placement", "least", "most"), [("cache", 1, 1.15), ("any", 1.5, 3)])
 async def test_chats_of_five_turns_cost_little_more_than_the_least_prefill(fleet, publisher, placement, least, most):
-    workers = await asyncio.gather(*(fleet.worker(*CACHING, "--placement", placement) for _ in range(3)))
+    """Turns are long, so all 30 chats overlap. A worker then takes passes up to 1.25 times the mean of 10, plus 2."""
+    flags = (*CACHING, "--max-concurrency", 23, "--sim-step-ms", 50, "--placement", placement)
+    workers = await asyncio.gather(*(fleet.worker(*flags) for _ in range(3)))
     system = random_prompt(1024)
     if placement == "cache":
         await acquainted(workers)
@@ -51,12 +54,28 @@ async def test_chats_of_five_turns_cost_little_more_than_the_least_prefill(fleet
     await asyncio.gather(*map(chat, range(30)))
 
     assert least <= await total(workers, "segue_prefill_tokens_total") / (1024 + 150 * 320) <= most
-    assert max([await metric(each, "segue_generation_tokens_total") for each in workers]) <= 0.75 * 150 * 12
+    assert max([await metric(each, "segue_generation_tokens_total") for each in workers]) <= 1.5 * 150 * 12 / 3
     [model] = json.loads(await command(fleet, "status", "--json"))["models"]
     hits = await total(workers, "segue_prefix_cache_hits_total") / await total(
         workers, "segue_prefix_cache_queries_total"
     )
     assert model["cache_hit_rate"] == hits
+
+
+async def test_the_worker_that_has_every_prefix_takes_no_more_than_its_bounded_share(fleet, publisher):
+    """The bound for 48 requests on four workers is 1.25 times 12, plus 2. Without it, this one fills its 23 slots."""
+    flags, prompts = ("--max-concurrency", 23, "--sim-step-ms", 50), [random_prompt(1024) for _ in range(48)]
+    holder = await fleet.worker(*CACHING, *flags)
+    await asyncio.gather(*(ask(publisher, prompt, 1) for prompt in prompts))
+    others = await start(fleet, 3, *flags)
+    for other in others:
+        await until(partial(above, other, "segue_directory_prefixes", 47))
+
+    for prompt in prompts:
+        await (await publisher.enqueue(prompt=[*prompt, 300], max_tokens=4000)).reach(1)
+
+    assert await total(others, "segue_passes_total", result="taken") >= 2
+    assert await metric(holder, "segue_num_requests_running") <= 1.5 * 48 / 4
 
 
 async def test_a_cold_worker_gets_its_share_of_requests_that_all_have_one_prefix(fleet, publisher):
@@ -117,17 +136,17 @@ async def test_a_request_waits_at_a_full_worker_for_less_than_the_prefill_that_i
 
 
 async def test_a_prefill_pool_finds_its_caches_and_a_salt_keeps_them_apart(fleet, publisher):
-    workers = await start(fleet, 3, "--role", "prefill")
+    workers = await start(fleet, 3, "--role", "prefill", "--sim-prefill-ms-per-1k", 32)  # Worth a slow answer's wait.
     await fleet.worker(*CACHING, "--role", "decode")
     prompts = [random_prompt(8000) for _ in range(6)]  # Too large to travel in the pass itself.
     assert [await ask(publisher, prompt) for prompt in prompts] == [0] * 6
     await acquainted(workers)
 
-    # Workers pull in turn, so they cannot all happen to have the one that is asked for again and again.
-    found = [await ask(publisher, [*prompt, 300]) for prompt in (*reversed(prompts), *[prompts[1]] * 4)]
+    # Workers pull in turn, so a prompt that is asked for twice running comes to one that lacks it.
+    found = [await ask(publisher, [*prompt, 300]) for prompt in prompts for _ in range(2)]
 
-    assert found[:6].count(8000) >= 5
-    assert await total(workers, "segue_passes_total", result="taken") >= 1
+    assert found.count(8000) >= 10
+    assert await total(workers, "segue_passes_total", result="taken") >= 2
     assert await ask(publisher, prompts[0], cache_salt="other") == 0
 
 
