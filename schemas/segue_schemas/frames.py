@@ -1,4 +1,4 @@
-"""Deltas on the wire: JSON frames, one a line, and the columns that a router gets for each engine step."""
+"""Deltas on the wire: JSON frames, one a line, and the step message that a router gets for each engine step."""
 
 from collections.abc import Iterable
 from itertools import repeat
@@ -9,8 +9,8 @@ from msgspec import Struct
 from segue_schemas.delta import Delta, ErrorInfo, FinishReason, Logprob, Part, Usage
 from segue_schemas.parts import Meaning, spelt_out, text_in
 
-LEAST_BEAT_S, MOST_BEAT_S = 0.015, 0.1
-"""The gap between two beats: a worker keeps to the first, and a router waits no longer than the second."""
+LEAST_HEARTBEAT_S, MOST_HEARTBEAT_S = 0.015, 0.1
+"""A worker leaves at least the first between two heartbeats, and a router waits at most the second for the next."""
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -43,14 +43,17 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
         return text_in(self.parts or (), "reasoning")
 
 
-class Beat(Struct, frozen=True, gc=False, array_like=True):
+class Heartbeat(Struct, frozen=True, gc=False, array_like=True):
     worker: str
-    watcher: str
-    """The subject to tell if the worker's next is late."""
+    alert_subject: str
+    """Where the router publishes the worker's id if its next heartbeat is late."""
 
 
-class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
-    """As MessagePack, and without token ids. None is a last. A new column goes at the end, with a default."""
+class StepMessage(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+    """One step's deltas for one router, as MessagePack, with a list for each field and without token ids.
+
+    An answer's last delta travels as a frame. Fields are stored in order, so a new one goes last, with a default.
+    """
 
     ids: list[str]
     offsets: list[int]
@@ -58,7 +61,7 @@ class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     texts: list[str]
     meanings: list[Meaning] | None = None
     logprobs: list[list[Logprob] | None] | None = None
-    beat: Beat | None = None
+    heartbeat: Heartbeat | None = None
 
     def rows(self) -> Iterable[tuple[str, int, int, str, Meaning, list[Logprob] | None]]:
         meanings, logprobs = self.meanings or repeat(None), self.logprobs or repeat(None)
@@ -67,10 +70,8 @@ class Columns(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder(Frame).decode_lines
-encode_columns = msgspec.msgpack.Encoder().encode
-decode_columns = msgspec.msgpack.Decoder(Columns).decode
-_FRAMES_BEGIN = b"{"
-"""Format 1 has no other mark for which of the two a router is sent. Columns begin with an array's tag."""
+encode_step = msgspec.msgpack.Encoder().encode
+decode_step = msgspec.msgpack.Decoder(StepMessage).decode
 
 
 def frame_of(d: Delta) -> Frame:
@@ -87,8 +88,9 @@ def decode_frames(data: bytes) -> list[Delta]:
     return [_delta_of(frame) for frame in _decode_lines(data)]
 
 
-def has_columns(data: bytes) -> bool:
-    return not data.startswith(_FRAMES_BEGIN)
+def is_step(data: bytes) -> bool:
+    """Formats 1 and 2 send both kinds to a router's one subject, with no header. Frames are JSON objects."""
+    return not data.startswith(b"{")
 
 
 def _delta_of(f: Frame) -> Delta:

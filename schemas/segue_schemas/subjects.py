@@ -105,6 +105,10 @@ class Subjects:
     def worker(self, worker: str) -> str:
         return f"{self._internal}worker.{worker}"
 
+    def alerts(self, worker: str) -> str:
+        """Routers say here that the worker's heartbeat is late."""
+        return f"{self.worker(worker)}.late"
+
     def tokenizer(self, pool: str) -> str:
         return f"{self._internal}tokenizer.{subject_token(pool)}"
 

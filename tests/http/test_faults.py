@@ -6,7 +6,6 @@ import signal
 import openai
 import pytest
 
-from segue_worker.tokens.beats import BEATING
 from tests.harness import PATIENCE_S, metric, until_metric
 from tests.http.callers import ENDLESS, greedy, greedy_text, read_text, start, texts, until_unready
 
@@ -30,20 +29,16 @@ async def test_a_worker_that_goes_does_not_show_in_a_call(fleet, callers, tokeni
     assert await metric(second, "segue_handoffs_total", cause=cause) == 2
 
 
-async def test_a_router_tells_the_watcher_when_a_step_does_not_come(fleet, callers, publisher):
-    router, first = await start(fleet)
+async def test_a_router_raises_an_alert_when_a_step_does_not_come(fleet, callers, publisher):
+    router, worker = await start(fleet)
     await callers.post(router, greedy(ENDLESS, stream=True))
-    await until_metric(first, RUNNING, 1)
-    to_watchers = await publisher.nc.subscribe("segue.internal.inbox.*.first")
-    await fleet.worker()
-
-    async def heard(wanted):
-        while not wanted((await to_watchers.next_msg(PATIENCE_S)).data):
-            pass
-
-    await heard(lambda data: data == BEATING)
-    first.signal(signal.SIGSTOP)
-    await heard(lambda data: data and data in first.log.read_bytes())  # Its id.
+    await until_metric(worker, RUNNING, 1)
+    alerts = await publisher.nc.subscribe("segue.internal.worker.*.late")
+    await publisher.nc.flush()
+    worker.signal(signal.SIGSTOP)
+    alert = await alerts.next_msg(PATIENCE_S)
+    assert alert.subject == f"segue.internal.worker.{alert.data.decode()}.late"
+    assert alert.data in worker.log.read_bytes()  # Its id.
 
 
 async def test_a_broker_restart_is_503_for_new_calls_and_invisible_to_open_ones(fleet, callers, tokenizer):

@@ -7,7 +7,7 @@ from segue_fleet.nats.connection import Message
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo, Part
 from segue_schemas.envelope import Envelope
-from segue_schemas.frames import Columns, encode_columns
+from segue_schemas.frames import StepMessage, encode_step
 from segue_schemas.parts import REASONING
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
@@ -51,7 +51,7 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
     follower.write, follower.template = written.append, (b"<", b">")
 
     def receive(offset, end, text):
-        relay._receive(Message("", "", encode_columns(Columns(["r"], [offset], [end], [text]))))
+        relay._receive(Message("", "", encode_step(StepMessage(["r"], [offset], [end], [text]))))
 
     for row in [(0, 2, "a\n"), (0, 2, "a\n"), (3, 4, "early"), (2, 3, ""), (3, 4, "b")]:
         receive(*row)
@@ -69,7 +69,7 @@ async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
     marked = [Part("tool_call", "", 0)]
 
     for at, meaning in enumerate([0, None, REASONING, 1, marked, 0]):
-        relay._receive(Message("", "", encode_columns(Columns(["r"], [at], [at + 1], [str(at)], [meaning]))))
+        relay._receive(Message("", "", encode_step(StepMessage(["r"], [at], [at + 1], [str(at)], [meaning]))))
 
     assert written == [b'"0"', b'"5"']
     assert [each.parts for each in delivered] == [None, [Part("reasoning", "2")], [Part("tool_call", "3", 1)], marked]

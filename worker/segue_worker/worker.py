@@ -93,7 +93,7 @@ class Worker:
         )
         self._intake = Intake(info, broker, slots, dispatcher, fairness, settings, self._repair_due.set)
         calls = self.drain, lambda: self.draining, dispatcher.take_pass, self.watchdog.blocked_at
-        self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine, journal.beats)
+        self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine)
         self._peers.on_change = self._intake.note_tenants
         metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
         journal.on_revoked, journal.before_append = dispatcher.revoke, reports.step

@@ -208,7 +208,9 @@ class Connection(Client):
 
     async def stop_listening(self, subject: str) -> None:
         """Messages that are already on their way still reach the receiver."""
-        await self.subjects.pop(subject).unsubscribe()
+        if subscription := self.subjects.pop(subject, None):
+            await subscription.unsubscribe()
+            self.ping().add_done_callback(lambda _: self._receivers.pop(str(subscription._id)))
 
     def send(self, commands: list[bytes]) -> None:
         """Writes at once, after what the library has yet to write. Drops all if the server has stopped reading."""

@@ -20,12 +20,12 @@ from segue_fleet.ownership.steering import GONE
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_fleet.tasks import Tasks, in_turns
 from segue_router.queueing.admission import Admission
-from segue_router.streaming.late_beats import LateBeats
+from segue_router.streaming.heartbeats import HeartbeatTimers
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
-from segue_schemas.frames import decode_columns, decode_frames, has_columns
+from segue_schemas.frames import decode_frames, decode_step, is_step
 from segue_schemas.parts import parts_in
 from segue_schemas.records import Listener
 
@@ -44,7 +44,7 @@ class Relay:
         self._subscriptions: dict[str, tuple[Subscription, ...]] = {}
         self._alone: dict[str, Subscription] = {}
         """A quicker way to those that do not share their id."""
-        self._late_beats = LateBeats(broker.bus)
+        self._heartbeats = HeartbeatTimers(broker.bus)
         self.healer = Healer(broker.bus)
 
     async def open(self) -> None:
@@ -118,13 +118,13 @@ class Relay:
         if message.reply:  # A worker asks whether this router still lives.
             self._broker.bus.publish(message.reply, self._subject.encode())
             return
-        if not has_columns(message.data):
+        if not is_step(message.data):
             for delta in decode_frames(message.data):
                 self._deliver(delta)
             return
-        alone, step = self._alone, decode_columns(message.data)
-        if step.beat:
-            self._late_beats.hear(step.beat)
+        alone, step = self._alone, decode_step(message.data)
+        if step.heartbeat:
+            self._heartbeats.hear(step.heartbeat)
         for request_id, offset, end, text, meaning, logprobs in step.rows():
             only = alone.get(request_id)
             write = only.write if only and only.meaning == meaning and not logprobs else None

@@ -1,7 +1,9 @@
 """Finds dead and hung workers, and frees their requests.
 
-Workers form a ring by id, and each probes the next two, so the cost for each does not grow with the fleet. A wrong
-suspicion costs a pause and nothing else, because a revoke is safe against a live owner.
+Workers form a ring by id, and each monitors the next two, so the cost for each does not grow with the fleet. A monitor
+pings its worker. If an answer is late, or a router reports a late heartbeat, it begins an inquiry, which ends with an
+answer or with the rescue of the worker's requests. A wrong verdict costs a pause and nothing else, because a revoke is
+safe against a live owner.
 """
 
 import asyncio
@@ -10,8 +12,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 from segue_fleet.broker import Broker
+from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.ownership import rules
 from segue_fleet.stores.journals import Records
@@ -19,29 +23,31 @@ from segue_fleet.tasks import Tasks, off_loop, persist, wait_for_event
 from segue_fleet.work import address_of
 from segue_schemas.errors import NoResponders, Unavailable, UnknownFormat
 from segue_schemas.records import Hold, Versioned, WorkerInfo
-from segue_worker.health.probe import SELDOM_S, Probe
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SECOND_IN_LINE_S = 0.5
+"""A worker's second monitor pings it this often, and leaves the first this long to act."""
+_PATIENCE = 0.25
+"""A routine ping's answer is late after this share of the probe interval."""
 _RELIST_S = 10.0
 _DOUBT_S = 0.5
 """How long "no responders" is doubted of a worker that has never answered: it is often wrong after a subscription."""
 _CLUSTER_DOUBT_S = 0.04
 """On a cluster it is also said of a worker that is changing servers."""
 _LAST_PING = 1 / 16
-"""A share of the hang timeout."""
+"""The share of the hang timeout that is kept for one more ping, just before a rescue."""
 _LEAST_PAUSE, _MOST_PAUSE = 0.03, 0.8
-"""Between the pings of an inquiry, in probe intervals."""
+"""The pause between the pings of an inquiry grows from the first to the second, in probe intervals."""
 _STRAYS_AFTER_S = 0.2
 """Reading the queue would slow down the streams that are resuming."""
 _PROMOTE_AFTER_S = 1.0
 _Held = list[tuple[Hold, Versioned | None]]
 
 
-class _Echo(Enum):
+class _PingResult(Enum):
     ANSWER = auto()
     NOBODY = auto()
     SILENCE = auto()
@@ -68,15 +74,14 @@ class Peers:
         self._watches: dict[tuple[int, str], asyncio.Task[None]] = {}
         self._inquiries: dict[str, asyncio.Task[bool]] = {}
         self._answered: set[str] = set()
-        self._probes = (
-            Probe(broker, settings.probe_interval_s, self._answered, first=True),
-            Probe(broker, SELDOM_S, self._answered, first=False),
-        )
+        self._next: set[str] = set()
+        """The next worker in the ring, if there is one. Only its first monitor hears the alerts about it."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when the registry may have changed."""
 
     @property
-    def _calm(self) -> bool:
+    def _steady(self) -> bool:
+        """Whether this worker's own connection has held for long enough to blame a silence on another."""
         return self._broker.steady_for(self._settings.calm_after_reconnect_s)
 
     def stay_unlisted(self) -> None:
@@ -84,8 +89,6 @@ class Peers:
         self._leaving = True
 
     async def run(self) -> None:
-        for probe in self._probes:
-            await probe.open()
         await self._broker.bus.subscribe(self._broker.subjects.membership, lambda _: self._changed.set())
         while True:
             self._changed.clear()
@@ -94,9 +97,7 @@ class Peers:
 
     async def investigate(self, worker: str) -> bool:
         """Whether a worker that has just failed to answer is dead or hung. If so, its requests have been freed."""
-        if worker not in self._inquiries:
-            self._inquiries[worker] = self._tasks.spawn(self._inquire(worker), f"inquiry-{worker}")
-        return await asyncio.shield(self._inquiries[worker])
+        return await asyncio.shield(self._inquiry(worker))
 
     async def _follow_membership(self) -> None:
         me, registry = self._info, self._broker.registry
@@ -106,32 +107,50 @@ class Peers:
         if me.id in others:
             others.remove(me.id)
         elif not self._leaving:
-            await registry.add_worker(me)  # At the start, and after a watcher took this worker for dead.
+            await registry.add_worker(me)  # At the start, and after a monitor took this worker for dead.
         at = bisect_right(others, me.id)
-        wanted = list(enumerate((others[at:] + others[:at])[: len(self._probes)]))
+        wanted = list(enumerate((others[at:] + others[:at])[:2]))
         for key in [key for key in self._watches if key not in wanted]:
             self._watches.pop(key).cancel()
         for key in wanted:
             if key not in self._watches:
                 self._watches[key] = self._tasks.spawn(self._watch(*key), f"watch-{key[1]}")
         self._answered.intersection_update(others)
+        await self._hear_alerts({worker for _, worker in wanted[:1]})
+
+    async def _hear_alerts(self, workers: set[str]) -> None:
+        bus, subjects, before, self._next = self._broker.bus, self._broker.subjects, self._next, workers
+        for worker in workers - before:
+            await bus.subscribe(subjects.alerts(worker), partial(self._hear_alert, worker))
+        for worker in before - workers:
+            await bus.unsubscribe(subjects.alerts(worker))
+
+    def _hear_alert(self, worker: str, _: Message) -> None:
+        self._inquiry(worker)
+
+    def _inquiry(self, worker: str) -> asyncio.Task[bool]:
+        if worker not in self._inquiries:
+            self._inquiries[worker] = self._tasks.spawn(self._inquire(worker), f"inquiry-{worker}")
+        return self._inquiries[worker]
 
     async def _watch(self, rank: int, worker: str) -> None:
+        """`rank` is 0 in the worker's first monitor, and 1 in its second."""
+        interval_s = _SECOND_IN_LINE_S if rank else self._settings.probe_interval_s
         while True:
-            await self._probes[rank].until_missed(worker)
-            await asyncio.sleep(rank * _SECOND_IN_LINE_S)
-            await self.investigate(worker)
-            await asyncio.sleep(self._settings.probe_interval_s / 4)
+            if await self._ping(worker, _PATIENCE * interval_s) is not _PingResult.ANSWER:
+                await asyncio.sleep(rank * _SECOND_IN_LINE_S)
+                await self.investigate(worker)
+            await asyncio.sleep(interval_s)
 
-    async def _ping(self, worker: str, timeout_s: float) -> _Echo:
+    async def _ping(self, worker: str, timeout_s: float) -> _PingResult:
         try:
             await self._broker.workers.ping(worker, timeout_s)
         except NoResponders:
-            return _Echo.NOBODY
+            return _PingResult.NOBODY
         except Unavailable:
-            return _Echo.SILENCE
+            return _PingResult.SILENCE
         self._answered.add(worker)
-        return _Echo.ANSWER
+        return _PingResult.ANSWER
 
     async def _inquire(self, worker: str) -> bool:
         try:
@@ -149,16 +168,16 @@ class Peers:
         """
         settings = self._settings
         doubt_s = _CLUSTER_DOUBT_S * self._broker.bus.clustered if worker in self._answered else _DOUBT_S
-        pings: list[asyncio.Task[_Echo]] = []
+        pings: list[asyncio.Task[_PingResult]] = []
         pause_s, silent_s, absent_s = _LEAST_PAUSE * settings.probe_interval_s, 0.0, 0.0
         while silent_s + pause_s < (1 - _LAST_PING) * settings.hang_timeout_s and absent_s <= doubt_s:
             pings.append(self._tasks.spawn(self._ping(worker, settings.hang_timeout_s), f"ping-{worker}"))
             await (asyncio.sleep(pause_s) if doubt_s else asyncio.wait(pings[-1:], timeout=pause_s))
-            echoes = [ping.result() for ping in pings if ping.done()]
-            if _Echo.ANSWER in echoes or not self._calm:
+            results = [ping.result() for ping in pings if ping.done()]
+            if _PingResult.ANSWER in results or not self._steady:
                 return False
             silent_s += pause_s
-            absent_s += pause_s * (_Echo.NOBODY in echoes)
+            absent_s += pause_s * (_PingResult.NOBODY in results)
             pause_s = min(1.25 * pause_s, _MOST_PAUSE * settings.probe_interval_s)
         return True
 
@@ -167,8 +186,8 @@ class Peers:
         records = await broker.journals.read_needed(worker)
         noted = await self._with_claims(_open_holds(records))
         # Those reads may have waited out a broker fault, which would explain the silence as well.
-        echo = await self._ping(worker, _LAST_PING * self._settings.hang_timeout_s)
-        if echo is _Echo.ANSWER or not self._calm:
+        result = await self._ping(worker, _LAST_PING * self._settings.hang_timeout_s)
+        if result is _PingResult.ANSWER or not self._steady:
             return False
         evicted = await self._evict(worker, noted, records)
         await asyncio.sleep(_STRAYS_AFTER_S * bool(evicted))

@@ -17,7 +17,6 @@ from segue_worker.engines.base import Engine
 from segue_worker.requests.generation import Generation
 from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.slots import Slot, Slots
-from segue_worker.tokens.beats import Beats
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,6 @@ class Rpc:
         take_pass: Callable[[calls.Pass], bool],
         blocked_at: Callable[[], float],
         engine: Engine,
-        beats: Beats,
     ) -> None:
         self._info = info
         self._broker = broker
@@ -52,11 +50,10 @@ class Rpc:
         self._take_pass = take_pass
         self._blocked_at = blocked_at
         self._engine = engine
-        self._beats = beats
 
     def receive(self, message: Message) -> None:
         if not message.data:
-            self._reply(message, self._beats.answer_ping(message.reply, self._broker.clock()))
+            self._reply(message, b"")  # A ping.
             return
         try:
             answer = self._answer(calls.decode_call(message.data))

@@ -19,12 +19,12 @@ from segue_fleet.broker import Broker
 from segue_fleet.ownership import rules
 from segue_fleet.tasks import persist
 from segue_schemas.errors import Conflict, UnknownFormat
-from segue_schemas.frames import Columns, encode_columns, encode_frames
+from segue_schemas.frames import StepMessage, encode_frames, encode_step
 from segue_schemas.output import Details, Entry
 from segue_schemas.records import FORMAT, Hold, JournalRecord, Revoke
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.tokens.batch import Batch
-from segue_worker.tokens.beats import Beats
+from segue_worker.tokens.heartbeats import Heartbeats
 from segue_worker.tokens.stream import Stream
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class JournalWriter:
         self._staged: dict[Stream, Entry] = {}
         self._details: dict[int, Details] = {}
         self._must_write = True
-        self.beats = Beats(worker)
+        self._heartbeats = Heartbeats(worker, broker.subjects.alerts(worker))
         self.position = 0
         """The last record that is known to be in the journal."""
         self.count = self.needed_from = 0
@@ -197,7 +197,7 @@ class JournalWriter:
             for subject in routes:
                 by_subject[subject] += speakers
         for subject, speakers in by_subject.items():
-            encode = self._columns if self._is_router(subject) else self._frames
+            encode = self._step_message if self._is_router(subject) else self._frames
             self._broker.bus.publish_all(subject, speakers, encode)
         self._staged.clear()
         self._record.entries.clear()  # Freeing them is cheaper now than a step later.
@@ -214,19 +214,19 @@ class JournalWriter:
     def _frames(self, streams: list[Stream]) -> bytes:
         return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
 
-    def _columns(self, streams: list[Stream]) -> bytes:
+    def _step_message(self, streams: list[Stream]) -> bytes:
         entries, meanings = list(map(self._staged.__getitem__, streams)), [each.meaning for each in streams]
         scored = any(details.logprobs for details in self._record.details.values())
-        columns = Columns(
+        step = StepMessage(
             [each.id for each in streams],
             [each.offset for each in entries],
             [each.made for each in streams],
             [each.text for each in entries],
             meanings if meanings.count(None) < len(meanings) else None,
             [each.logprobs for each in streams] if scored else None,
-            self.beats.take(self.written_at),
+            self._heartbeats.take(self.written_at),
         )
-        return encode_columns(columns)
+        return encode_step(step)
 
 
 def _size_of(details: Details) -> int:
