@@ -117,6 +117,7 @@ worker_flags = group(
         "The size of the prefix cache of sim.  [default: a whole context for each slot]",
         type=click.IntRange(min=0),
     ),
+    _engine("--sim-script", "Make sim answer each turn of a conversation as this JSON file says.", type=FILE),
     _engine("--sim-say", "Make sim answer every request with this text.", metavar="TEXT"),
     _engine(
         "--sim-faults", "Make sim fail, crash or stall on prompts that start with token 11, 12 or 13.", is_flag=True

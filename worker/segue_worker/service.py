@@ -142,7 +142,7 @@ class WorkerService:
         if simulated:
             _keep_torch_out()
         model = load_model(config.model, weights=not simulated, options=config.model_options)
-        if simulated and config.engine_options.sim_say is None:
+        if simulated and not config.engine_options.sim_scripted:
             model = replace(model, eos_token_ids=frozenset())
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
         engine = create_engine(self._engine_name, model, config.engine_options)

@@ -33,6 +33,11 @@ class EngineOptions:
     sim_cache_tokens: int | None = None
     sim_faults: bool = False
     sim_say: str | None = None
+    sim_script: Path | None = None
+
+    @property
+    def sim_scripted(self) -> bool:
+        return self.sim_say is not None or self.sim_script is not None
 
 
 def choose_engine(name: str | None) -> str:

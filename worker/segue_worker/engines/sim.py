@@ -1,7 +1,7 @@
 """An engine without weights, for drills, benchmarks and capacity tests.
 
 Each token is a function of the whole context, so anyone can check a stream, even one sampled at random. With
-`--sim-say` every answer is that text instead.
+`--sim-say` every answer is that text instead, and `--sim-script` has a text for each turn of a conversation.
 """
 
 import asyncio
@@ -16,8 +16,8 @@ from functools import partial
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, Scores, TransferError
+from segue_worker.engines.script import Script, Turn, read_turns
 from segue_worker.model import Model
-from segue_worker.model.encoder import Encoder
 
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
 _TOKENS_BEFORE_FAULT = 3
@@ -72,6 +72,7 @@ class _Sequence:
     """What is left of a prefill that takes its time from the batch."""
     cached: int = 0
     previous: int = 0
+    script: list[int] | None = None
     blocks: dict[int, int] = field(default_factory=dict)
     """Those of its context, until they are in the cache."""
 
@@ -81,7 +82,7 @@ class SimEngine:
         self.context_length = model.context_length
         self._model = model
         self._options = options
-        self._script: list[int] = []
+        self._script: Script | None = None
         self._waiting: dict[Job, _Sequence] = {}
         self._running: dict[Job, _Sequence] = {}
         self._fetches: dict[Job, asyncio.Task[None]] = {}
@@ -98,9 +99,11 @@ class SimEngine:
         self._fault = 0
 
     def load(self) -> None:
-        if (text := self._options.sim_say) is not None:
-            tokens = Encoder(self._model.path / "tokenizer.json").encode(text, add_special_tokens=False)
-            self._script = [*tokens, *sorted(self._model.eos_token_ids)[:1]]
+        turns = read_turns(self._options.sim_script) if self._options.sim_script else []
+        if self._options.sim_say is not None:
+            turns.append(Turn(self._options.sim_say))
+        if self._options.sim_scripted:
+            self._script = Script(self._model, turns)
 
     def close(self) -> None:
         self._cache.clear()
@@ -115,7 +118,7 @@ class SimEngine:
 
     def submit(self, job: Job) -> None:
         sampling = job.sampling
-        scripted = self._options.sim_say is not None
+        scripted = self._script is not None
         if sampling.constraint and not scripted:
             unable = "does not support `response_format`, `structured_outputs` or enforced calls without --sim-say"
             raise RequestError("invalid_request", f"the sim engine {unable}", "response_format")
@@ -126,6 +129,8 @@ class SimEngine:
         plain = plain and not (scripted or sampling.logit_bias) and sampling.logprobs is None
         limit = made + 1 if job.prefill_only else sampling.max_tokens
         sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
+        if self._script and not job.canary:
+            sequence.script = self._script.answer(job.prompt)
         self._read_context(sequence)
         if not job.canary:
             self._stats.context_tokens += job.context_tokens
@@ -228,7 +233,7 @@ class SimEngine:
             else:
                 self._fault = fault
             return None
-        token = self._draw(sequence) if self._options.sim_say is None or job.canary else self._recite(sequence)
+        token = self._draw(sequence) if sequence.script is None else self._recite(sequence, sequence.script)
         if token is None or (token in sampling.stop_token_ids and sequence.made >= sampling.min_tokens):
             sequence.limit = 0
         if token is not None and sampling.logprobs is not None:
@@ -236,9 +241,8 @@ class SimEngine:
             sequence.previous = token
         return token
 
-    def _recite(self, sequence: _Sequence) -> int | None:
+    def _recite(self, sequence: _Sequence, script: list[int]) -> int | None:
         """A request that ignores the end of text hears the script again."""
-        script = self._script
         again = bool(script) and script[-1] in self._model.eos_token_ids
         return script[sequence.made % len(script)] if again or sequence.made < len(script) else None
 
