@@ -82,6 +82,11 @@ def test_the_choice_decides_which_tools_the_model_sees(choice, names):
     assert [name for name in ("weather", "now") if name in text] == list(layout.functions) == names
 
 
+def test_a_deferred_tool_can_be_called_but_is_not_listed():
+    text, layout = render(KNOWING, tools=[TOOLS[0], TOOLS[1] | {"defer_loading": True}])
+    assert text == render(KNOWING, tools=TOOLS[:1])[0] and list(layout.functions) == ["weather", "now"]
+
+
 def test_a_billing_header_that_changes_with_every_call_is_dropped():
     def prompt(*texts):
         system = {"role": "system", "content": [{"type": "text", "text": text} for text in texts]}

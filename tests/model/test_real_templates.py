@@ -3,13 +3,13 @@
 import json
 import os
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import jinja2
 import pytest
 
 from segue_schemas.decoding import convert
-from segue_schemas.errors import RequestError
 from segue_schemas.request import Request
 from segue_worker.model import Model
 from segue_worker.model.chat import Chat
@@ -49,8 +49,12 @@ def called(arguments):
 
 
 def ours(template, **fields):
-    model = Model(Path(), 1, 1, frozenset(), "", template, TOKENS)
-    return Chat(model).render(convert(fields, Request), time.time())
+    return chat(template).render(convert(fields, Request), time.time())
+
+
+@lru_cache(maxsize=1)
+def chat(template):
+    return Chat(Model(Path(), 1, 1, frozenset(), "", template, TOKENS))
 
 
 def theirs(template, messages, tools=None, **variables):
@@ -71,19 +75,16 @@ def template(request):
 
 @pytest.mark.parametrize("messages", [ASKED[1:], ASKED, TALKED], ids=["one", "system", "turns"])
 def test_a_chat_equals_transformers(template, messages):
-    if (expected := theirs(template, messages)) is None:
-        with pytest.raises(RequestError, match="template refused"):
-            ours(template, messages=messages)
-    else:
-        assert ours(template, messages=messages)[0] == expected
+    expected, (text, _) = theirs(template, messages) or "", ours(template, messages=messages)
+    assert all(message["content"] in text for message in messages)
+    if all(message["content"] in expected for message in messages):
+        assert text == expected
 
 
 @pytest.mark.parametrize("history", [False, True])
 def test_tools_and_calls_equal_transformers_or_are_spelt_out(template, history):
     sent = called(json.dumps(ARGUMENTS, ensure_ascii=False)) if history else ASKED
-    if "Weather" not in (theirs(template, ASKED[1:]) or ""):
-        pytest.skip("it takes no text")
-    start = 0 if theirs(template, ASKED) else 1
+    start = 0 if "brief" in (theirs(template, ASKED) or "") else 1
     expected = theirs(template, (called(ARGUMENTS) if history else ASKED)[start:], TOOLS)
     text, _ = ours(template, messages=sent[start:], tools=TOOLS)
     needed = ["The forecast", *(["01310", "Rain"] if history else [])]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from segue_schemas.chat import Message, PastCall, demands_a_call
@@ -12,7 +12,9 @@ from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, Thought
 from segue_worker.answers.layout import Layout, call_id
 from segue_worker.model import plain_tools
 from segue_worker.model.files import Model
-from segue_worker.model.template import Template, Turn, switches
+from segue_worker.model.history import History
+from segue_worker.model.refusals import acceptable_tool, acceptable_turn
+from segue_worker.model.template import Template, Turn, switches, thought_fields
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,9 @@ class Chat:
         if (template := self._for_tools if functions else self._template) is None:
             raise RequestError("invalid_request", _NO_TEMPLATE, "messages")
         turns = self._turns(request.messages or [])
-        tools = [tool for tool in request.tools or () if tool["function"]["name"] in functions]
+        # A deferred tool's definition stands in a search's result. Listing it too would change the prompt's start.
+        listed = (tool for tool in request.tools or () if not tool.get("defer_loading"))
+        tools = [tool for tool in listed if tool["function"]["name"] in functions]
         final = turns[-1]["content"] if request.continue_final_message else None
         if final is not None:
             turns[-1]["content"] += _HERE
@@ -91,29 +95,22 @@ class Chat:
         if message.name:
             turn["name"] = message.name
         if thought := message.reasoning_content or message.reasoning:
-            turn |= {"reasoning_content": thought, "reasoning": thought}
-            if not (message.tool_calls and turn["content"]):  # GPT-OSS's template takes only one of the two.
-                turn["thinking"] = thought
-        if message.tool_calls:
+            turn |= thought_fields(thought)
+        if message.tool_calls and message.role == "assistant":
             turn["tool_calls"] = [self._past_call(call) for call in message.tool_calls]
-        if message.tool_call_id is not None:
+        if message.tool_call_id:
             turn["tool_call_id"] = _fitting_id(self._spelling, message.tool_call_id)
         return turn
 
     def _past_call(self, call: PastCall) -> Turn:
         function = {"name": call.function.name, "arguments": _as_object(call.function.arguments)}
-        return {"id": _fitting_id(self._spelling, call.id or ""), "type": "function", "function": function}
+        return {"id": _fitting_id(self._spelling, call.id) if call.id else "", "type": "function", "function": function}
 
     def _fitted(self, template: Template, turns: list[Turn], tools: list[Turn]) -> tuple[list[Turn], list[Turn] | None]:
         """Makes up for what the template lacks."""
-        if not template.shows_calls:
-            turns = plain_tools.with_calls_as_text(turns, self._spelling)
-        elif template.one_call_a_turn:
-            turns = list(_one_call_a_turn(turns))
-        for call in (call for turn in turns if template.arguments_as_text for call in turn.get("tool_calls", ())):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         if tools and not template.lists_tools:
-            return plain_tools.with_tools_described(turns, tools, self._spelling, system=template.takes_system), None
+            turns, tools = plain_tools.with_tools_described(turns, tools, self._spelling), []
+        turns = History(template, self._spelling, native_calls=template.shows_calls, tools=bool(tools)).fitted(turns)
         for index, tool in enumerate(tools if template.needed_fields else ()):
             lacking = {name: value for name, value in template.needed_fields.items() if not tool["function"].get(name)}
             tools[index] = {**tool, "function": tool["function"] | lacking}
@@ -126,6 +123,10 @@ def _text(template: Template, request: Request, turns: list[Turn], tools: list[T
         variables |= template.no_thought if effort == "none" else switches(True) | {"reasoning_effort": effort}
     variables |= request.chat_template_kwargs or {}
     prompting = request.add_generation_prompt is not False and not request.continue_final_message
+    with suppress(Exception):
+        return template.render(turns, tools, variables, queued_at, prompting=prompting)
+    turns = [acceptable_turn(template, turn) for turn in turns]
+    tools = tools and [acceptable_tool(template, tool) for tool in tools]
     try:
         return template.render(turns, tools, variables, queued_at, prompting=prompting)
     except Exception as error:
@@ -148,14 +149,3 @@ def _fitting_id(calls: Calls, given: str) -> str:
     return (
         given if calls.id_chars is None or (len(given) == calls.id_chars and given.isalnum()) else call_id(calls, given)
     )
-
-
-def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
-    """Each further call of a turn waits for the result of the one before."""
-    waiting: list[Turn] = []
-    for turn in turns:
-        if turn["role"] != "tool":
-            waiting = turn.get("tool_calls", [])[:0:-1]
-        yield {**turn, "tool_calls": turn["tool_calls"][:1]} if "tool_calls" in turn else turn
-        if turn["role"] == "tool" and waiting:
-            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop()]}

@@ -19,16 +19,14 @@ To call one, write its name and its arguments in this form:
 _json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def with_tools_described(turns: list[Turn], tools: list[Turn], calls: Calls, *, system: bool) -> list[Turn]:
-    """In the system prompt, or if the template takes no `system` message, at the start of the first."""
+def with_tools_described(turns: list[Turn], tools: list[Turn], calls: Calls) -> list[Turn]:
+    """At the end of the system prompt."""
     example = _spelt(calls, [{"name": "function_name", "arguments": {"argument_name": "value"}}])
     text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools), example=example)
     first, *rest = turns
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    if system:
-        return [{"role": "system", "content": text}, *turns]
-    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": text}, *turns]
 
 
 def with_calls_as_text(turns: list[Turn], calls: Calls) -> list[Turn]:
@@ -45,7 +43,8 @@ def with_calls_as_text(turns: list[Turn], calls: Calls) -> list[Turn]:
 
 def _without_calls(turn: Turn, calls: Calls) -> Turn:
     spelt = _spelt(calls, [call["function"] for call in turn["tool_calls"]])
-    return {"role": turn["role"], "content": f"{turn['content']}\n{spelt}" if turn["content"] else spelt}
+    rest = {name: value for name, value in turn.items() if name != "tool_calls"}
+    return rest | {"content": f"{turn['content']}\n{spelt}" if turn["content"] else spelt}
 
 
 def _spelt(calls: Calls, functions: list[Turn]) -> str:
