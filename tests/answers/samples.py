@@ -51,6 +51,14 @@ def _tags(pattern):
     return "".join(pattern.format(*pair) for pair in _VALUES.items())
 
 
+def _dumps(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _keywords(spell):
+    return ", ".join(f"{key}={spell(value)}" for key, value in WEATHER.items())
+
+
 def _deepseek(text):
     return text.replace("(", "<\uff5ctool▁").replace(")", "\uff5c>").replace("@", _JSON)
 
@@ -131,6 +139,29 @@ SAMPLES = {
         "", "", f'[TOOL_CALLS][{{"name": "weather", "arguments": {_JSON}}}, {{"name": "now", "arguments": {{}}}}]'
     ),
     "llama3_json": Sample("", "", f'{{"name": "weather", "parameters": {_JSON}}}', "", (BOTH[0],)),
+    "kimi_k2": Sample(
+        "think",
+        _THINK,
+        "<|tool_calls_section_begin|>"
+        f"<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>"
+        "<|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "minimax_m2": Sample(
+        "think",
+        _THINK,
+        '<minimax:tool_call>\n<invoke name="weather">\n'
+        + _tags('<parameter name="{}">{}</parameter>\n')
+        + '</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "gemma4": Sample(
+        "gemma4",
+        f"<|channel>thought\n{THOUGHT}<channel|>",
+        f"<|tool_call>call:weather{{city:~São Paulo~,days:3,dir:~\\~,exact:true,hours:[1,{{to:~]~}}],note:~{NOTE}~,"
+        "zip:~01310~}<tool_call|><|tool_call>call:now{}<tool_call|>".replace("~", '<|"|>'),
+    ),
+    "pythonic": Sample("", "", f"[weather({_keywords(repr)}), now()]", ""),
+    "lfm2": Sample("think", _THINK, f"<|tool_call_start|>[weather({_keywords(repr)}), now()]<|tool_call_end|>"),
+    "olmo3": Sample("think", _THINK, f"<function_calls>weather({_keywords(_dumps)})\nnow()</function_calls>"),
     "harmony": Sample(
         "harmony",
         f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant",

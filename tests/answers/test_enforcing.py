@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -12,9 +13,12 @@ from segue_schemas.errors import RequestError
 from segue_schemas.parts import calls_in
 from segue_schemas.request import Request
 from segue_worker.answers.grammar import grammar_for
-from segue_worker.engines.base import Constraint
+from segue_worker.answers.spelling import spelt
+from segue_worker.answers.string_formats import STRING_FORMATS
+from segue_worker.engines.base import Constraint, Inputs, Job, Sampling
 from segue_worker.engines.grammar import Grammars
 from segue_worker.model import Model
+from segue_worker.tokens.detailed import stream_for
 from tests.answers.rig import END, KINDS, run, tokens_of, words_of
 from tests.answers.samples import SAMPLES, TOOLS, layout_of
 from tests.model.folders import HI
@@ -62,7 +66,7 @@ class Enforced:
             marked = [token for token in allowed if token in self._words.added_ids.values()]
             tokens.append(chance.choice(marked if marked and chance.random() < 0.4 else allowed))
             guide.accept(tokens[-1])
-        return run(self.layout, [*tokens, END], self._kind)
+        return run(replace(self.layout, enforced=True), [*tokens, END], self._kind)
 
     def admits(self, text):
         try:
@@ -117,7 +121,7 @@ def test_a_strict_tool_leaves_the_model_free_to_answer_but_not_to_call_wrongly(t
         sample.before + enforced.layout.thoughts.content + "It is {late}." if sample.before else "Hi"
     )
     assert not enforced.admits(sample.before + sample.calls.replace("weather", "order"))
-    begun = sample.before + sample.calls[: sample.calls.index("weather")] + "order"
+    begun = sample.before + sample.calls[: sample.calls.index("weather")] + "order" + "(" * (key == "pythonic")
     for seed in range(4):
         jsonschema.validate(json.loads(calls_in(enforced.walk(seed, begun, 700).parts)[0].arguments), ORDER)
 
@@ -168,3 +172,59 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tmp
 def test_a_bad_pattern_is_refused_with_its_cause(tmp_path):
     with pytest.raises(RequestError, match=r"invalid_request.*unclosed character class"):
         Enforced(tmp_path, "llama3_json", "added", structured_outputs={"regex": "[a"}).walk(0)
+
+
+def strictly(tmp_path, key, schema):
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    enforced = Enforced(tmp_path, key, "added", tools=[tool], tool_choice="required")
+    return lambda **arguments: enforced.admits(spelt(enforced.layout.calls, [{"name": "f", "arguments": arguments}]))
+
+
+NOT_JSON = pytest.mark.parametrize("key", ["qwen3_xml", "gemma4", "olmo3"])
+
+
+@NOT_JSON
+def test_a_composed_or_recursive_schema_is_enforced(tmp_path, key):
+    tree = {"properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}, "additionalProperties": False}
+    one = {"properties": {"a": {"allOf": [{"$ref": "#/$defs/tree"}]}}, "required": ["a"]}
+    other = {
+        "allOf": [{"properties": {"b": {"type": "integer"}}, "required": ["b"]}, {"properties": {"b": {"maximum": 5}}}]
+    }
+    admits = strictly(tmp_path, key, {"oneOf": [one, other], "$defs": {"tree": {"type": "object", **tree}}})
+    assert admits(a={"kids": [{"kids": [{}]}, {}]}) and admits(b=5)
+    assert not (admits() or admits(b=6) or admits(a={"kids": [1]}) or admits(c=1))
+
+
+@pytest.mark.parametrize("key", ["qwen3_xml", "gemma4"])
+def test_the_format_of_a_bare_string_is_enforced(tmp_path, key):
+    examples = {
+        "date": ("2024-02-29", "2100-02-29"),
+        "time": ("23:59:01.5+02:00", "24:00:00Z"),
+        "date-time": ("2026-12-31T08:00:00Z", "2026-11-31T08:00:00Z"),
+        "duration": ("P1DT2H", "P1H"),
+        "email": ("a.b+c@example.com", "a..b@example.com"),
+        "hostname": ("a-b.example", "a-.example"),
+        "ipv4": ("192.0.2.255", "192.0.2.256"),
+        "ipv6": ("2001:db8::1", "2001::db8::1"),
+        "uri": ("https://example.com/a?b=%20#c", "example.com/a"),
+        "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    }
+    assert examples.keys() == STRING_FORMATS.keys()
+    admits = strictly(tmp_path, key, {"properties": {name: {"type": "string", "format": name} for name in examples}})
+    for name, (right, wrong) in examples.items():
+        assert admits(**{name: right}) and not admits(**{name: wrong}), name
+
+
+@pytest.mark.parametrize("key", ["gemma4", "olmo3"])
+def test_a_strict_tool_is_refused_for_such_a_keyword_in_every_notation(tmp_path, key):
+    with pytest.raises(RequestError, match=r"invalid_request.*uniqueItems"):
+        strictly(tmp_path, key, {"properties": {"tags": {"type": "array", "uniqueItems": True}}})
+
+
+def test_a_forced_call_goes_on_in_its_own_format_on_a_worker_that_would_choose_another(tmp_path):
+    first = Enforced(tmp_path, "hermes", "added", tools=TOOLS, tool_choice="required")
+    claim = run(first.layout, tokens_of("<tool_call>\n{", first.layout), max_tokens=3).claim
+    job = Job(Inputs([1]), Sampling(99, grammar="start: NOT_THIS_ONE"), claim.output.tokens)
+    request = convert({"messages": HI, "tools": TOOLS, "tool_choice": "required"}, Request)
+    stream_for(claim, job, request, layout_of("gemma4"), words_of(first.layout, "added")[1])
+    assert job.sampling.constraint == first._constraint

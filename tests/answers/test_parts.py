@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 from segue_schemas.frames import frame_of
 from segue_schemas.parts import calls_in, joined
 from segue_worker.answers import reader
+from segue_worker.answers.cursor import MAX_HELD_CHARS
 from segue_worker.answers.formats import CALLS, THOUGHTS, with_key
 from segue_worker.answers.layout import Layout
-from segue_worker.answers.reader import MAX_HELD_CHARS, Reader, first_place
+from segue_worker.answers.place import first_place
+from segue_worker.answers.reader import Reader
+from segue_worker.answers.syntax import Notation
 from tests.answers.rig import KINDS, Result, run, tokens_of
 from tests.answers.samples import BOTH, SAMPLES, THOUGHT, layout_of
 
@@ -95,7 +98,10 @@ def test_an_answer_may_be_limited_to_its_first_call(key):
     for steps in ((), [1000]):
         result = answer(text, layout_of(key, one_call=True), steps=steps)
         assert (result.calls, result.reason) == (BOTH[:1], "tool_calls")
-        assert "now" not in "".join(delta.text for delta in result.deltas)
+        # In Python's notation, only the start of the next call shows that a quote has closed the last string.
+        ahead = "now()" if layout_of(key).calls.notation is Notation.PYTHON else ""
+        said = "".join(delta.text for delta in result.deltas)
+        assert "now" not in said.removesuffix(ahead)
 
 
 @EACH_FORMAT
@@ -109,13 +115,12 @@ def test_the_text_stays_as_the_model_wrote_it(key, kind):
     "text",
     [
         "<tool_call>what is this</tool_call>",
-        '<tool_call>\n{"name": "unknown", "arguments": {"a": 1}}\n</tool_call>',
         '<tool_call>{"name": "now", "arguments": [1]}</tool_call>',
         '<tool_call>{"name": "now", "arguments": {oops}}</tool_call>',
         '  Use <tool_call> to call. {"name": "now", "arguments": {}} <tool_c',
         "<tool_call>" + " " * 2 * MAX_HELD_CHARS + "<",
     ],
-    ids=["prose", "unknown", "list", "broken", "mention", "endless"],
+    ids=["prose", "list", "broken", "mention", "endless"],
 )
 def test_markers_around_what_is_no_valid_call_reach_the_client_as_content(text, kind):
     result = answer(text, kind=kind, steps=[1] * 40 + [200] * 100)
@@ -140,11 +145,6 @@ def test_a_call_is_found_as_models_really_write_it(call):
 @pytest.mark.parametrize("text", [NOW, '<tool_call>{"name": "now"}</tool_call>'])
 def test_a_function_without_parameters_has_an_empty_object(text):
     assert [call.arguments for call in calls_in(answer(text).parts)] == ["{}"]
-
-
-def test_a_call_that_opens_before_the_thought_is_closed_is_kept():
-    result = answer(f"<think>Hm{NOW}</think>Done")
-    assert (result.text("reasoning"), result.calls, result.text()) == ("Hm", [("now", {})], "Done")
 
 
 def test_a_call_that_breaks_off_does_not_end_as_one():

@@ -1,100 +1,36 @@
-"""How each family of models writes its thoughts and its tool calls. A new family is an entry in one of two tables.
+"""How each family of models writes its thoughts and its tool calls. A new family is an entry in one of two tables."""
 
-Patterns say what is read, leniently. Each must end in something definite, as it is matched while the text still grows.
-Where it has a group `rest`, reading goes on from there. Repeats are possessive, or a run of spaces would cost its
-square. The plain strings say what a grammar makes the model write.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-NEVER = "(?!)"
-_NAME = r"(?P<name>[\w.:/-]++)"
-_ARGUMENTS = r'\s*+(?P<rest>)\{\s*+(?:\}|"(?:[^"\\]|\\.)*+"\s*+:\s*+["\[{\dtfn-])'
-"""A call counts as one only once its first argument has begun. What is sent cannot be taken back."""
-_KEY = r'"(?:name|arguments|parameters|type|id)"'
-OBJECT_START = rf"\{{\s*+{_KEY}"
-OBJECT = (
-    rf'(?:\{{\s*+"name"\s*+:\s*+"{_NAME}"\s*+,\s*+"(?:arguments|parameters)"\s*+:{_ARGUMENTS}'
-    rf'|(?P<whole>{OBJECT_START}(?P<body>(?:[^{{}}"<]++|"(?:[^"\\]|\\.)*+"|\{{(?=\s*+["}}])(?&body))*+\}})))'
+from segue_worker.answers.syntax import (
+    AFTER_OBJECT,
+    ARGUMENTS,
+    GEMMA_QUOTE,
+    NAME,
+    OBJECT,
+    OBJECT_START,
+    PYTHON_CALL,
+    Calls,
+    Notation,
+    Parameters,
+    Thoughts,
 )
-"""A call as a JSON object. One whose name does not come first is read only when it is `whole`."""
-_AFTER_OBJECT = r'[}\],;]|"\w+"\s*+:\s*+"[^"]*"'
+from segue_worker.answers.tag_formats import TAG_CALLS
 
-
-@dataclass(frozen=True)
-class Thoughts:
-    key: str
-    """Stored with answers, so it never changes."""
-    names: tuple[str, ...]
-    """vLLM's, for `--reasoning-parser`."""
-    signs: tuple[str, ...]
-    """A chat template that has all of these selects the entry."""
-    opening: str
-    closing: str
-    markers: tuple[str, ...]
-    """What may be a token of its own."""
-    begun: bool = False
-    """Every answer starts as a thought, whatever the prompt ends with."""
-    next_message: str = ""
-    """For a model that writes several messages in one answer: what begins each after the first."""
-    content: str = ""
-    """What stands before the content."""
-    noise: str = NEVER
-    """Markers that mean nothing to a client."""
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """Arguments as tags, where strings are bare and only a function's schema tells them from other values."""
-
-    key: str
-    value_end: str
-    end: str
-    before: str
-    """With KEY in it."""
-    after: str
-    before_json: str = ""
-    """For a value that is no string, if the tag says so. Then `key` has a group `string` for those that are."""
-
-
-@dataclass(frozen=True)
-class Calls:
-    key: str
-    names: tuple[str, ...]
-    signs: tuple[str, ...]
-    markers: tuple[str, ...]
-    """The first is in the `opening` of calls, and in no other text."""
-    head: str
-    """From that marker to the arguments, with a group `name`."""
-    opening: str
-    call: str
-    """With NAME and ARGUMENTS in it."""
-    between: str | None
-    """None if an answer has one call at most."""
-    closing: str = ""
-    bare: str = NEVER
-    """A head without a marker, which counts only before any content."""
-    again: str = NEVER
-    """A head that counts only straight after a call."""
-    filler: str = NEVER
-    """What may follow the arguments, up to the next call or the `end`."""
-    end: str = NEVER
-    parameters: Parameters | None = None
-    id_chars: int | None = None
-    """For templates that insist on ids of so many letters and digits."""
-
+__all__ = ["CALLS", "HERMES", "THOUGHTS", "Calls", "Parameters", "Thoughts", "names_in", "select", "with_key"]
 
 _THINK = Thoughts(
     "think",
-    names=("qwen3", "deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "nemotron_v3", "olmo3"),
+    names=("qwen3", "deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "kimi_k2", "nemotron_v3", "olmo3"),
     signs=("think>",),
     opening="<think>",
     closing="</think>",
     markers=("<think>", "</think>"),
 )
 _HARMONY = ("<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>")
-_CONTENT_TYPE = r"[^<]*+(?:<\|constrain\|>[^<]*+)?<\|message\|>"
+_HEADER_END = r"(?:[^<]++|<\|(?:constrain|channel)\|>)*+<\|message\|>"
+"""A message's content type, and any channel that the model repeats."""
 
 THOUGHTS = (
     Thoughts(
@@ -106,11 +42,23 @@ THOUGHTS = (
         markers=_HARMONY,
         next_message="<|start|>assistant",
         content="<|channel|>final<|message|>",
-        noise=rf"<\|end\|>|<\|start\|>assistant|<\|channel\|>(?:final|commentary(?! to=)){_CONTENT_TYPE}",
+        noise=rf"<\|end\|>|<\|start\|>assistant|<\|channel\|>(?:final|commentary(?! to=)){_HEADER_END}",
+        other_closing=r"<\|start\|>assistant|<\|channel\|>final<\|message\|>",
+    ),
+    Thoughts(
+        "gemma4",
+        since=3,
+        names=("gemma4",),
+        signs=("<|channel>", "<channel|>"),
+        opening="<|channel>thought",
+        closing="<channel|>",
+        markers=("<|channel>", "<channel|>"),
+        noise=r"<channel\|>",
+        other_opening=r"thought\n",
     ),
     Thoughts("mistral", ("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]", markers=("[THINK]", "[/THINK]")),
     _THINK,
-    replace(_THINK, key="begun", names=("deepseek_r1",), begun=True),
+    replace(_THINK, key="begun", names=("deepseek_r1", "minimax_m2"), begun=True),
 )
 
 HERMES = Calls(
@@ -118,31 +66,26 @@ HERMES = Calls(
     names=("hermes",),
     signs=("<tool_call>",),
     markers=("<tool_call>", "</tool_call>"),
-    head=rf"<tool_call>\s*+\[?\s*+{OBJECT}",
+    head=rf"(?:<tool_call>\s*+)++(?:```(?:json)?\s*+)?\[?\s*+{OBJECT}",
     again=OBJECT,
-    filler=_AFTER_OBJECT,
+    filler=rf"{AFTER_OBJECT}|```(?P<rest>)\s*+</tool_call>",
     end="</tool_call>",
     opening="<tool_call>",
     call='\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>',
     between="\n<tool_call>",
 )
-_GLM_TAGS = Parameters(
-    key=r"<arg_key>(?P<key>[^<]++)</arg_key>\s*+<arg_value>",
-    value_end=r"</arg_value>(?P<rest>)\s*+<(?:arg_key>|/tool_call>)",
-    end="</tool_call>",
-    before="<arg_key>KEY</arg_key>\n<arg_value>",
-    after="</arg_value>\n",
-)
-_GLM = Calls(
-    "glm45",
-    names=("glm45",),
-    signs=("<arg_key>",),
-    markers=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    head=rf"<tool_call>\s*+{_NAME}(?P<rest>)\s*+<(?:arg_key>|/tool_call>)",
-    parameters=_GLM_TAGS,
-    opening="<tool_call>",
-    call="NAME\nARGUMENTS</tool_call>",
-    between="\n<tool_call>",
+_RECIPIENT = rf"to=(?:functions\.)?{NAME}"
+_GPT_OSS = Calls(
+    "harmony",
+    names=("openai",),
+    signs=("<|channel|>commentary",),
+    markers=_HARMONY,
+    head=rf"(?:<\|channel\|>\w++\s*+)++{_RECIPIENT}{_HEADER_END}{ARGUMENTS}",
+    bare=rf"{_RECIPIENT}{_HEADER_END}{ARGUMENTS}",
+    filler=r"<\|call\|>",
+    opening="<|channel|>commentary to=functions.",
+    call="NAME <|constrain|>json<|message|>ARGUMENTS",
+    between=None,
 )
 _DEEPSEEK_MARKERS = ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 _ALL, _ONE, _SEPARATOR, _ONE_END, _ALL_END = (f"<\uff5ctool▁{name}\uff5c>" for name in _DEEPSEEK_MARKERS)
@@ -151,7 +94,7 @@ _DEEPSEEK = Calls(
     names=("deepseek_v31",),
     signs=(_SEPARATOR,),
     markers=(_ALL, _ONE, _SEPARATOR, _ONE_END, _ALL_END),
-    head=rf"(?:{_ALL}\s*+)?{_ONE}(?:function{_SEPARATOR}{_NAME}\s*+```json|{_NAME}{_SEPARATOR}){_ARGUMENTS}",
+    head=rf"(?:{_ALL}\s*+)*+(?:{_ONE})++(?:function{_SEPARATOR}{NAME}\s*+(?:```json)?|{NAME}{_SEPARATOR}){ARGUMENTS}",
     filler=f"```|{_ONE_END}",
     end=_ALL_END,
     opening=_ALL,
@@ -164,87 +107,123 @@ _MISTRAL = Calls(
     names=("mistral",),
     signs=("[TOOL_CALLS]", "[ARGS]"),
     markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
-    head=rf"\[TOOL_CALLS\]\s*+(?:\[\s*+{OBJECT}|{_NAME}(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?{_ARGUMENTS})",
+    head=rf"(?:\[TOOL_CALLS\]\s*+)++(?:\[?\s*+{OBJECT}|{NAME}(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?{ARGUMENTS})",
     again=OBJECT,
-    filler=_AFTER_OBJECT,
+    filler=AFTER_OBJECT,
     opening="[TOOL_CALLS]",
     call="NAME[ARGS]ARGUMENTS",
     between="[TOOL_CALLS]",
     id_chars=9,
 )
+_KIMI_CALL = (
+    r"(?:<\|tool_call_begin\|>\s*+)++(?:functions\.)?(?P<name>[\w./-]++)(?::\d++)?"
+    rf"\s*+(?:<\|tool_call_argument_begin\|>)?{ARGUMENTS}"
+)
+_KIMI = Calls(
+    "kimi_k2",
+    since=3,
+    names=("kimi_k2",),
+    signs=("<|tool_calls_section_begin|>",),
+    markers=(
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ),
+    head=rf"(?:<\|tool_calls?_section_begin\|>\s*+)++{_KIMI_CALL}",
+    unmarked=_KIMI_CALL,
+    again=_KIMI_CALL,
+    filler=r"<\|tool_call_end\|>",
+    end=r"<\|tool_calls?_section_end\|>",
+    opening="<|tool_calls_section_begin|>",
+    call="<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+    between="",
+    closing="<|tool_calls_section_end|>",
+)
+_GEMMA = Calls(
+    "gemma4",
+    since=3,
+    names=("gemma4",),
+    signs=("<|tool_call>",),
+    markers=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
+    head=rf"(?:<\|tool_call>\s*+)++(?:call:|:)?\s*+{NAME}\s*+(?P<rest>)[{{(]\s*+(?:[}})]|[^:={{}}()]++[:=])",
+    filler=r"\}|<\|tool_response>",
+    end=r"<tool_call\|>",
+    notation=Notation.GEMMA,
+    opening="<|tool_call>",
+    call="call:NAME{ARGUMENTS}<tool_call|>",
+    between="<|tool_call>",
+)
 
-
-def _dsml(key: str, block: str, space: str = "") -> Calls:
-    """DeepSeek's tags, whose releases differ in the name of the outer one."""
-    token = "\uff5cDSML\uff5c"
-    tag, end = f"<{token}{space}", f"</{token}{space}"
-    after_value = rf"(?P<rest>)\s*+(?:{tag}parameter|{end}invoke>)"
-    return Calls(
-        key,
-        names=(key,),
-        signs=(token, f"{space}{block}>"),
-        markers=(token,),
-        head=rf'(?:{tag}{block}>\s*+)?{tag}invoke name="{_NAME}">{after_value}',
-        end=f"{end}{block}>",
-        parameters=Parameters(
-            key=rf'{tag}parameter name="(?P<key>[^"]++)" string="(?:(?P<string>true)|false)">',
-            value_end=f"{end}parameter>{after_value}",
-            end=f"{end}invoke>",
-            before=f'{tag}parameter name="KEY" string="true">',
-            before_json=f'{tag}parameter name="KEY" string="false">',
-            after=f"{end}parameter>\n",
-        ),
-        opening=f"{tag}{block}>\n",
-        call=f'{tag}invoke name="NAME">\nARGUMENTS{end}invoke>\n',
-        between="",
-        closing=f"{end}{block}>",
-    )
-
+_OBJECT_OR_LIST = rf"(?:(?:\[\s*+)?{OBJECT}|\[\s*+{PYTHON_CALL})"
+"""Llama writes JSON or Python, whichever its prompt asks for, and sometimes the other."""
+_NEXT_IN_LIST = rf",\s*+{PYTHON_CALL}"
+_LLAMA = Calls(
+    "llama3_json",
+    names=("llama3_json", "llama4_json"),
+    signs=("<|start_header_id|>", '"parameters": '),
+    markers=("<|python_tag|>",),
+    head=rf"<\|python_tag\|>\s*+{_OBJECT_OR_LIST}",
+    bare=_OBJECT_OR_LIST,
+    lookalike=rf"(?:\[\s*)?{OBJECT_START}|\[\s*[A-Za-z0-9_.:/-]+\(",
+    again=f"{OBJECT}|{_NEXT_IN_LIST}",
+    filler=AFTER_OBJECT,
+    opening="",
+    call='{"name": "NAME", "parameters": ARGUMENTS}',
+    between=None,
+)
+_PYTHONIC = replace(
+    _LLAMA,
+    key="pythonic",
+    since=3,
+    names=("pythonic", "llama4_pythonic"),
+    signs=("[func_name1(",),
+    markers=("<|python_start|>", "<|python_end|>"),
+    head=rf"<\|python_start\|>\s*+{_OBJECT_OR_LIST}",
+    end=r"<\|python_end\|>",
+    notation=Notation.PYTHON,
+    opening="[",
+    call="NAME(ARGUMENTS)",
+    between=", ",
+    closing="]",
+)
+_LFM2 = Calls(
+    "lfm2",
+    since=3,
+    names=("lfm2",),
+    signs=("List of tools: ", "<|im_start|>"),
+    markers=("<|tool_call_start|>", "<|tool_call_end|>"),
+    head=rf"(?:<\|tool_call_start\|>\s*+)++(?:{_OBJECT_OR_LIST}|{PYTHON_CALL})",
+    again=_LLAMA.again,
+    # The model may repeat its list after the end, up to a second end.
+    filler=r"[}\],]|(?:\[[\w.-]++\((?:[^<]++|<[^|])*+)?<\|tool_call_end\|>",
+    notation=Notation.PYTHON,
+    opening="<|tool_call_start|>[",
+    call="NAME(ARGUMENTS)",
+    between=", ",
+    closing="]<|tool_call_end|>",
+)
+_OLMO = Calls(
+    "olmo3",
+    since=3,
+    names=("olmo3",),
+    signs=("<function_calls>", "<functions>"),
+    markers=("<function_calls>", "</function_calls>"),
+    head=rf"(?:<function_calls>\s*+)++\[?\s*+{PYTHON_CALL}",
+    again=rf"[,;]?+\s*+{PYTHON_CALL}",
+    filler=r"[\],;]",
+    end="</function_calls>",
+    notation=Notation.PYTHON,
+    opening="<function_calls>",
+    call="NAME(ARGUMENTS)",
+    between="\n",
+    closing="</function_calls>",
+)
 
 CALLS = (
-    _dsml("deepseek_v41", "calls", " "),
-    _dsml("deepseek_v4", "tool_calls"),
-    _dsml("deepseek_v32", "function_calls"),
-    Calls(
-        "harmony",
-        names=("openai",),
-        signs=("<|channel|>commentary",),
-        markers=_HARMONY,
-        head=rf"<\|channel\|>\w++ to=functions\.{_NAME}{_CONTENT_TYPE}{_ARGUMENTS}",
-        bare=rf"to=functions\.{_NAME}\s*+<\|channel\|>{_CONTENT_TYPE}{_ARGUMENTS}",
-        filler=r"<\|call\|>",
-        opening="<|channel|>commentary to=functions.",
-        call="NAME <|constrain|>json<|message|>ARGUMENTS",
-        between=None,
-    ),
-    Calls(
-        "qwen3_xml",
-        names=("qwen3_xml", "qwen3_coder"),
-        signs=("<function=", "<parameter="),
-        markers=("<tool_call>", "</tool_call>", "</parameter>"),
-        head=rf"<tool_call>\s*+<function={_NAME}>(?P<rest>)\s*+<(?:parameter=|/function>)",
-        end="</tool_call>",
-        parameters=Parameters(
-            key=r"<parameter=(?P<key>[^>\n]++)>(?:\n|(?P<rest>)[^\n])",
-            value_end=r"\n?</parameter>(?P<rest>)\s*+<(?:parameter=|/function>)",
-            end="</function>",
-            before="<parameter=KEY>\n",
-            after="\n</parameter>\n",
-        ),
-        opening="<tool_call>",
-        call="\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
-        between="\n<tool_call>",
-    ),
-    replace(
-        _GLM,
-        key="glm47",
-        names=("glm47",),
-        signs=("</arg_key><arg_value>",),
-        parameters=replace(_GLM_TAGS, before="<arg_key>KEY</arg_key><arg_value>", after="</arg_value>"),
-        call="NAMEARGUMENTS</tool_call>",
-        between="<tool_call>",
-    ),
-    _GLM,
+    _GPT_OSS,
+    *TAG_CALLS,
     replace(
         _DEEPSEEK,
         key="deepseek_v3",
@@ -265,20 +244,13 @@ CALLS = (
         between=", ",
         closing="]",
     ),
+    _KIMI,
+    _GEMMA,
     HERMES,
-    Calls(
-        "llama3_json",
-        names=("llama3_json", "llama4_json"),
-        signs=("<|start_header_id|>", '"parameters": '),
-        markers=("<|python_tag|>",),
-        head=rf"<\|python_tag\|>\s*+{OBJECT}",
-        bare=OBJECT,
-        again=OBJECT,
-        filler=_AFTER_OBJECT,
-        opening="",
-        call='{"name": "NAME", "parameters": ARGUMENTS}',
-        between=None,
-    ),
+    _LFM2,
+    _OLMO,
+    _PYTHONIC,
+    _LLAMA,
 )
 
 _Format = TypeVar("_Format", Thoughts, Calls)

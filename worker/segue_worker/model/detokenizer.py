@@ -50,6 +50,10 @@ class Transcript:
         self.plain_below = 0 if stops or chat else sampling.max_tokens
         """Below this count, a token that has a text and is no stop token simply frees that text."""
 
+    @property
+    def mid_character(self) -> bool:
+        return self._partial
+
     def resume(self, tokens: list[int]) -> None:
         """Takes a new transcript to where feeding it `tokens` would. Only the last of them may have ended it."""
         if not tokens:

@@ -37,6 +37,10 @@ class Vocabulary:
         self.shown = self._with_special_tokens()
         """The same, but a special token adds its name."""
 
+    def encode(self, text: str) -> list[int]:
+        """For a few tokens that the worker writes into an answer."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 

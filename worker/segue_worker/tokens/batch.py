@@ -35,7 +35,8 @@ class Batch:
 
     def start(self, stream: Stream) -> None:
         self.streams[stream.job] = stream
-        self._submit(stream.job)
+        stream.on_new_job = self._replace
+        self._report([stream.job]) if stream.job.done else self._submit(stream.job)
 
     def forget(self, stream: Stream) -> None:
         self.streams.pop(stream.job, None)
@@ -55,6 +56,16 @@ class Batch:
         finally:
             del self._trials[job]
             self.abort(job)
+
+    def _replace(self, stream: Stream, old: Job) -> None:
+        """The new job begins with tokens of the worker's own, which need not wait for the engine."""
+        self.abort(old)
+        self.streams.pop(old, None)
+        self.changed.pop(old, None)
+        if stream.live:
+            self.start(stream)
+            self.changed[stream.job] = None
+            self.news.set()
 
     def _submit(self, job: Job) -> None:
         try:

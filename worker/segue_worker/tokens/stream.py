@@ -22,6 +22,7 @@ class Stream:
     """
 
     __slots__ = (
+        "_first_job",
         "_output",
         "_plain_below",
         "_stop_ids",
@@ -38,6 +39,7 @@ class Stream:
         "made",
         "meaning",
         "on_done",
+        "on_new_job",
         "on_sent",
         "routes",
         "sent",
@@ -50,6 +52,7 @@ class Stream:
         self.epoch = claim.epoch
         self.slot = claim.slot
         self.job = job
+        self._first_job = None if job.prefix else job
         self.made = self.sent = len(claim.output.tokens)
         self.spoke_at = 0.0
         """When it last published, by the process's own clock."""
@@ -59,6 +62,8 @@ class Stream:
         """Once false, the journal neither takes nor publishes this stream's frames: the claim will carry them."""
         self.on_done: Callable[[], None] | None = None
         """Called when the engine has nothing more to give, or the answer has ended."""
+        self.on_new_job: Callable[[Stream, Job], None] | None = None
+        """Called with the old job when the stream has put another in its place."""
         self.on_sent: Callable[[], None] | None = None
         """Called after each frame is published. It is None nearly always."""
         self.details: Details | None = None
@@ -79,6 +84,11 @@ class Stream:
     def output(self) -> Output:
         self._file()
         return self._output
+
+    @property
+    def cached_tokens(self) -> int:
+        """How much of the prompt the engine found in its cache. Only the job that begins an answer tells."""
+        return self._first_job.cached_tokens if self._first_job else 0
 
     @property
     def transcript(self) -> Transcript:
