@@ -21,7 +21,7 @@ from segue_schemas.calls import Load as Report
 from segue_schemas.calls import decode_load
 from segue_schemas.errors import SetupError
 from segue_schemas.records import pack
-from segue_worker.placement.directory import Directory
+from segue_worker.scheduling.directory import Directory
 
 _GPU = Setup(64, step_ms=20, prefill_ms_per_1k=50, workers=4, like_a_gpu=True)
 _FILLING = replace(_GPU, cache_tokens=120_000)

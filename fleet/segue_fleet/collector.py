@@ -12,7 +12,7 @@ from functools import partial
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
-from segue_fleet.ownership.events import Tend
+from segue_fleet.ownership.goals import Review
 from segue_fleet.stores.blobs import Blobs, Entry, Store
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 
@@ -74,7 +74,7 @@ class Collector:
 
     async def _has_ended(self, request_id: str, *, settled: bool) -> bool:
         if settled:
-            claim = await self._operations.tend(request_id, Tend("register"))
+            claim = await self._operations.review(request_id, Review(register=True))
         else:
             claim = stored.claim if (stored := await self._broker.claims.read(request_id)) else None
         if claim and claim.digest:

@@ -11,8 +11,8 @@ from segue_fleet.broker import Broker
 from segue_fleet.budget import Budget, Lease, reserve_json
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
-from segue_fleet.ownership import events
-from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership import goals
+from segue_fleet.ownership.events import Outcome
 from segue_fleet.tasks import Tasks
 from segue_fleet.work import salvage
 from segue_schemas.decoding import decode
@@ -111,7 +111,7 @@ class Control:
         # The request itself may be only a moment ahead, on its way through another router.
         for delay_s in (0, _SECOND_LOOK_S):
             await asyncio.sleep(delay_s)
-            if await self._operations.attach(call.id, events.Attach(listener)) is Outcome.KNOWN:
+            if await self._operations.attach(call.id, goals.Attach(listener)) is Outcome.KNOWN:
                 return
         raise RequestError("not_found", f"no request has the id {call.id!r}, or its result has expired")
 

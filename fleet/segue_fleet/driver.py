@@ -1,30 +1,35 @@
-"""Runs one ownership machine: performs its effects, and feeds their results back to it."""
+"""Runs one machine: has its effects performed, and feeds their results back to it."""
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
 
 from segue_fleet.ownership.effects import Effect
 from segue_fleet.ownership.events import Event, Failed, Unreadable
-from segue_fleet.ownership.machine import step
-from segue_fleet.ownership.state import Phase, State
+from segue_fleet.ownership.machine import Machine
 from segue_fleet.tasks import backoff_s, complain_of_retry
 from segue_schemas.errors import Conflict, Unavailable, UnknownFormat
 
-Performers = Mapping[type[Effect], Callable[[Any, Any], Any]]
-"""Each takes the driver and the effect, and gives an event or None. That of a slow effect is a coroutine."""
+_Fx = TypeVar("_Fx", bound=Effect)
+Result = Awaitable[Event | None] | Event | None
+"""Only a slow effect may give something to await."""
 
 
-class Driver:
-    def __init__(self, state: State, performers: Performers, now: Callable[[], float]) -> None:
-        self.state = state
-        self._performers = performers
+class Driver(ABC, Generic[_Fx]):
+    machine: Machine[_Fx]
+
+    def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._events: list[Event] = []
-        self._slow: tuple[Effect, ...] = ()
+        self._slow: Sequence[_Fx] = ()
         """A slow effect and those after it, until `run` takes them."""
         self._idle: asyncio.Future[None] | None = None
+        self._failures, self._failing_since = 0, 0.0
+
+    @abstractmethod
+    def perform(self, effect: _Fx) -> Result: ...
 
     def feed(self, event: Event) -> None:
         """Anyone may call it at any time, even an effect: events then take turns."""
@@ -34,47 +39,51 @@ class Driver:
             return
         try:
             for each in events:
-                self.state, effects = step(self.state, each, self._now())
-                self._perform_quick(effects)
+                self._perform_quick(self.machine.step(each, self._now()))
         finally:
             events.clear()
-        if self._idle and (self._slow or self.state.phase is Phase.DONE) and not self._idle.done():
+        if self._idle and (self._slow or self.machine.done) and not self._idle.done():
             self._idle.set_result(None)
 
-    async def run(self, within_s: float = math.inf) -> State:
-        """Returns when the machine is done. A failure that comes after `within_s` raises `Unavailable`.
+    async def run(self, within_s: float = math.inf) -> None:
+        """Returns when the machine rests. A failure that comes after `within_s` raises `Unavailable`.
 
         Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it.
         """
-        loop, failures, failing_since = asyncio.get_running_loop(), 0, 0.0
+        loop, machine = asyncio.get_running_loop(), self.machine
         give_up_at = loop.time() + within_s
-        while self._slow or self.state.phase is not Phase.DONE:
+        while self._slow or machine.phase not in machine.rests:
             if not self._slow:
-                self._idle, failures = loop.create_future(), 0
+                self._idle, self._failures = loop.create_future(), 0
                 await self._idle
                 continue
             effects, self._slow = self._slow, ()
             try:
                 for effect in effects:
-                    result = self._performers[type(effect)](self, effect)
-                    if (event := await result if effect.slow else result) is not None:
+                    result = self.perform(effect)
+                    if (event := result if result is None or isinstance(result, Event) else await result) is not None:
                         self.feed(event)
-            except UnknownFormat:
-                self.feed(Unreadable())
-            except (Conflict, Unavailable) as error:
-                if self.state.phase is not Phase.DONE and loop.time() >= give_up_at:
+            except (Conflict, Unavailable, UnknownFormat) as error:
+                if not (machine.done or isinstance(error, UnknownFormat)) and loop.time() >= give_up_at:
                     raise Unavailable(str(error)) from error
-                failing_since = failing_since if failures else loop.time()
-                complain_of_retry(error, loop.time() - failing_since)
-                await asyncio.sleep(backoff_s(failures))
-                failures += 1
-                self.feed(Failed(isinstance(error, Conflict)))
-        return self.state
+                await self.fail(error)
 
-    def _perform_quick(self, effects: tuple[Effect, ...]) -> None:
+    async def fail(self, error: Conflict | Unavailable | UnknownFormat) -> None:
+        """Tells the machine of a failure, after a pause that grows while they go on."""
+        if isinstance(error, UnknownFormat):
+            self.feed(Unreadable())
+            return
+        now = asyncio.get_running_loop().time()
+        self._failing_since = self._failing_since if self._failures else now
+        complain_of_retry(error, now - self._failing_since)
+        await asyncio.sleep(backoff_s(self._failures))
+        self._failures += 1
+        self.feed(Failed(isinstance(error, Conflict)))
+
+    def _perform_quick(self, effects: Sequence[_Fx]) -> None:
         for index, effect in enumerate(effects):
             if effect.slow:
                 self._slow = effects[index:]
                 return
-            if (event := self._performers[type(effect)](self, effect)) is not None:
+            if isinstance(event := self.perform(effect), Event):
                 self._events.append(event)

@@ -1,4 +1,4 @@
-"""What anyone may do to a request without owning it. Each call runs one ownership machine to its end.
+"""What anyone may do to a request without owning it. Each call runs one steer machine to its end.
 
 A call retries until `within_s` has passed, and then raises `Unavailable`. It is always safe to make again.
 """
@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
-from segue_fleet.driver import Driver
-from segue_fleet.effects import FleetEffects, Observer
+from segue_fleet.effects import Observer, SharedEffects
 from segue_fleet.ownership import rules
-from segue_fleet.ownership.effects import Evict
-from segue_fleet.ownership.events import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Tend
-from segue_fleet.ownership.state import Outcome, State
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach, Cancel, Goal, Journal, Promote, Refile, Refuse, Rescue, Review
+from segue_fleet.ownership.steer import Steer
 from segue_fleet.replay import Replayer
 from segue_fleet.stores.journals import Records
 from segue_fleet.stores.queue_index import QueueIndex
@@ -35,7 +34,7 @@ class Operations:
         self._broker = broker
         self.replayer = Replayer(broker.bus, broker.subjects)
         self.index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants)
-        self.performers = FleetEffects(broker, self.index, self.replayer, observer, self._evict).performers
+        self.effects = SharedEffects(broker, self.index, self.replayer, observer, self.evict)
 
     async def attach(self, request_id: str, goal: Attach, within_s: float = PATIENCE_S) -> Outcome:
         """Sends the listener its frames from `owed_from` on, now and as they come."""
@@ -44,7 +43,7 @@ class Operations:
     async def cancel(self, request_id: str, within_s: float = PATIENCE_S) -> None:
         await self._pursue(request_id, Cancel(), within_s)
 
-    async def tend(self, request_id: str, goal: Tend, within_s: float = PATIENCE_S) -> Claim | None:
+    async def review(self, request_id: str, goal: Review, within_s: float = PATIENCE_S) -> Claim | None:
         stored = (await self._pursue(request_id, goal, within_s)).stored
         return stored.claim if stored else None
 
@@ -56,7 +55,8 @@ class Operations:
 
     async def refuse(self, delivery: Delivery, error: RequestError) -> None:
         """For a message that waits."""
-        await self._pursue("", Refuse(delivery, address_of(delivery, self._broker.subjects), error), PATIENCE_S)
+        address = address_of(delivery, self._broker.subjects)
+        await self._pursue(address.id or delivery.default_id, Refuse(delivery, address, error), PATIENCE_S)
 
     async def evict(
         self,
@@ -77,13 +77,10 @@ class Operations:
         unheld = [(each.claim.id, None, each) for each in running if each.claim.id not in held]
         await asyncio.gather(
             *(
-                self._run(request_id, Rescue(owner, stored, cause, journals.get(request_id), hold), PATIENCE_S)
-                for request_id, hold, stored in (*cases, *unheld)
+                self.effects.pursue(key, Rescue(owner, stored, cause, journals.get(key), hold), PATIENCE_S)
+                for key, hold, stored in (*cases, *unheld)
             )
         )
-
-    async def _evict(self, effect: Evict) -> None:
-        await self.evict(effect.stored.claim.owner, [effect.stored], effect.cause)
 
     async def _fence(self, owner: str, claims: list[Claim], known: Records) -> dict[str, Journal]:
         journals, oldest = self._broker.journals, min(claim.position for claim in claims)
@@ -95,17 +92,11 @@ class Operations:
         by_slot = await _by_slot(records, {claim.slot for claim in claims})
         return {claim.id: Journal(by_slot[claim.slot], start) for claim in claims}
 
-    async def _pursue(self, request_id: str, goal: Goal, within_s: float) -> State:
-        state = await self._run(request_id, goal, within_s)
-        if state.outcome is Outcome.UNREADABLE:
+    async def _pursue(self, request_id: str, goal: Goal, within_s: float) -> Steer:
+        machine = await self.effects.pursue(request_id, goal, within_s)
+        if machine.outcome is Outcome.UNREADABLE:
             raise Unavailable("a later release holds this request: try again through one of its routers")
-        return state
-
-    async def _run(self, request_id: str, goal: Goal, within_s: float) -> State:
-        state = State(request_id, self._broker.claims.memory_s)
-        driver = Driver(state, self.performers, self._broker.now)
-        driver.feed(goal)
-        return await driver.run(within_s)
+        return machine
 
 
 async def _by_slot(records: Records, slots: set[int]) -> defaultdict[int, Records]:

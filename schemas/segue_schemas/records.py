@@ -112,6 +112,7 @@ class Claim(Rewritable, frozen=True, kw_only=True):
 
     version: ClassVar[int] = LATEST_FORMAT
 
+    # The request
     id: str
     state: State
     digest: str = ""
@@ -135,6 +136,7 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     chat: bool = False
     """These three are for its attempts' spans, and are kept only if it is traced."""
 
+    # Its owner, or its last one
     owner: str = ""
     epoch: int = 0
     """Rises with each new owner."""
@@ -146,10 +148,36 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     output_revision: str = ""
     tokenizer_revision: str = ""
     """These three are the owner's."""
-    revision_changed: bool = False
-    """The output so far comes from several revisions."""
     context_length: int = 0
     """The longest of its owners'."""
+    transfer: Transfer | None = None
+
+    # Its output, and what that was made from
+    sampling_defaults: dict[str, int | float] = {}
+    """The first owner's values for the fields that the request leaves unset."""
+    prompt: bytes = b""
+    """Its token ids until it ends, if they are few. A successor then need not tokenize."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    echo: bool = False
+    """The output begins with the prompt."""
+    output: Output = msgspec.field(default_factory=Output)
+    revision_changed: bool = False
+    """The output so far comes from several revisions."""
+    sent: int = 0
+    """Tokens known to have been published."""
+    spoke_at: float = 0.0
+    """When the last of them was, for measuring the pause of a move."""
+    ending: Ending | None = None
+    announced: bool = False
+    """The ending has been published, so a leftover queue message need not repeat it."""
+    pages: tuple[str, ...] = ()
+    """Keys that hold the front of a long output; see `Claims`."""
+    paged_at: float = 0.0
+    page_ends: tuple[int, ...] = ()
+    """Where each page ends, unless all have the most tokens that a page may."""
+
+    # Its history
     passed_by: str = ""
     """The worker that was delivered its message, and passed it to its first owner."""
     started_at: float = 0.0
@@ -164,30 +192,6 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     """Those that are not. Each counts only until its worker turns out to be well."""
     migrations: int = 0
     cause: Cause | None = None
-    transfer: Transfer | None = None
-
-    sampling_defaults: dict[str, int | float] = {}
-    """The first owner's values for the fields that the request leaves unset."""
-    prompt: bytes = b""
-    """Its token ids until it ends, if they are few. A successor then need not tokenize."""
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    echo: bool = False
-    """The output begins with the prompt."""
-    output: Output = msgspec.field(default_factory=Output)
-    sent: int = 0
-    """Tokens known to have been published."""
-    spoke_at: float = 0.0
-    """When the last of them was, for measuring the pause of a move."""
-    ending: Ending | None = None
-    announced: bool = False
-    """The ending has been published, so a leftover queue message need not repeat it."""
-
-    pages: tuple[str, ...] = ()
-    """Keys that hold the front of a long output; see `Claims`."""
-    paged_at: float = 0.0
-    page_ends: tuple[int, ...] = ()
-    """Where each page ends, unless all have the most tokens that a page may."""
 
     @property
     def failures(self) -> int:

@@ -105,7 +105,7 @@ async def test_another_revision_does_not_continue_a_prefix(fleet, publisher, mod
         (tmp_path / file.name).write_bytes(file.read_bytes().replace(b'"rope_theta": 1', b'"rope_theta": 2'))
     old = await fleet.worker("--drain-timeout", 6, "--sim-step-ms", 20)
     short, long = [await (await publisher.enqueue(prompt=[300], max_tokens=n)).reach(1) for n in (100, ENDLESS)]
-    new = fleet.launch("worker", "--model", tmp_path)
+    new = fleet.launch("worker", "--model", tmp_path, "--no-resume-across-revisions")
     old.signal(signal.SIGTERM)
     (await short.end()).check([300], 100)
     assert (await long.end()).error == "not_resumable"

@@ -172,7 +172,7 @@ SimEngine.submit = hanging"""
 
 BREAKS = """
 from segue_worker.model import prompts
-from segue_worker.requests import dispatch, owner, preparer
+from segue_worker.requests import generation, life, preparer
 class Panic(BaseException): pass
 def breaking(owner, name, word, kind):
     real = getattr(owner, name)
@@ -181,12 +181,12 @@ def breaking(owner, name, word, kind):
             raise kind(said)
         return real(*arguments, **named)
     setattr(owner, name, broken)
-breaking(dispatch, "read_work", "secret message", KeyError)
+breaking(life, "read_work", "secret message", KeyError)
 breaking(prompts.Chat, "render", "secret chat", TypeError)
 breaking(prompts.Encoder, "encode", "secret text", Panic)
 breaking(prompts, "grammar_for", "secret grammar", RecursionError)
 breaking(preparer, "decode_body", "secret body", MemoryError)
-breaking(owner, "stream_for", "secret answer", ValueError)
+breaking(generation, "stream_for", "secret answer", ValueError)
 """
 
 

@@ -89,7 +89,8 @@ class Chats:
         claim = Only(
             prompt=b"", prompt_tokens=0, queued_at=0, output=Only(tokens=[]), echo=False, context_length=0, caller=""
         )
-        assert (await self.preparer.prepare(Only(work=work, prepared=None, passed=None), claim)).prompt == whole
+        arrival = Only(work=work, slot=Only(admission=Only(passed=None)))
+        assert (await self.preparer.prepare(arrival, claim, claim.output.tokens, None)).inputs.tokens == whole
         return any(system in text for text in self.read)
 
 

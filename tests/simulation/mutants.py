@@ -1,17 +1,18 @@
-"""Segue with one rule taken away: a function of `rules`, a row of the machine's table, or a guarantee of a store."""
+"""Segue with one rule taken away: a function of `rules`, a row of a machine's table, or a guarantee of a store."""
 
 import asyncio
 
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
+from segue_fleet.ownership import acquire, own, rules, steer
 from segue_fleet.ownership import effects as fx
 from segue_fleet.ownership import events as e
-from segue_fleet.ownership import rules
-from segue_fleet.ownership.machine import TRANSITIONS
+from segue_fleet.ownership.acquire import Acquire
+from segue_fleet.ownership.goals import Refile
+from segue_fleet.ownership.own import Own
 from segue_fleet.ownership.rules import Step
-from segue_fleet.ownership.settling import ack
-from segue_fleet.ownership.state import Phase
+from segue_fleet.ownership.steer import Steer
 from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
 from segue_fleet.stores.queue import Queue
@@ -28,32 +29,39 @@ def rule(name, substitute, owner=rules):
     return apply
 
 
-def rows(event, phases, change):
-    """`change(state, effects)` gives other effects for these rows. With None, the rows go."""
+def row(kind, phase, event, change):
+    """`change(machine, effects)` gives other effects for this row."""
 
     def apply(monkeypatch):
-        for phase in phases:
-            real = TRANSITIONS[phase][event]
-
-            def changed(*arguments, real=real):
-                state, effects = real(*arguments)
-                return state, tuple(change(state, effects))
-
-            if change:
-                monkeypatch.setitem(TRANSITIONS[phase], event, changed)
-            else:
-                monkeypatch.delitem(TRANSITIONS[phase], event)
+        real = kind.table[phase, event]
+        changed = real._replace(action=lambda machine, told: list(change(machine, real.action(machine, told))))
+        monkeypatch.setitem(kind.table, (phase, event), changed)
 
     return apply
+
+
+def deaf_to_revokes(monkeypatch):
+    real = Acquire.table[None, e.Signal]
+    deaf = real._replace(action=lambda machine, told: [] if isinstance(told, e.Revoked) else real.action(machine, told))
+    monkeypatch.setitem(Acquire.table, (None, e.Signal), deaf)
 
 
 def decision(old, new):
     return rule("decide", lambda real, *arguments: new if (step := real(*arguments)) is old else step)
 
 
-def announce_first(state, effects):
-    claim = effects[0].claim
-    return (fx.Announce(claim), *effects) if claim.ending else effects
+def announce_first(machine, effects):
+    write = effects[0]
+    return (fx.Announce(write.claim), *effects) if isinstance(write, fx.WriteClaim) and write.claim.ending else effects
+
+
+def acknowledge_first(machine, effects):
+    return (fx.Ack(machine.ack), *effects) if isinstance(effects[0], fx.Enqueue) else effects
+
+
+def remove_first(machine, effects):
+    refiles = isinstance(machine.goal, Refile)
+    return (steer.Remove(machine.goal.work.delivery.sequence), *effects) if refiles else effects
 
 
 def drop_later_hand_offs(real, work, stored, *rest):
@@ -81,16 +89,17 @@ def one_clock(real, broker, bus, subjects, options, now, clock):
 MUTANTS = {
     "frames go out before the commit": rule("commit", commit_after_publishing, JournalWriter),
     "appends have no fence": rule("append", lambda real, *arguments: real(*arguments[:-1], None), Journals),
-    "1: the ending goes out before the claim is finished": rows(e.Progress, [Phase.CLOSING], announce_first),
+    "1: the ending goes out before the claim is finished": row(Own, own.Phase.WRITING, own.Progress, announce_first),
     "1: an owner is evicted without a revoke": rule("revokes_for", lambda *_: []),
     "2: a finished claim's ending is not sent again": decision(Step.REPEAT_ENDING, Step.DISCARD),
-    "3: a revoked owner acknowledges": rows(
+    "3: a revoked owner acknowledges": row(
+        Own,
+        own.Phase.READING,
         e.Found,
-        [Phase.REFRESHING],
         lambda _, effects: (fx.Ack(each.ack) if isinstance(each, fx.Nak) else each for each in effects),
     ),
-    "3: the old message goes before the hand-off is stored": rows(
-        e.Progress, [Phase.HANDING_OFF], lambda state, effects: (fx.Ack(state.ack), *effects)
+    "3: the old message goes before the hand-off is stored": row(
+        Own, own.Phase.WRITING, own.Progress, acknowledge_first
     ),
     "4: a duplicate does not join": decision(Step.JOIN, Step.DISCARD),
     "4: a later hand-off is dropped, not adopted": rule("decide", drop_later_hand_offs),
@@ -99,7 +108,7 @@ MUTANTS = {
     ),
     "7: a failed claim write is retried whoever owns the claim": rule("still_owns", lambda *_: True),
     "7: a failed append is retried without reading the journal": rule("revokes_in", lambda *_: set()),
-    "8: a request is registered after its claim is written": rows(e.Revoked, [Phase.CLAIMING, Phase.READING], None),
+    "8: a request is registered after its claim is written": deaf_to_revokes,
     "9: the journal is read only to just before the revoke": rule(
         "still_to_read", lambda real, *arguments: (real(*arguments)[0], real(*arguments)[1] - 2)
     ),
@@ -110,12 +119,10 @@ MUTANTS = {
     "11: trimming ignores the claims' positions": rule("needed_from", lambda _, positions, end: end),
 }
 PLACING_MUTANTS = {
-    "3: a passed message is acknowledged": rows(
-        e.Passed, [Phase.PREPARING], lambda state, effects: (*effects, fx.Ack(state.goal.work.delivery.ack))
+    "3: a passed message is acknowledged": row(
+        Acquire, None, acquire.Passed, lambda machine, effects: (*effects, fx.Ack(machine.ack))
     ),
-    "3: a misfiled message goes before its copy is stored": rows(
-        e.Written, [Phase.REFILING], lambda state, effects: (*ack(state), *effects)
-    ),
+    "3: a misfiled message goes before its copy is stored": row(Steer, steer.Phase.WRITING, e.Written, remove_first),
     "5: a message whose claim has expired starts afresh": rule(
         "may_begin", lambda _, work, *__: work.envelope.hand_off is None
     ),

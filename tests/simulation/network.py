@@ -106,6 +106,7 @@ class Link:
     def mend(self):
         if not self.process.dead:
             self.connected = True
+            self.reconnects += 1
             for callback in self.on_reconnect:
                 self.process.call(callback)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from segue_schemas.calls import Pass, decode_call
 from segue_schemas.subjects import SHARD_MARK
 from segue_schemas.tenants import Tenant
-from segue_worker.placement.prefixes import LEAST_TOKENS
+from segue_worker.scheduling.prefixes import LEAST_TOKENS
 from tests.simulation.promises import Story
 from tests.simulation.world import MODEL, World, replay
 

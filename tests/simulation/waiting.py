@@ -6,8 +6,8 @@ A real sweeper runs, and two processes that expire claims. Replay a seed with `p
 import asyncio
 
 from segue_fleet.expiry.service import Expiry
-from segue_fleet.ownership.events import Attach
-from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach
 from segue_fleet.tasks import Tasks
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog

@@ -17,8 +17,8 @@ from types import MappingProxyType, SimpleNamespace
 from segue_fleet.broker import Broker, StoreOptions
 from segue_fleet.effects import Observer
 from segue_fleet.operations import Operations
-from segue_fleet.ownership.events import Attach, Tend
-from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach, Review
 from segue_fleet.work import read_work
 from segue_schemas.errors import Conflict, RequestError, Unavailable
 from segue_schemas.records import FORMAT, Claim, Listener, PoolInfo, WorkerInfo, unpack
@@ -27,7 +27,7 @@ from segue_worker.engines import EngineOptions
 from segue_worker.engines.sim import SimEngine
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model
-from segue_worker.model.prompts import Prepared, sampling_for
+from segue_worker.model.prompts import Prompt, sampling_for
 from segue_worker.settings import Settings
 from segue_worker.worker import Worker
 from tests.simulation.loop import Process, SimLoop
@@ -51,7 +51,7 @@ class Prompts:
     sampling_defaults = MappingProxyType({})
 
     async def prepare(self, request, queued_at, known_tokens, ids, size, tenant, defaults):
-        return Prepared(request.prompt, sampling_for(request, 100, frozenset()))
+        return Prompt(request.prompt, sampling_for(request, 100, frozenset()))
 
     def knows(self, tokens):
         return True
@@ -293,7 +293,7 @@ class World:
         elif (delivery := await self.broker.queue.read(sequence, story.id)) and not self._delivered(sequence):
             work = read_work(delivery, self.broker.subjects, 1 << 20, self.broker.tenants)
             with suppress(RequestError):
-                await self.operations.tend(story.id, Tend("register", work), 30)
+                await self.operations.review(story.id, Review(register=True, work=work), 30)
 
     def _delivered(self, sequence):
         message = self.network.jetstream.streams["segue_queue"].messages.get(sequence)

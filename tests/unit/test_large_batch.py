@@ -9,8 +9,9 @@ import pytest
 from segue_schemas.records import FORMAT, Claim, Hold, JournalRecord, pack, unpack
 from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.model.detokenizer import Transcript
-from segue_worker.requests.slots import Slots
+from segue_worker.scheduling.slots import Slots
 from segue_worker.settings import Settings
+from segue_worker.steps import Admission
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
 from segue_worker.tokens.journal import MAX_ENTRIES, JournalWriter
@@ -37,7 +38,7 @@ async def test_streams_take_turns_although_all_have_news_for_every_record():
 
     broker = Mock(bus=Mock(max_payload=1 << 20), now=lambda: 1.0, clock=lambda: 1.0, journals=Mock(append=append))
     step()
-    writing = asyncio.create_task(JournalWriter("w", broker, batch, Mock(generation_tokens=0)).run())
+    writing = asyncio.create_task(JournalWriter("w", broker, batch, Mock(generation_tokens=0), Mock(), Mock()).run())
     written = [(await records.get()).entries for _ in range(6)]
     writing.cancel()
     assert [len(entries) for entries in written] == [MAX_ENTRIES] * 6
@@ -57,9 +58,8 @@ def test_a_request_is_checkpointed_no_more_often_in_a_large_batch(streams, recor
 def test_a_search_for_work_to_displace_meets_only_lower_lanes():
     slots, held = Slots(4), {}
     for priority in (1, 0, -1, -2):
-        held[priority] = Mock(number=priority, work=Mock(priority=priority))
-        slots.add(held[priority])
-        slots.start(held[priority], Mock())
-    slots.remove(held[-2])
-    below = [[slot for slot, _ in slots.running(below=lane)] for lane in ("high", "normal", "low")]
+        held[priority] = Mock(slot=slots.take(Mock(), Admission()), priority=priority)
+        slots.start(held[priority])
+    slots.vacate(held[-2].slot)
+    below = [list(slots.running(below=lane)) for lane in ("high", "normal", "low")]
     assert below == [[held[0], held[-1]], [held[-1]], []]

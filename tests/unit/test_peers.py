@@ -65,7 +65,7 @@ def watched(*, steps_s, fault, first=True, busy_until=FAULT_AT, router_until=2 *
             registry=SimpleNamespace(worker_ids=AsyncMock(return_value=["a", "w"] if first else ["a", "b", "w"])),
         )
         tasks, router = Tasks(pytest.fail), HeartbeatTimers(SimpleNamespace(publish=alert))
-        peers = Peers(SimpleNamespace(id="a"), broker, None, Settings(), None, tasks)
+        peers = Peers(SimpleNamespace(id="a"), broker, None, Settings(), None, tasks, lambda: None)
         peers._stays_silent = stays_silent
         tasks.spawn(peers.run(), "monitoring")
         tasks.spawn(step(router, "w", busy_until), "steps")

@@ -8,20 +8,19 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from segue_fleet.ownership.events import Serve
 from segue_fleet.work import Work
 from segue_schemas.calls import Answer, Load, decode_load
 from segue_schemas.envelope import Delivery, Envelope
-from segue_schemas.records import Versioned, WorkerInfo
+from segue_schemas.records import WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import Subjects
 from segue_worker.engines.base import Inputs, Job, Sampling
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.placement.directory import Directory
-from segue_worker.placement.prefixes import landmarks, prefix_hashes
-from segue_worker.placement.reports import Reports
-from segue_worker.requests.placer import Placer
-from segue_worker.requests.slots import Slot, Slots
+from segue_worker.model.prompts import Prompt
+from segue_worker.scheduling.placer import Placer
+from segue_worker.scheduling.prefixes import landmarks, prefix_hashes
+from segue_worker.scheduling.slots import Slots
+from segue_worker.steps import Admission, Arrival, Prepared
 from tests.simulation.loop import SimLoop
 
 INFO = WorkerInfo(1, "here", "m", "r", "sim", "both", 32)
@@ -34,10 +33,9 @@ class Rig:
         bus = SimpleNamespace(max_payload=1 << 20, publish_bulk=self._publish, subscribe=lambda *_: asyncio.sleep(0))
         broker = SimpleNamespace(bus=bus, subjects=Subjects(), clock=self.clock, now=lambda: 0.0, tenants={})
         broker.workers, broker.claims = SimpleNamespace(ask=self._ask), SimpleNamespace(retention_s=600)
-        self.slots, self.directory = Slots(32), Directory()
-        self.reports = Reports(INFO, broker, self.directory)
-        metrics = WorkerMetrics(bus, "m", "both")
-        self.placer = Placer(INFO, broker, self.slots, self.directory, self.reports, metrics, enabled=True)
+        self.slots, self.prompts = Slots(32), {}
+        self.placer = Placer(INFO, broker, self.slots, WorkerMetrics(bus, "m", "both"), enabled=True)
+        self.directory, self.reports = self.placer.directory, self.placer.reports
 
     def hear(self, worker, prompt=(), **fields):
         prefixes = array("Q", prefix_hashes(prompt, None)).tobytes()
@@ -46,22 +44,21 @@ class Rig:
 
     async def place(self, prompt, **claim):
         work = Work(Delivery("m", "normal", 1, 0, b""), "r", "digest", Envelope(Request(prompt=prompt)))
-        slot = Slot(self.slots.taken + 1, work.delivery, 600, {}, self.clock)
-        stored = Versioned(replace(work.first_claim(), **claim), 0)
-        slot.state = replace(slot.state, goal=Serve(work, INFO), stored=stored)
-        self.slots.add(slot)
-        await self.placer.place(slot, prompt, [])
+        slot, claim = self.slots.take(work.delivery, Admission()), replace(work.first_claim(), **claim)
+        prepared = Prepared(Arrival(slot, work), claim, work.request, Prompt(prompt, Sampling(1)), Inputs(prompt), [])
+        self.prompts[slot.number] = prompt
+        await self.placer.place(prepared, may_pass=True)
         return slot
 
     async def prefill(self, slot, cached_tokens=0):
         self.placer.began(slot)
         await asyncio.sleep(0.05)
-        job = Job(Inputs(slot.work.request.prompt), Sampling(1))
-        job.cached_tokens, slot.first_token_at = cached_tokens, self.clock()
+        job = Job(Inputs(self.prompts[slot.number]), Sampling(1))
+        job.cached_tokens = cached_tokens
         self.placer.spoke(slot, job)
 
     def vacate(self, slot):
-        self.slots.remove(slot)
+        self.slots.vacate(slot)
         self.placer.vacated(slot)
 
     def announced(self, prompt):

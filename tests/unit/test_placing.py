@@ -7,11 +7,11 @@ from collections import OrderedDict
 import pytest
 
 from segue_schemas.calls import Load
-from segue_worker.placement.choice import Here, choose
-from segue_worker.placement.directory import Directory
-from segue_worker.placement.own_cache import OwnCache
-from segue_worker.placement.pace import Pace
-from segue_worker.placement.prefixes import landmarks, prefix_hashes
+from segue_worker.scheduling.choice import Here, choose
+from segue_worker.scheduling.directory import Directory
+from segue_worker.scheduling.own_cache import OwnCache
+from segue_worker.scheduling.pace import Pace
+from segue_worker.scheduling.prefixes import landmarks, prefix_hashes
 
 PROMPT_TOKENS = 1024
 

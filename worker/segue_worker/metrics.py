@@ -14,7 +14,7 @@ from segue_fleet.nats.bus import Bus
 from segue_fleet.process.health import ProcessMetrics, Sampled
 from segue_schemas.records import Cause, Claim
 from segue_schemas.tenants import DEFAULT_NAME, Tenants
-from segue_worker.engines.base import Engine
+from segue_worker.engines.base import Engine, Job
 
 # fmt: off
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
@@ -101,6 +101,26 @@ class WorkerMetrics(ProcessMetrics):
         self.pause = histogram("handoff_pause", "Between the last token before a move and the next.", _INTER_TOKEN)
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
+
+    def started(self, claim: Claim, job: Job, now: float) -> None:
+        if claim.cause is None:
+            self.prompt_tokens += claim.prompt_tokens
+            self.queue_time.observe(now - claim.queued_at)
+            self.tenants.started(claim, now - claim.queued_at)
+        else:
+            self.handoffs.labels(claim.cause).inc()
+            self.recomputed_tokens.inc(0 if job.kv else job.context_tokens)
+
+    def spoke(self, claim: Claim, now: float) -> None:
+        """For an owner's first token, with the claim that it began from."""
+        if claim.output.tokens:
+            self.pause.observe(now - claim.spoke_at)
+        else:
+            self.first_token.observe(now - claim.queued_at)
+
+    def finished(self, claim: Claim, now: float) -> None:
+        self.total_time.observe(now - claim.queued_at)
+        self.tenants.ended(claim)
 
     def _tokens(self) -> Iterator[Metric]:
         total = CounterMetricFamily

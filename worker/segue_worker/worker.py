@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from segue_fleet.broker import Broker
-from segue_fleet.collector import Collector
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
 from segue_fleet.operations import Operations
+from segue_fleet.ownership.events import Drain, Stop
 from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import SetupError, Unavailable
 from segue_schemas.records import Cause, PoolInfo, WorkerInfo
@@ -21,19 +21,17 @@ from segue_worker.health.suspects import Suspects
 from segue_worker.health.watchdog import Watchdog
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
-from segue_worker.placement.directory import Directory
-from segue_worker.placement.reports import Reports
-from segue_worker.requests.acquire import Acquirer
-from segue_worker.requests.dispatch import Dispatcher
-from segue_worker.requests.fairness import Fairness
-from segue_worker.requests.intake import Intake
+from segue_worker.requests.held import Held
 from segue_worker.requests.kv_transfer import Transfers
-from segue_worker.requests.owner import Owner
-from segue_worker.requests.placer import Placer
+from segue_worker.requests.life import Lives
+from segue_worker.requests.parts import Parts
 from segue_worker.requests.preparer import Preparer
 from segue_worker.requests.rpc import Rpc
-from segue_worker.requests.slots import Slots
 from segue_worker.requests.tokenizer import TokenizerService
+from segue_worker.scheduling.fairness import Fairness
+from segue_worker.scheduling.intake import Intake
+from segue_worker.scheduling.placer import Placer
+from segue_worker.scheduling.slots import Slots
 from segue_worker.settings import Settings
 from segue_worker.tokens.batch import Batch
 from segue_worker.tokens.checkpoints import Checkpoints
@@ -44,6 +42,8 @@ log = logging.getLogger(__name__)
 RELEASE_S = 2.0
 """The end of a drain that is kept for releasing what is left, and the time allowed for that."""
 _POLL_S = 0.02
+_CUTOVERS_AT_ONCE = 8
+"""Few enough that each is quick. The rest lose nothing by waiting, as their owner goes on generating."""
 
 
 class Worker:
@@ -63,40 +63,38 @@ class Worker:
         """The drain has run out of time, or the engine has failed: no request may start or go on."""
         self._model, self._settings, self._broker, self._metrics = model, settings, broker, metrics
         self._chores, self._requests = Tasks(self.fail), Tasks(self.fail)
-        self._stopping, self._repair_due = asyncio.Event(), asyncio.Event()
+        self._stopping, self._repair_due, self._roster_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-        slots = self.slots = Slots(info.max_concurrency)
-        batch = self._batch = Batch(engine, self.fail)
-        journal = self._journal = JournalWriter(info.id, broker, batch, metrics)
-        checkpoints = self._checkpoints = Checkpoints(broker, journal, settings)
-        transfers = self._transfers = Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s)
-        operations = Operations(broker, metrics)
-        self._checks = EngineChecks(batch, settings, metrics)
-        self.watchdog = Watchdog(settings)
-        self._routers = Routers(broker, slots, settings)
-        self._peers = Peers(info, broker, operations, settings, metrics, self._chores)
-        self._tokenizer = TokenizerService(broker, prompts)
-        self._control = Control(broker, operations, stand_in=True)
-
-        directory, by_cache = Directory(), settings.placement == "cache"
-        reports = self._reports = Reports(info, broker, directory)
-        placer = self._placer = Placer(info, broker, slots, directory, reports, metrics, enabled=by_cache)
-        preparer = Preparer(info, broker, prompts, self._chores)
-        inquiries = self._peers.investigate, Suspects(info, broker, settings).screen
-        acquirer = Acquirer(broker, slots, prompts, preparer, placer, batch, checkpoints, metrics, *inquiries)
-        replayer, vocabulary, progress = operations.replayer, prompts.vocabulary, settings.progress_tokens
-        owner = Owner(broker, replayer, slots, batch, checkpoints, transfers, placer, vocabulary, metrics, progress)
-        performers = {**operations.performers, **acquirer.performers, **owner.performers}
-        collector, fairness = Collector(broker, operations), Fairness(info, broker, slots, directory, reports)
-        dispatcher = self._dispatcher = Dispatcher(
-            info, broker, slots, checkpoints, owner, placer, collector, performers, self._requests
+        self.slots, self._held = slots, held = Slots(info.max_concurrency), Held()
+        batch, operations = Batch(engine, self.fail), Operations(broker, metrics)
+        placer = Placer(info, broker, slots, metrics, enabled=settings.placement == "cache")
+        self._journal = JournalWriter(info.id, broker, batch, metrics, placer.reports.step, held.revoke)
+        self._peers = Peers(info, broker, operations, settings, metrics, self._chores, self._roster_read.set)
+        self._parts = Parts(
+            info=info,
+            settings=settings,
+            broker=broker,
+            operations=operations,
+            metrics=metrics,
+            tasks=self._requests,
+            slots=slots,
+            held=held,
+            prompts=prompts,
+            preparer=Preparer(info, broker, prompts, self._chores),
+            placer=placer,
+            batch=batch,
+            checkpoints=Checkpoints(broker, self._journal, settings),
+            transfers=Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s),
+            cutovers=asyncio.Semaphore(max(_CUTOVERS_AT_ONCE, slots.capacity // 16)),
+            investigate=self._peers.investigate,
+            screen=Suspects(info, broker, settings).screen,
         )
-        self._intake = Intake(info, broker, slots, dispatcher, fairness, settings, self._repair_due.set)
-        calls = self.drain, lambda: self.draining, dispatcher.take_pass, self.watchdog.blocked_at
-        self._rpc = Rpc(info, broker, slots, transfers, self._chores, *calls, engine)
-        self._peers.on_change = self._intake.note_tenants
-        metrics.watch_directory(lambda: (reports.heard, len(directory.holders)))
-        journal.on_revoked, journal.before_append = dispatcher.revoke, reports.step
+        self._lives = Lives(self._parts)
+        fairness = Fairness(info, broker, slots, placer.directory, placer.reports)
+        self._intake = Intake(info, broker, slots, self._lives, fairness, settings, self._repair_due.set)
+        self._checks, self.watchdog = EngineChecks(batch, settings, metrics), Watchdog(settings)
+        self._tokenizer, self._control = TokenizerService(broker, prompts), Control(broker, operations, stand_in=True)
+        metrics.watch_directory(lambda: (placer.reports.heard, len(placer.directory.holders)))
         metrics.watch(engine, slots.capacity, lambda: (sum(1 for _ in slots.running()), len(slots)))
 
     def drain(self) -> None:
@@ -105,16 +103,16 @@ class Worker:
         self.draining = True
         self._metrics.draining.set(1)
         self._intake.close()
-        self._placer.leave()
+        self._parts.placer.leave()
         self._stopping.set()
-        log.info("draining %d requests", len(self.slots.owned))
-        self._dispatcher.drain()
+        log.info("draining %d requests", sum(1 for _ in self.slots.running()))
+        self._held.signal(Drain())
 
     def hurry(self, cause: Cause = "drain") -> None:
         """Releases every request now."""
         self._hurried = True
         self._peers.stay_unlisted()
-        self._dispatcher.stop(cause)
+        self._held.signal(Stop(cause))
         self.drain()
 
     def fail(self, what: str, error: BaseException) -> None:
@@ -128,7 +126,7 @@ class Worker:
     async def run(self) -> None:
         """Serves until the worker has drained or failed."""
         try:
-            self._chores.spawn(self._batch.run(), "the engine")
+            self._chores.spawn(self._parts.batch.run(), "the engine")
             self._chores.spawn(self._checks.watch_for_stall(), "the engine")
             starting = self._chores.spawn(self._start(), "starting")
             await self._stopping.wait()
@@ -150,7 +148,8 @@ class Worker:
         await broker.set_up(broker.read_tenants)
         ack_wait_s = await broker.set_up(lambda: broker.ensure_pool(self._model))
         await broker.bus.for_bulk()
-        await broker.bus.subscribe(broker.subjects.worker(info.id), self._rpc.receive)
+        rpc = Rpc(self._parts, self._lives, self._chores, self.drain, lambda: self.draining, self.watchdog.blocked_at)
+        await broker.bus.subscribe(broker.subjects.worker(info.id), rpc.receive)
         broker.bus.on_reconnect.append(self._repair_due.set)
         spawn(self._journal.run(), "the journal")
         await self._journal.anchored.wait()
@@ -158,15 +157,15 @@ class Worker:
         await self._control.open()
         await self._tokenizer.open(broker.subjects.tokenizer(info.pool))
         spawn(self._peers.run(), "watching other workers")
-        spawn(self._dispatcher.keep_alive(ack_wait_s), "keeping messages alive")
-        spawn(self._checkpoints.run(self._dispatcher.checkpoint), "checkpointing")
-        spawn(self._checkpoints.trim(), "trimming the journal")
+        spawn(self._held.keep_alive(broker.queue, ack_wait_s), "keeping messages alive")
+        spawn(self._parts.checkpoints.run(self._lives.checkpoint), "checkpointing")
+        spawn(self._parts.checkpoints.trim(), "trimming the journal")
         spawn(Expiry(broker, preferred=False).run(), "expiring results")
-        spawn(self._routers.watch(), "watching routers")
+        spawn(Routers(broker, self._lives, self._settings).watch(), "watching routers")
         spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")
-        spawn(self._reports.run(), "reporting to other workers")
-        spawn(self._intake.follow_tenants(), "opening lanes")
+        spawn(self._parts.placer.reports.run(), "reporting to other workers")
+        spawn(self._intake.follow_tenants(self._roster_read), "opening lanes")
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True
         log.info("worker %s is ready: %s on %s", info.id, info.pool, info.engine)
@@ -175,7 +174,7 @@ class Worker:
         """For those that the broker could not store at once."""
         while True:
             await asyncio.sleep(self._settings.tick_s)
-            self._dispatcher.drain()
+            self._held.signal(Drain())
 
     async def _leave(self) -> None:
         await self._until(lambda: not self._requests and not self._intake.pulling, RELEASE_S)
@@ -188,7 +187,7 @@ class Worker:
                 await self._broker.journals.trim(self.info.id, self._journal.position)
 
     def _idle(self) -> bool:
-        return not self.slots and not self._transfers
+        return not self.slots and not self._parts.transfers
 
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = self._broker.clock() + timeout_s

@@ -1,6 +1,6 @@
-"""Ownership of requests, as one state machine without I/O.
+"""Who may run a request, decided by three state machines that do no I/O.
 
-`step(state, event, now)` gives the next state and the effects that its caller must perform. Every write of a claim,
-and every acknowledgement, NAK or removal of a queue message, is such an effect. `machine` lists all transitions, and
-`rules` holds what they go by. Tokens do not pass through here.
+`acquire` takes a worker from a queue message to owning its request, `own` lasts for as long as it does, and `steer`
+changes a request for someone who does not own it. `machine` says how their tables are read, and `rules` holds what
+they go by. Tokens pass through none of them.
 """

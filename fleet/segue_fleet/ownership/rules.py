@@ -1,16 +1,16 @@
-"""What the transitions and the journal go by. The numbers are those in docs/design.md."""
+"""What the machines and the journal go by. The numbers are those in docs/design.md."""
 
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from segue_fleet.ownership.events import Journal
+from segue_fleet.ownership.goals import Journal
 from segue_fleet.work import Work, address_of
 from segue_schemas.envelope import Delivery
 from segue_schemas.errors import RequestError
 from segue_schemas.records import FORMAT, Cause, Claim, Ending, JournalRecord, Listener, Revoke, Silence, WorkerInfo
-from segue_schemas.subjects import ROLE_LANES
+from segue_schemas.subjects import ROLE_LANES, subject_token
 
 MAX_CRASHES = 3
 PROBATION_CRASHES = 2
@@ -23,6 +23,9 @@ SAME_TOKENIZER_S = 30.0
 TOO_MANY_CRASHES = Ending.of(
     RequestError("too_many_crashes", f"{MAX_CRASHES} workers failed while running this request")
 )
+NEWER_FORMAT_S = 600.0
+"""How long a message from a later release waits for a worker of that release."""
+TOO_NEW = RequestError("unavailable", "the request comes from a later release than any worker runs: send it again")
 _RESENT_FRAMES = 2
 
 
@@ -84,7 +87,7 @@ def may_pass(work: Work, now: float, retention_s: float) -> bool:
 
 
 def same_revision(worker: WorkerInfo, claim: Claim) -> bool:
-    """Format 1 knows only the hash of the files."""
+    """A claim that was stored in format 1 has only the hash of the files."""
     if worker.output_revision and claim.output_revision:
         return claim.output_revision in (worker.output_revision, worker.revision_with_defaults)
     return worker.model_revision == claim.model_revision
@@ -130,6 +133,25 @@ def with_attempt_filed(claim: Claim) -> Claim:
     return replace(claim, attempts=(first, *later[1 - MAX_ATTEMPTS :]), first_token_at=0.0, ended_at=0.0)
 
 
+def taken_by(worker: WorkerInfo, claim: Claim, now: float) -> Claim:
+    """The claim under its next owner. A KV cache that other weights have made is of no use to that one."""
+    same = same_revision(worker, claim)
+    return replace(
+        with_attempt_filed(claim),
+        state="running",
+        owner=worker.id,
+        epoch=claim.epoch + 1,
+        model_revision=worker.model_revision,
+        output_revision=worker.output_revision,
+        tokenizer_revision=worker.tokenizer_revision,
+        revision_changed=claim.revision_changed or bool(claim.output.tokens and not same),
+        transfer=claim.transfer if same else None,
+        context_length=max(claim.context_length, worker.context_length),
+        started_at=now,
+        migrations=claim.migrations + (claim.cause not in (None, "prefilled")),
+    )
+
+
 def prefix_of(work: Work, claim: Claim) -> list[int]:
     """Rule 6: the output to go on from. Anyone can forge the prefix in a message."""
     return claim.generated
@@ -164,9 +186,21 @@ def is_message_of(delivery: Delivery, request_id: str) -> bool:
     return request_id in (delivery.default_id, address_of(delivery).id)
 
 
-def is_due_for_renewal(delivery: Delivery, now: float, retention_s: float) -> bool:
-    """Rule 14: a claim must last for as long as a message of its request waits."""
-    return now - delivery.stored_at >= retention_s / 8
+def may_promote(claim: Claim, epoch: int) -> bool:
+    """A request that may be poison is not put ahead of others."""
+    return (claim.state, claim.epoch) == ("released", epoch) and claim.failures < PROBATION_CRASHES
+
+
+def has_ending_of(found: Claim, written: Claim) -> bool:
+    """Whether a write that ends a request was stored after all, and its ending has yet to go out."""
+    same = (found.ending, found.ended_at, found.listeners) == (written.ending, written.ended_at, written.listeners)
+    return same and found.ending is not None and not found.announced
+
+
+def reads_message(worker: WorkerInfo, delivery: Delivery) -> bool:
+    """Whether a worker runs the later release that a message comes from, and could be delivered it."""
+    pulls = subject_token(worker.pool) == delivery.pool and delivery.lane in ROLE_LANES[worker.role]
+    return pulls and str(worker.reads) == delivery.format
 
 
 def verdict(claim: Claim, now: float) -> Ending | None:
@@ -222,6 +256,11 @@ def with_listener(claim: Claim, listener: Listener) -> Claim:
     listeners = {(each.subject, each.stream): each for each in (*claim.listeners, listener)}
     first, *others = listeners.values()
     return replace(claim, listeners=(first, *others[1 - MAX_LISTENERS :]))
+
+
+def already_listens(claim: Claim, listener: Listener) -> bool:
+    wanted = listener.subject, listener.stream, listener.owed_from
+    return any((each.subject, each.stream, each.owed_from or 0) == wanted for each in claim.listeners)
 
 
 def revokes_for(claims: Iterable[Claim]) -> list[Revoke]:

@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from segue_fleet.operations import Operations
-from segue_fleet.ownership.events import Tend
+from segue_fleet.ownership.goals import Review
 from segue_router.apis.openai.body import MAX_CHOICES
 from segue_router.apis.openai.errors import error_response
 from segue_router.apis.replies import encode, json_response
@@ -30,7 +30,7 @@ async def _cancel(operations: Operations, http: web.Request, caller: Caller) -> 
     call_id, request_ids = http.match_info["id"], list[str]()
     named = _CALL_ID.fullmatch(call_id)
     for index in range((MAX_CHOICES if named["choices"] else 1) if named else 0):
-        claim = await operations.tend(f"{call_id}-{index}" if index else call_id, Tend("register"))
+        claim = await operations.review(f"{call_id}-{index}" if index else call_id, Review(register=True))
         if claim is None or not claim.digest or (claim.caller or ANYONE) not in caller.names:
             break
         request_ids.append(claim.id)

@@ -12,8 +12,8 @@ from segue_fleet.broker import Broker
 from segue_fleet.budget import TEXT_WEIGHT, reserve, reserve_json
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import PATIENCE_S, Operations
-from segue_fleet.ownership.events import Attach, Tend
-from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach, Review
 from segue_fleet.process.health import ProcessMetrics
 from segue_fleet.tasks import off_loop
 from segue_fleet.traces import trace_in
@@ -142,7 +142,7 @@ class Admission:
         if not envelope.fresh:
             with suppress(Unavailable):  # The request is accepted. A worker or a sweep will write the claim.
                 work = Work(delivery, request_id, digest, envelope)
-                await self._operations.tend(request_id, Tend("register", work), 1.0)
+                await self._operations.review(request_id, Review(register=True, work=work), 1.0)
 
     async def _join(self, envelope: Envelope, digest: str, *, may_wait: bool, resumes: bool) -> bool:
         """Whether the request came before. If so, the caller's listener, which is the first, now hears it too."""

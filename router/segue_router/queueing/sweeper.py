@@ -12,7 +12,7 @@ from itertools import islice
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
-from segue_fleet.ownership.events import Tend
+from segue_fleet.ownership.goals import Review
 from segue_fleet.stores.queue_index import MAX_IDS
 from segue_fleet.tasks import Tasks
 from segue_fleet.work import Work
@@ -122,10 +122,10 @@ class Sweeper:
             self._timers[key] = asyncio.get_running_loop().call_later(delay_s, ring)
 
     async def _check(self, request_id: str) -> None:
-        await self._operations.tend(request_id, Tend("check"))
+        await self._operations.review(request_id, Review(register=False))
 
     async def _expire(self, request_id: str) -> None:
-        claim = await self._operations.tend(request_id, Tend("register"), 60.0)
+        claim = await self._operations.review(request_id, Review(register=True), 60.0)
         if claim and claim.state in ("queued", "released"):
             self.watch_deadline(claim.id, claim.deadline)
 

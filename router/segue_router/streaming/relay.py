@@ -14,9 +14,9 @@ from segue_fleet.broker import Broker
 from segue_fleet.following import Healer
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
-from segue_fleet.ownership.events import Attach
-from segue_fleet.ownership.state import Outcome
-from segue_fleet.ownership.steering import GONE
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach
+from segue_fleet.ownership.steer import GONE
 from segue_fleet.replay import FRAMES_A_TURN
 from segue_fleet.tasks import Tasks, in_turns
 from segue_router.queueing.admission import Admission

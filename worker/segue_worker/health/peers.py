@@ -62,6 +62,7 @@ class Peers:
         settings: Settings,
         metrics: WorkerMetrics,
         tasks: Tasks,
+        on_change: Callable[[], None],
     ) -> None:
         self._info = info
         self._broker = broker
@@ -76,7 +77,7 @@ class Peers:
         self._answered: set[str] = set()
         self._next: set[str] = set()
         """The next worker in the ring, if there is one. Only its first monitor hears the alerts about it."""
-        self.on_change: Callable[[], None] = lambda: None
+        self._on_change = on_change
         """Called when the registry may have changed."""
 
     @property
@@ -102,7 +103,7 @@ class Peers:
     async def _follow_membership(self) -> None:
         me, registry = self._info, self._broker.registry
         await self._broker.read_tenants()
-        self.on_change()
+        self._on_change()
         others = await registry.worker_ids()
         if me.id in others:
             others.remove(me.id)

@@ -8,7 +8,7 @@ from segue_fleet.nats.connection import Message
 from segue_fleet.ownership.events import Stop
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import Ending
-from segue_worker.requests.slots import Slots
+from segue_worker.requests.life import Lives
 from segue_worker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -20,9 +20,9 @@ _ORPHANED = Ending("cancelled", error=ErrorInfo("unavailable", "the request was 
 
 
 class Routers:
-    def __init__(self, broker: Broker, slots: Slots, settings: Settings) -> None:
+    def __init__(self, broker: Broker, lives: Lives, settings: Settings) -> None:
         self._broker = broker
-        self._slots = slots
+        self._lives = lives
         self._settings = settings
         self._unanswered: dict[str, int] = {}
         """For each router, the pings since it was last heard."""
@@ -33,7 +33,7 @@ class Routers:
         await bus.subscribe(inbox, self.hear)
         while True:
             await asyncio.sleep(settings.orphan_timeout_s / _PINGS)
-            for router in dict.fromkeys(lease for _, each in self._slots.running() if (lease := each.listeners.lease)):
+            for router in filter(None, dict.fromkeys(e.generation.listeners.lease for e in self._lives.running())):
                 unanswered = self._unanswered.pop(router, 0)
                 if self._broker.steady_for(settings.calm_after_reconnect_s):
                     self._unanswered[router] = unanswered + 1
@@ -47,7 +47,7 @@ class Routers:
         self._unanswered.pop(message.data.decode(errors="replace"), None)
 
     def _cancel(self, router: str) -> None:
-        for slot, generation in self._slots.running():
-            if generation.listeners.lease == router:
-                log.info("cancelling request %s: its router is gone", slot.state.id)
-                slot.feed(Stop(_ORPHANED))
+        for each in self._lives.running():
+            if each.generation.listeners.lease == router:
+                log.info("cancelling request %s: its router is gone", each.machine.id)
+                each.feed(Stop(_ORPHANED))

@@ -42,7 +42,7 @@ Defaults = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Prepared:
+class Prompt:
     prompt: list[int]
     sampling: Sampling
     layout: Layout = _PLAIN
@@ -81,7 +81,7 @@ class Prompts:
         size: float = math.inf,
         scope: str = "",
         defaults: Defaults | None = None,
-    ) -> Prepared:
+    ) -> Prompt:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
         defaults = self.sampling_defaults if defaults is None else defaults
         prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope, defaults)
@@ -102,7 +102,7 @@ class Prompts:
 
     def _prepare(
         self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str, defaults: Defaults
-    ) -> Prepared:
+    ) -> Prompt:
         model, most = self._model, request.truncate_prompt_tokens
         if ids:
             prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
@@ -117,7 +117,7 @@ class Prompts:
         check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         grammar = grammar_for(request, layout, self.vocabulary.added_ids)
         sampling = self._sampling(request, model.context_length - len(prompt), grammar, defaults)
-        return Prepared(prompt, sampling, layout, b"" if most else ids, defaults)
+        return Prompt(prompt, sampling, layout, b"" if most else ids, defaults)
 
     def _sampling(self, request: Request, room: int, grammar: str | None, defaults: Defaults) -> Sampling:
         model, special_ids = self._model, self.vocabulary.special_ids

@@ -1,1 +1,1 @@
-"""A request on a worker: pulled from the queue, acquired, owned and passed on."""
+"""A request on a worker, from its queue message to its last write. `life` tells that story in one function."""

@@ -1,90 +1,44 @@
-"""A request's stream while this worker owns it, and the signals that the stream gives its ownership machine."""
+"""The last step of a request's life: its job for the engine, and the stream that its tokens take."""
 
-import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from msgspec import Struct
 
-from segue_fleet.ownership.events import CheckpointDue, Signal, Stop
-from segue_fleet.tasks import wait_for_event
-from segue_schemas.records import Claim, Listener
+from segue_fleet.isolation import FailingAlone
+from segue_fleet.ownership import rules
+from segue_schemas.errors import RequestError
+from segue_schemas.records import Claim, Ending
+from segue_worker.engines.base import Job
+from segue_worker.model.detokenizer import Transcript
 from segue_worker.requests.listeners import Listeners
+from segue_worker.requests.parts import Parts
+from segue_worker.steps import Prepared
+from segue_worker.tokens.detailed import stream_for
 from segue_worker.tokens.stream import Stream
 
-_FLUSH_S = 0.25
+
+class Generation(Struct, frozen=True):
+    prepared: Prepared
+    claim: Claim
+    """As it was written when this worker took the request."""
+    stream: Stream
+    listeners: Listeners
+    movable: bool
+    """Another worker could go on from any of its tokens."""
 
 
-class Generation:
-    def __init__(
-        self,
-        claim: Claim,
-        stream: Stream,
-        listeners: Listeners,
-        progress_tokens: int,
-        signal: Callable[[Signal], None],
-        on_first_token: Callable[[Claim], None],
-    ) -> None:
-        self.stream = stream
-        self.listeners = listeners
-        self.closed = asyncio.Event()
-        self.suspect = claim.failures > 0
-        """Its claim still counts crashes."""
-        self.deadline: asyncio.TimerHandle | None = None
-        self._claim = claim
-        self._first_offset = stream.sent
-        self._progress_tokens = progress_tokens
-        self._signal = signal
-        self._on_first_token: Callable[[Claim], None] | None = on_first_token
-        self._spoke: asyncio.Event | None = None
-        stream.on_done, stream.on_sent = self._done, self._sent
-
-    @property
-    def progressed(self) -> bool:
-        return self.stream.sent - self._first_offset >= self._progress_tokens
-
-    def listen(self, listeners: tuple[Listener, ...]) -> None:
-        self.listeners.update(listeners)
-        if self.listeners.waiting and self.stream.live:
-            self.stream.on_sent = self._sent
-
-    async def next_frame(self, timeout_s: float) -> bool:
-        """Waits until the stream has published again."""
-        if not self.stream.live:
-            return False
-        self._spoke = self._spoke or asyncio.Event()
-        self.stream.on_sent = self._sent
-        return await wait_for_event(self._spoke, timeout_s)
-
-    async def flush(self) -> None:
-        """Frames that the journal has yet to pass would otherwise wait for the next owner."""
-        stream = self.stream
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FLUSH_S):
-                while stream.live and (stream.job.tokens or stream.sent < stream.made):
-                    await self.next_frame(_FLUSH_S / 8)
-
-    def seal(self) -> None:
-        self.stream.seal()
-        self.listeners.pause()
-        if self.deadline:
-            self.deadline.cancel()
-
-    def note_output(self, tokens: int) -> None:
-        """So many tokens have gone out in all."""
-        if self._on_first_token and tokens > self._first_offset:
-            self._on_first_token(self._claim)
-            self._on_first_token = None
-
-    def _done(self) -> None:
-        self._signal(Stop(self.stream.ending or "prefilled"))
-
-    def _sent(self) -> None:
-        self.note_output(self.stream.sent)
-        if self.listeners.waiting:
-            self.listeners.catch_up()
-        if self._spoke:
-            self._spoke.set()
-            self._spoke = None
-        if self.suspect and self.progressed:
-            self._signal(CheckpointDue())
-        elif not self.suspect and not self.listeners.waiting:
-            self.stream.on_sent = None
+def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
+    work, sampling, vocabulary = prepared.arrival.work, prepared.prompt.sampling, parts.prompts.vocabulary
+    job = Job(prepared.inputs, sampling, rules.prefix_of(work, claim), work.priority)
+    resumable, prefills = parts.batch.engine.resumes_exactly(sampling), parts.info.role == "prefill"
+    # A grammar that another engine would take up only slowly, or not at all, is finished where it begins.
+    passes_on = prefills and (sampling.constraint is None or resumable)
+    job.prefill_only = passes_on and len(job.prefix) + 1 < sampling.max_tokens
+    if claim.transfer and not prefills:
+        job.kv = parts.transfers.source(claim.id, claim.transfer)
+    try:
+        with FailingAlone("setting up an answer"):
+            stream = stream_for(claim, job, prepared.request, prepared.prompt.layout, vocabulary)
+    except RequestError as error:
+        stream = Stream(claim, job, Transcript(vocabulary, sampling, []))
+        stream.ending = Ending.of(error)
+    listeners = Listeners(stream, parts.operations.replayer, claim)
+    return Generation(prepared, claim, stream, listeners, resumable and not job.prefill_only)

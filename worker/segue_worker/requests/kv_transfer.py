@@ -13,7 +13,7 @@ from segue_schemas.errors import Unavailable
 from segue_schemas.records import Transfer
 from segue_worker.engines.base import Engine, TransferError
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.requests.slots import Slots
+from segue_worker.scheduling.slots import Slots
 
 _CHUNK_BYTES = 512 << 10
 _READ_TIMEOUT_S = 2.0

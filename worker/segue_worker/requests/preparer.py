@@ -1,4 +1,4 @@
-"""Gives a slot its whole request and its tokens. Requests that share a stored body share that work too."""
+"""Tokenizes a request, and first loads it if it is stored apart. Requests with the same body share that work."""
 
 import asyncio
 import dataclasses
@@ -14,12 +14,18 @@ from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
 from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import cache_scope, salted
-from segue_worker.model.prompts import Defaults, Prepared, Prompts
-from segue_worker.requests.slots import Slot
+from segue_worker.engines.base import Inputs
+from segue_worker.model.prompts import Defaults, Prompt, Prompts
+from segue_worker.steps import Arrival, Prepared
 
 _BODIES_AT_ONCE = 4
 
-_Loading = asyncio.Task[tuple[Request, Prepared] | RequestError | Unavailable]
+_Loading = asyncio.Task[tuple[Request, Prompt] | RequestError | Unavailable]
+
+
+def generated_in(output: list[int], claim: Claim, prompt: Prompt) -> list[int]:
+    """The tokens of an output that follow the prompt, as many as leave room for one more."""
+    return output[len(prompt.prompt) if claim.echo else 0 :][: prompt.sampling.max_tokens - 1]
 
 
 class Preparer:
@@ -28,47 +34,45 @@ class Preparer:
         self._broker = broker
         self._prompts = prompts
         self._tasks = tasks
-        self._context_length = info.context_length
         self._loading = WeakValueDictionary[tuple[object, ...], _Loading]()
-        """Each lasts as long as a slot has it."""
+        """Each lasts as long as a request has it."""
         self._room = asyncio.Semaphore(_BODIES_AT_ONCE)
 
-    async def prepare(self, slot: Slot, claim: Claim) -> Prepared:
-        """Raises `RequestError`, or `Unavailable`."""
+    async def prepare(self, arrival: Arrival, claim: Claim, prefix: list[int], earlier: Prepared | None) -> Prepared:
+        """Raises `RequestError`, or `Unavailable`. An `earlier` try for the same arrival spares the tokenizing."""
         defaults = rules.sampling_defaults(self._info, self._prompts.sampling_defaults, claim)
-        if slot.prepared is None or slot.prepared.defaults != defaults:
-            work, rest = slot.work, slot.work.envelope.rest
-            scope = cache_scope(self._broker.tenants, Owner(claim.caller, work.tenant))
-            if rest:
-                request, prepared = await self._shared(slot, rest.body, claim, scope, defaults)
-            else:
-                request, ids = work.request, slot.passed.prompt if slot.passed else b""
-                ids = claim.prompt if claim.prompt and rules.same_revision(self._info, claim) else ids
-                size = len(work.delivery.data)
-                with FailingAlone("preparing a prompt"):
-                    prepared = await self._prompts.prepare(
-                        request, claim.queued_at, claim.prompt_tokens, ids, size, scope, defaults
-                    )
-            slot.request, slot.prepared = request, prepared
-            slot.cache_salt = salted(scope, request.cache_salt)
-        prompt, made = slot.prepared.prompt, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
-        if claim.context_length > self._context_length <= len(prompt) + made:
-            raise ContextOverflow("the answer so far does not fit", self._context_length, "max_tokens")
-        return slot.prepared
+        work, shared = arrival.work, None
+        scope = cache_scope(self._broker.tenants, Owner(claim.caller, work.tenant))
+        if earlier and earlier.prompt.defaults == defaults:
+            request, prompt, shared = earlier.request, earlier.prompt, earlier.shared
+        elif work.envelope.rest:
+            request, prompt, shared = await self._shared(work.envelope.rest.body, work.request, claim, scope, defaults)
+        else:
+            request, passed, size = work.request, arrival.slot.admission.passed, len(work.delivery.data)
+            ids = claim.prompt if claim.prompt and rules.same_revision(self._info, claim) else passed and passed.prompt
+            with FailingAlone("preparing a prompt"):
+                prompt = await self._prompts.prepare(
+                    request, claim.queued_at, claim.prompt_tokens, ids or b"", size, scope, defaults
+                )
+        limit, made = self._info.context_length, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
+        if claim.context_length > limit <= len(prompt.prompt) + made:
+            raise ContextOverflow("the answer so far does not fit", limit, "max_tokens")
+        inputs = Inputs(prompt.prompt, salted(scope, request.cache_salt))
+        generated = generated_in(self.checked(prefix, claim), claim, prompt)
+        return Prepared(arrival, claim, request, prompt, inputs, generated, shared)
 
-    def is_cramped(self, slot: Slot, prepared: Prepared) -> bool:
-        budget = prepared.sampling.max_tokens
-        return len(prepared.prompt) + budget == self._context_length and slot.request.max_tokens != budget
+    def checked(self, prefix: list[int], claim: Claim) -> list[int]:
+        """A hand-off's prefix may be forged, and an id that the vocabulary lacks would harm the engine."""
+        return prefix if prefix is claim.output.tokens or self._prompts.knows(prefix) else claim.output.tokens
 
     async def _shared(
-        self, slot: Slot, body: Body, claim: Claim, scope: str, defaults: Defaults
-    ) -> tuple[Request, Prepared]:
-        outline = slot.work.request
+        self, body: Body, outline: Request, claim: Claim, scope: str, defaults: Defaults
+    ) -> tuple[Request, Prompt, object]:
         # A template may print the time.
         key = body, outline.echo, int(claim.queued_at), claim.prompt_tokens, *defaults.items()
         if (loading := self._loading.get(key)) is None:
             loading = self._tasks.spawn(self._load(body, outline, claim, scope, defaults), "loading a body")
-        slot.shared = self._loading[key] = loading
+        self._loading[key] = loading
         loaded = await asyncio.shield(loading)
         if isinstance(loaded, Unavailable) and self._loading.get(key) is loading:
             del self._loading[key]
@@ -76,11 +80,11 @@ class Preparer:
             raise loaded
         request, prepared = loaded
         sampling = dataclasses.replace(prepared.sampling, seed=outline.seed)
-        return with_outline(request, outline), dataclasses.replace(prepared, sampling=sampling)
+        return with_outline(request, outline), dataclasses.replace(prepared, sampling=sampling), loading
 
     async def _load(
         self, body: Body, outline: Request, claim: Claim, scope: str, defaults: Defaults
-    ) -> tuple[Request, Prepared] | RequestError | Unavailable:
+    ) -> tuple[Request, Prompt] | RequestError | Unavailable:
         try:
             async with self._room:
                 with FailingAlone("preparing a stored request"):

@@ -40,7 +40,15 @@ _ROUTES, _SPOKE_AT = attrgetter("routes"), attrgetter("spoke_at")
 
 
 class JournalWriter:
-    def __init__(self, worker: str, broker: Broker, batch: Batch, metrics: WorkerMetrics) -> None:
+    def __init__(
+        self,
+        worker: str,
+        broker: Broker,
+        batch: Batch,
+        metrics: WorkerMetrics,
+        before_append: Callable[[], None],
+        on_revoked: Callable[[Set[Revoke] | None], None],
+    ) -> None:
         self.worker = worker
         self._broker = broker
         self._batch = batch
@@ -61,9 +69,9 @@ class JournalWriter:
         """Set while there is a record for claims to name."""
         self.floor = 0
         """Positions below this were lost with the journal."""
-        self.before_append: Callable[[], None] = lambda: None
+        self._before_append = before_append
         """What this publishes leaves in one packet with the record."""
-        self.on_revoked: Callable[[Set[Revoke] | None], None] = lambda revokes: None
+        self._on_revoked = on_revoked
         """It must mute those streams before it returns. None says that the revokes cannot be known."""
 
     def hold(self, hold: Hold, *, soon: bool) -> None:
@@ -132,7 +140,7 @@ class JournalWriter:
         details, self._details = self._details, {}
         now = self._broker.now()
         self._record = JournalRecord(FORMAT, self.count, now, self.needed_from, entries, holds, drops, [], details)
-        self.before_append()
+        self._before_append()
         await persist(self._append)
         self.written_at = self._broker.clock()
         self._metrics.append_time.observe(self.written_at - started)
@@ -167,7 +175,7 @@ class JournalWriter:
 
     def _obey(self, revokes: set[Revoke]) -> None:
         log.warning("%d requests were revoked", len(revokes))
-        self.on_revoked(revokes)
+        self._on_revoked(revokes)
         gone = {stream.slot for stream in self._staged if Revoke(stream.id, stream.epoch) in revokes}
         entries = [entry for entry in self._record.entries if entry.slot not in gone]
         self._record = replace(self._record, entries=entries)
@@ -175,7 +183,7 @@ class JournalWriter:
     def _start_over(self, end: int) -> None:
         """The last record is gone, and with it any revoke that followed: so every request counts as revoked."""
         log.warning("this worker's journal is gone or unreadable; giving up its requests")
-        self.on_revoked(None)
+        self._on_revoked(None)
         self._record = replace(self._record, entries=[])
         self.anchored.clear()
         self.position = 0

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.budget import Budget, reserve
 from segue_fleet.operations import PATIENCE_S, Operations
-from segue_fleet.ownership.events import Attach
-from segue_fleet.ownership.state import Outcome
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.ownership.goals import Attach
 from segue_fleet.replay import all_deltas
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.responses import Responses

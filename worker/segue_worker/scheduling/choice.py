@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from segue_worker.placement.directory import Peer
+from segue_worker.scheduling.directory import Peer
 
 _PREFILL_WEIGHT = 4
 """A token to prefill counts as so many to wait behind, as it also delays every other request."""

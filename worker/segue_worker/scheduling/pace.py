@@ -1,6 +1,6 @@
 """What a worker has seen of its own engine's speed."""
 
-from segue_worker.placement.prefixes import LEAST_TOKENS
+from segue_worker.scheduling.prefixes import LEAST_TOKENS
 
 _WEIGHT = 0.1
 

@@ -15,7 +15,7 @@ from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Load, decode_load
 from segue_schemas.records import WorkerInfo, pack
 from segue_schemas.subjects import subject_token
-from segue_worker.placement.directory import Directory
+from segue_worker.scheduling.directory import Directory
 
 _ROUTINE_S, _STEP_GAP_S = 0.4, 0.05
 _LEAST_GAP_S, _GAP_A_PEER_S = 0.005, 0.002
@@ -27,7 +27,10 @@ _GREETING_PREFIXES = 1 << 17
 
 
 class Reports:
-    def __init__(self, info: WorkerInfo, broker: Broker, directory: Directory) -> None:
+    def __init__(
+        self, info: WorkerInfo, broker: Broker, directory: Directory, describe: Callable[[], Load | None]
+    ) -> None:
+        """`describe` gives None while nobody needs to know."""
         self._worker, self._model = info.id, subject_token(info.pool)
         self._broker = broker
         self._directory = directory
@@ -37,8 +40,7 @@ class Reports:
         """Nothing is sent before the worker listens to the answers."""
         self._unsent: deque[int] = deque(maxlen=_PREFIXES_A_REPORT)
         self._latest: deque[int] = deque(maxlen=4 * _PREFIXES_A_REPORT)
-        self.describe: Callable[[], Load | None] = lambda: None
-        """None while nobody needs to know."""
+        self._describe = describe
         self.heard = 0
 
     def soon(self) -> None:
@@ -87,7 +89,7 @@ class Reports:
         self._unsent.clear()
 
     def _send(self, prefixes: list[int], to: str = "") -> None:
-        if load := self.describe():
+        if load := self._describe():
             data = pack(replace(load, prefixes=array("Q", prefixes).tobytes()) if prefixes else load)
             self._broker.bus.publish_bulk(self._broker.subjects.loads(self._model, to), data)
 

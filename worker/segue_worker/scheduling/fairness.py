@@ -12,9 +12,9 @@ from segue_fleet.shares import shares
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES, subject_token
 from segue_schemas.tenants import DEFAULT_TENANT
-from segue_worker.placement.directory import Directory, Peer
-from segue_worker.placement.reports import Reports
-from segue_worker.requests.slots import Slots
+from segue_worker.scheduling.directory import Directory, Peer
+from segue_worker.scheduling.reports import Reports
+from segue_worker.scheduling.slots import Slots
 
 _TOLERANCE = 10
 """A tenant that lacks less than one in so many of its slots, and wants more still, gets them as they come free."""

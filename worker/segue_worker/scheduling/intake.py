@@ -4,8 +4,8 @@ A lane that may have a backlog is asked without waiting, so lanes are served str
 short waiting pull, because the broker shares a burst evenly among those. Waiting pulls on several lanes add up, so
 what arrives without a free slot is NAKed. Pulls are never unsubscribed, which strands messages: they expire.
 
-Each tenant has lanes of its own. There are then too many to ask in turn, so a count of the queue says which have a
-backlog, and `Fairness` whose turn it is.
+Each tenant has lanes of its own, and a fleet with no tenants has one such set. With several there are too many lanes to
+ask in turn, so a count of the queue says which have a backlog, and `Fairness` whose turn it is.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from segue_fleet.broker import Broker
 from segue_fleet.stores.queue import Pull
@@ -22,16 +23,22 @@ from segue_schemas.envelope import Delivery
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import LANES, ROLE_LANES, Lane, subject_token
-from segue_worker.requests.dispatch import Dispatcher
-from segue_worker.requests.fairness import Fairness
-from segue_worker.requests.slots import Slots
+from segue_worker.scheduling.fairness import Fairness
+from segue_worker.scheduling.slots import Slots
 from segue_worker.settings import Settings
+from segue_worker.steps import Admission
 
 _MAX_BATCH = 256
 _PATIENCE = 8
 """A lane that was passed over for so many requests is served once out of turn."""
 _GRACE_S = 0.5
 _AFTER_FAILURE_S = 0.2
+
+
+class Taker(Protocol):
+    def admit(self, delivery: Delivery, admission: Admission) -> object: ...
+
+    def turn_back(self, delivery: Delivery, *, refile: bool) -> None: ...
 
 
 @dataclass(eq=False)
@@ -55,7 +62,7 @@ class Intake:
         info: WorkerInfo,
         broker: Broker,
         slots: Slots,
-        dispatcher: Dispatcher,
+        taker: Taker,
         fairness: Fairness,
         settings: Settings,
         on_failure: Callable[[], None],
@@ -63,7 +70,7 @@ class Intake:
         self._model = broker.keeper.own_pool = subject_token(info.pool)
         self._broker = broker
         self._slots = slots
-        self._dispatcher = dispatcher
+        self._taker = taker
         self._settings = settings
         self._on_failure = on_failure
         self._fairness = fairness
@@ -71,7 +78,6 @@ class Intake:
         self._by_tenant: dict[str, list[_Lane]] = {}
         self._lanes: list[_Lane] = []
         self._counted_at = self._pulls_end_at = 0.0
-        self._tenants_changed = asyncio.Event()
         self._wake = slots.freed
         self._failed = self._closed = False
 
@@ -83,13 +89,10 @@ class Intake:
         """Makes no more pulls, and turns back what the open ones bring."""
         self._closed = True
 
-    def note_tenants(self) -> None:
-        self._tenants_changed.set()
-
-    async def follow_tenants(self) -> None:
+    async def follow_tenants(self, changed: asyncio.Event) -> None:
         broker = self._broker
         while True:
-            self._tenants_changed.clear()
+            changed.clear()
             for tenant in ["", *broker.tenants]:
                 if tenant not in self._by_tenant:
                     await persist(partial(broker.queue.ensure_lanes, self._model, broker.options.ack_wait_s, tenant))
@@ -97,7 +100,7 @@ class Intake:
                 served = (lanes for name, lanes in self._by_tenant.items() if not name or name in broker.tenants)
                 self._lanes = [lane for lanes in served for lane in lanes]
                 self._wake.set()
-            await self._tenants_changed.wait()
+            await changed.wait()
 
     async def run(self) -> None:
         while not self._closed:
@@ -105,7 +108,7 @@ class Intake:
             if self._failed or not self._broker.bus.connected:
                 self._failed = False
                 await asyncio.sleep(_AFTER_FAILURE_S)
-            elif not await (self._serve_tenants() if self._broker.tenants else self._serve()):
+            elif not await self._serve():
                 await wait_for_event(self._wake, _GRACE_S if self._slots.free > 0 else self._settings.preempt_poll_s)
 
     async def _make_lane(self, name: Lane, tenant: str) -> _Lane:
@@ -115,54 +118,53 @@ class Intake:
         return lane
 
     async def _serve(self) -> bool:
-        """False if there is nothing to do for now."""
-        if self._slots.free > 0:
-            return await self._fill([lane for lane in self._lanes if not self._is_open(lane)], _MAX_BATCH)
-        for lane in self._lanes:
-            lane.empty = False
-        return await self._look_for_urgent_work()
-
-    async def _serve_tenants(self) -> bool:
-        closed = [lane for lane in self._lanes if not self._is_open(lane)]
-        contested = self._slots.free <= 0 or not all(lane.empty for lane in closed)
-        if contested and self._broker.clock() >= self._counted_at + 0.9 * self._settings.preempt_poll_s:
-            await self._count()
-            if self._slots.free <= 0:
-                return await self._even_out() or await self._look_for_urgent_work()
+        """Makes the pulls that are due. False if there is nothing to do for now."""
+        surveyed = await self._survey()
+        if self._closed:
             return True
         if self._slots.free <= 0:
-            return False
+            return surveyed and (await self._even_out() or await self._look_for_urgent_work())
+        closed = [lane for lane in self._lanes if not self._is_open(lane)]
         if not (backed_up := [lane for lane in closed if not lane.empty]):
             for lane in closed:
                 self._wait_on(lane)
             return False
-        turns = self._fairness.turns()
-        first = min(backed_up, key=lambda lane: (lane.name != "resume", turns.get(lane.tenant, (0.0, 0.0))))
-        own = [lane for lane in backed_up if lane.tenant == first.tenant]
-        return await self._fill(own, _MAX_BATCH if len(own) == len(backed_up) else 1)
+        # Without a count, only a waiting pull shows that work has come to an empty lane that is more urgent.
+        lanes, turns = backed_up if self._broker.tenants else closed, self._fairness.turns()
+        first = min(lanes, key=lambda lane: (lane.name != "resume", turns.get(lane.tenant, (0.0, 0.0))))
+        own = [lane for lane in lanes if lane.tenant == first.tenant]
+        await self._fill(own, _MAX_BATCH if len(own) == len(lanes) else 1)
+        return True
 
-    async def _count(self) -> None:
-        self._counted_at = self._broker.clock()
+    async def _survey(self) -> bool:
+        """Brings up to date which lanes may have a backlog, if that matters now. False if it has not."""
+        full, now = self._slots.free <= 0, self._broker.clock()
+        if not self._broker.tenants:
+            for lane in self._lanes if full else ():
+                lane.empty = False
+            return full
+        contested = full or not all(lane.empty or self._is_open(lane) for lane in self._lanes)
+        if not contested or now < self._counted_at + 0.9 * self._settings.preempt_poll_s:
+            return False
+        self._counted_at = now
         with suppress(Unavailable):
             await self._fairness.count()
             for lane in self._lanes:
                 lane.empty = not self._fairness.waiting[lane.tenant, lane.name]
+        return True
 
-    async def _fill(self, closed: list[_Lane], most: int) -> bool:
-        """Makes one pull on a tenant's lanes. False if each has one open."""
-        if not closed:
-            return False
+    async def _fill(self, closed: list[_Lane], most: int) -> None:
+        """Makes one pull on a tenant's lanes."""
         lane = next((each for each in closed if each.passed_over >= _PATIENCE), closed[0])
         lane.passed_over = 0
         if lane.empty:
             self._wait_on(lane)
-            return True
+            return
         lane.out_of_turn = lane is not closed[0]
         taken = await self._fetch(lane, 1 if lane.out_of_turn else min(self._slots.free, most))
         lane.out_of_turn = False
         for lower in closed[closed.index(lane) + 1 :]:
             lower.passed_over += taken
-        return True
 
     def _wait_on(self, lane: _Lane) -> None:
         """A worker's pulls expire together, which takes one wake-up for all."""
@@ -174,8 +176,10 @@ class Intake:
 
     async def _even_out(self) -> bool:
         """Takes requests of tenants that are below their share, to displace those of others."""
+        if self._slots.free or not self._broker.tenants:
+            return False
         taken = 0
-        for (taker, giver), count in self._fairness.swaps().items() if self._slots.free == 0 else ():
+        for (taker, giver), count in self._fairness.swaps().items():
             lanes = (lane for lane in self._by_tenant.get(taker, ()) if not (lane.empty or self._is_open(lane)))
             if lane := next(lanes, None):
                 taken += await self._borrow(lane, count, giver)
@@ -220,10 +224,9 @@ class Intake:
             lane.empty = not delivery.pending
             self._wake.set()
         if self._closed or self._slots.free + lane.borrowing <= 0:
-            self._dispatcher.turn_back(delivery, refile=bool(self._broker.tenants) and not self._closed)
+            self._taker.turn_back(delivery, refile=bool(self._broker.tenants) and not self._closed)
             return
-        slot = self._dispatcher.admit(delivery)
-        slot.borrowed, slot.giver, slot.protected = self._slots.free < 0, lane.giver, lane.out_of_turn
+        self._taker.admit(delivery, Admission(self._slots.free <= 0, lane.giver, lane.out_of_turn))
         if self._broker.tenants:
             self._fairness.served(lane.tenant)
         if self._slots.free <= 0:

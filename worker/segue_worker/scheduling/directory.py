@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from segue_schemas.calls import Load
-from segue_worker.placement.prefixes import BLOCK_TOKENS
+from segue_worker.scheduling.prefixes import BLOCK_TOKENS
 
 MAX_PREFIXES = 1 << 19
 _MAX_HOLDERS = 8

@@ -3,6 +3,7 @@
 A claim's compare-and-set still picks the one owner, so a pass that is lost, late or doubled harms nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from segue_fleet.broker import Broker
 from segue_fleet.nats.bus import BULK_BYTES
 from segue_fleet.ownership import rules
-from segue_fleet.ownership.events import Crowded, Passed
+from segue_fleet.ownership.acquire import Crowded, Passed
 from segue_fleet.tasks import off_loop
 from segue_schemas.calls import Load, Pass
 from segue_schemas.errors import Unavailable
@@ -19,13 +20,14 @@ from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.placement.choice import Here, choose, room_for_waiting
-from segue_worker.placement.directory import Directory, Peer, Recent
-from segue_worker.placement.own_cache import Match, OwnCache
-from segue_worker.placement.pace import Pace
-from segue_worker.placement.prefixes import BLOCK_TOKENS, LEAST_TOKENS, landmarks, prefix_hashes
-from segue_worker.placement.reports import Reports
-from segue_worker.requests.slots import Slot, Slots
+from segue_worker.scheduling.choice import Here, choose, room_for_waiting
+from segue_worker.scheduling.directory import Directory, Peer, Recent
+from segue_worker.scheduling.own_cache import Match, OwnCache
+from segue_worker.scheduling.pace import Pace
+from segue_worker.scheduling.prefixes import BLOCK_TOKENS, LEAST_TOKENS, landmarks, prefix_hashes
+from segue_worker.scheduling.reports import Reports
+from segue_worker.scheduling.slots import Slots
+from segue_worker.steps import Prepared, Slot
 
 _ANSWER_S = (0.05, 0.25)
 """A silent worker is given as long as the prefill that it might save, within these bounds."""
@@ -51,63 +53,71 @@ class _Prefill:
     """If its hit or miss will tell something."""
 
 
+@dataclass(slots=True)
+class _Stay:
+    """What placement remembers of a request while it is here."""
+
+    placed: bool = False
+    began_at: float = 0.0
+    spoke: bool = False
+    unannounced: Prepared | None = None
+
+
+def _hashes_of(prepared: Prepared) -> list[int]:
+    return prefix_hashes(prepared.inputs.tokens + prepared.generated, prepared.inputs.cache_salt)
+
+
 class Placer:
     def __init__(
-        self,
-        info: WorkerInfo,
-        broker: Broker,
-        slots: Slots,
-        directory: Directory,
-        reports: Reports,
-        metrics: WorkerMetrics,
-        *,
-        enabled: bool,
+        self, info: WorkerInfo, broker: Broker, slots: Slots, metrics: WorkerMetrics, *, enabled: bool
     ) -> None:
         self._info = info
         self._revision = f"{info.output_revision or info.model_revision}/{info.context_length}"
         self._broker = broker
         self._slots = slots
-        self._directory = directory
-        self._reports = reports
+        self.directory = Directory()
+        self.reports = Reports(info, broker, self.directory, self._describe)
         self._metrics = metrics
         self._enabled = enabled
         self._pace = Pace()
         self._cache = OwnCache()
         self._prefilled_at = 0.0
-        self._prefills: dict[Slot, _Prefill] = {}
-        self._unannounced: dict[Slot, list[int]] = {}
+        self._prefills: dict[int, _Prefill] = {}
+        self._stays = defaultdict[int, _Stay](_Stay)
+        """These two are by slot number."""
         self._passes = Recent[int](_REMEMBERED)
         self._crowded_out = Recent[bool](_REMEMBERED)
         """The messages that have waited here in vain."""
         self._leaving = False
-        reports.describe = self._describe
 
     def leave(self) -> None:
         self._leaving = True
-        self._reports.soon()
+        self.reports.soon()
 
-    async def place(self, slot: Slot, prompt: list[int], output: list[int]) -> Passed | Crowded | None:
+    async def place(self, prepared: Prepared, *, may_pass: bool) -> Passed | Crowded | None:
         """None if the request is to run here, and has a slot."""
-        if not slot.placed and self._enabled and len(prompt) + len(output) >= LEAST_TOKENS:
-            slot.placed, context = True, prompt + output
-            if slot.state.claim.cause == "crash" and len(context) <= _LATER_TOKENS and not any(self._peers_for(slot)):
-                self._unannounced[slot] = context
+        slot, tokens = prepared.arrival.slot, len(prepared.inputs.tokens) + len(prepared.generated)
+        if self._enabled and tokens >= LEAST_TOKENS and not (stay := self._stays[slot.number]).placed:
+            stay.placed = True
+            if prepared.claim.cause == "crash" and tokens <= _LATER_TOKENS and not any(self._peers_for(prepared)):
+                stay.unannounced = prepared
                 return None if await self._seated(slot) else Crowded()
-            hashes = await off_loop(_BYTES_A_TOKEN * len(context), prefix_hashes, context, slot.cache_salt)
+            hashes = await off_loop(_BYTES_A_TOKEN * tokens, _hashes_of, prepared)
             cached, match = self._cache.match(hashes)
-            if self._may_pass(slot) and await self._pass(slot, hashes, cached):
+            if may_pass and self._may_pass(prepared) and await self._pass(prepared, hashes, cached):
                 return Passed()
-            self._prefills.pop(slot, None)
+            self._prefills.pop(slot.number, None)
             computed = all(match.used_at <= each.asked_at for each in self._prefills.values())
-            self._prefills[slot] = _Prefill(len(context) - cached, self._cache.clock, match if computed else None)
+            self._prefills[slot.number] = _Prefill(tokens - cached, self._cache.clock, match if computed else None)
             if not await self._seated(slot):
                 return Crowded()
-            self._announce(hashes, len(context) - cached)
+            self._announce(hashes, tokens - cached)
         return None if await self._seated(slot) else Crowded()
 
     async def pass_to(self, slot: Slot, worker: str) -> Passed | Crowded:
         """For a request that needs such a worker. One that was passed here is not passed again, or it might circle."""
-        return Passed() if not slot.passed and await self._ask(worker, self._call(slot, 0, 0, None), 1.0) else Crowded()
+        taken = not slot.admission.passed and await self._ask(worker, self._call(slot, 0, 0), 1.0)
+        return Passed() if taken else Crowded()
 
     def wait_s(self, call: Pass) -> float | None:
         """How long a passed request may wait for a slot. None declines it."""
@@ -125,52 +135,55 @@ class Placer:
         return None if hopeless or ahead >= room_for_waiting(slots.capacity) else saved_s
 
     def received(self, slot: Slot, call: Pass) -> None:
-        self._prefills[slot] = _Prefill(call.prefill_tokens, self._cache.clock)
-        self._reports.soon()
+        self._prefills[slot.number] = _Prefill(call.prefill_tokens, self._cache.clock)
+        self.reports.soon()
 
     def began(self, slot: Slot) -> None:
-        slot.began_at = self._broker.clock()
+        self._stays[slot.number].began_at = self._broker.clock()
         if self._broker.tenants:
-            self._reports.soon()
+            self.reports.soon()
 
     def spoke(self, slot: Slot, job: Job) -> None:
         """For a request's first token here."""
-        if prefill := self._prefills.pop(slot, None):
+        stay = self._stays[slot.number]
+        stay.spoke = True
+        if prefill := self._prefills.pop(slot.number, None):
             now = self._prefilled_at = self._broker.clock()
-            self._pace.prefilled(len(job.prompt) + len(job.prefix) - job.cached_tokens, now - slot.began_at)
+            self._pace.prefilled(job.context_tokens - job.cached_tokens, now - stay.began_at)
             if prefill.match and not (job.prefix or job.score_prompt):  # A warm-up or scoring would mislead.
                 self._cache.learn(prefill.match, prefill.asked_at, job.cached_tokens)
-            self._reports.with_a_step()
+            self.reports.with_a_step()
 
-    def displaced(self, slot: Slot, job: Job, output: list[int]) -> None:
+    def displaced(self, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
         if self._enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
-            self._announce(prefix_hashes(job.prompt + output, slot.cache_salt), 0)
-            self._reports.soon()
+            self._announce(prefix_hashes(job.prompt + output, job.cache_salt), 0)
+            self.reports.soon()
 
     def vacated(self, slot: Slot) -> None:
-        if slot.began_at:
-            self._pace.finished(self._broker.clock() - slot.began_at)
-        if (context := self._unannounced.pop(slot, None)) and slot.first_token_at:
-            self._announce(prefix_hashes(context, slot.cache_salt), len(context))
-        last_word = slot.placed and (not self._slots or self._reports.owes_prefixes)
-        if self._prefills.pop(slot, None) or self._broker.tenants or last_word:
-            self._reports.soon()
-        elif slot.placed:
-            self._reports.with_a_step()
+        stay = self._stays.pop(slot.number, None) or _Stay()
+        if stay.began_at:
+            self._pace.finished(self._broker.clock() - stay.began_at)
+        if (prepared := stay.unannounced) and stay.spoke:
+            self._announce(_hashes_of(prepared), len(prepared.inputs.tokens) + len(prepared.generated))
+        last_word = stay.placed and (not self._slots or self.reports.owes_prefixes)
+        if self._prefills.pop(slot.number, None) or self._broker.tenants or last_word:
+            self.reports.soon()
+        elif stay.placed:
+            self.reports.with_a_step()
 
-    def _may_pass(self, slot: Slot) -> bool:
-        broker = self._broker
-        if slot.passed or slot.borrowed or slot.state.epoch or slot.state.claim.transfer:
+    def _may_pass(self, prepared: Prepared) -> bool:
+        admission, broker = prepared.arrival.slot.admission, self._broker
+        if admission.passed or admission.beyond_capacity or prepared.claim.transfer:
             return False
-        return rules.may_pass(slot.work, broker.now(), broker.claims.retention_s)
+        return rules.may_pass(prepared.arrival.work, broker.now(), broker.claims.retention_s)
 
-    async def _pass(self, slot: Slot, hashes: list[int], cached: int) -> bool:
-        if not (peers := list(self._peers_for(slot))):
+    async def _pass(self, prepared: Prepared, hashes: list[int], cached: int) -> bool:
+        if not (peers := list(self._peers_for(prepared))):
             return False
         slots, tokens = self._slots, len(hashes) * BLOCK_TOKENS
         here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
-        choice = choose(tokens, here, peers, self._directory.longer(hashes, cached))
+        choice = choose(tokens, here, peers, self.directory.longer(hashes, cached))
         if choice is None:
             return False
         peer, theirs = choice.peer, choice.cached_tokens
@@ -183,25 +196,26 @@ class Placer:
         peer.backlog_tokens += tokens - theirs
         saved = max(0, theirs - cached)
         timeout_s = max(_ANSWER_S[0], min(self._pace.prefill_s(saved), _ANSWER_S[1]))
-        return await self._ask(
-            peer.load.worker, self._call(slot, tokens - theirs, saved, choice.worth_tokens), timeout_s
-        )
+        ids = prepared.prompt.packed(prepared.request, self._pass_bytes)
+        call = self._call(prepared.arrival.slot, tokens - theirs, saved, choice.worth_tokens, ids)
+        return await self._ask(peer.load.worker, call, timeout_s)
 
-    def _peers_for(self, slot: Slot) -> Iterator[Peer]:
+    def _peers_for(self, prepared: Prepared) -> Iterator[Peer]:
         """Each with its backlog as it should be by now, if it is as quick as this worker."""
-        now, lane, claim = self._broker.clock(), slot.delivery.lane, slot.state.claim
+        now, lane, claim = self._broker.clock(), prepared.arrival.slot.delivery.lane, prepared.claim
         failed = claim.owner if claim.cause in ("crash", "fatal") else ""  # The directory would offer it its own again.
-        for worker, peer in self._directory.peers.items():
+        for worker, peer in self.directory.peers.items():
             if worker != failed and peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
                 peer.backlog_tokens, peer.backlog_at = self._pace.left(peer.backlog_tokens, now - peer.backlog_at), now
                 yield peer
 
-    def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None) -> Pass:
-        """With no `worth` it is for a worker that is unlike this one, and must tokenize for itself."""
-        delivery, size = slot.delivery, len(slot.delivery.data)
-        room = min(BULK_BYTES, self._broker.bus.max_payload // 2)
-        ids = slot.prepared.packed(slot.request, room) if slot.prepared and worth is not None else b""
-        delivery = delivery if size + len(ids) <= room else replace(delivery, data=b"")
+    @property
+    def _pass_bytes(self) -> int:
+        return min(BULK_BYTES, self._broker.bus.max_payload // 2)
+
+    def _call(self, slot: Slot, prefill: int, saved: int, worth: int | None = None, ids: bytes = b"") -> Pass:
+        size = len(slot.delivery.data)
+        delivery = slot.delivery if size + len(ids) <= self._pass_bytes else replace(slot.delivery, data=b"")
         return Pass(delivery, size, self._info.id, prefill, saved, worth, ids)
 
     async def _ask(self, worker: str, call: Pass, timeout_s: float) -> bool:
@@ -209,14 +223,15 @@ class Placer:
             taken = (await self._broker.workers.ask(worker, call, timeout_s)).held
         except Unavailable:
             self._metrics.passes.labels("unanswered").inc()
-            if peer := self._directory.peers.get(worker):
+            if peer := self.directory.peers.get(worker):
                 peer.open = False
             return False
         self._metrics.passes.labels("taken" if taken else "declined").inc()
         return taken
 
     async def _seated(self, slot: Slot) -> bool:
-        if slot not in self._slots.waiting or await self._slots.seat(slot, slot.wait_until - self._broker.clock()):
+        slots = self._slots
+        if slot.number not in slots.waiting or await slots.seat(slot, slot.admission.wait_until - self._broker.clock()):
             return True
         self._crowded_out.put(slot.delivery.sequence, True)
         self._metrics.passes.labels("expired").inc()
@@ -224,16 +239,17 @@ class Placer:
 
     def _announce(self, hashes: list[int], computed_tokens: int) -> None:
         self._cache.note(prefixes := landmarks(hashes), computed_tokens)
-        self._reports.announce(prefixes)
+        self.reports.announce(prefixes)
         if computed_tokens >= _NEWS_TOKENS:
-            self._reports.soon()
+            self.reports.soon()
 
     def _backlog_tokens(self) -> int:
         """Without what the engine should have got through since its last first token."""
-        begun = {slot: each.tokens for slot, each in self._prefills.items() if slot.began_at}
-        since = max(self._prefilled_at, min((slot.began_at for slot in begun), default=0.0))
+        begun = {slot: at for slot in self._prefills if (at := self._stays[slot].began_at)}
+        since = max(self._prefilled_at, min(begun.values(), default=0.0))
         waiting = sum(each.tokens for slot, each in self._prefills.items() if slot not in begun)
-        return waiting + self._pace.left(sum(begun.values()), self._broker.clock() - since)
+        under_way = sum(self._prefills[slot].tokens for slot in begun)
+        return waiting + self._pace.left(under_way, self._broker.clock() - since)
 
     def _describe(self) -> Load | None:
         info, slots, tenants = self._info, self._slots, self._broker.tenants

@@ -7,8 +7,8 @@ hits and misses show how long a prefix lasts.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from segue_worker.placement.directory import Recent
-from segue_worker.placement.prefixes import BLOCK_TOKENS, LEAST_TOKENS
+from segue_worker.scheduling.directory import Recent
+from segue_worker.scheduling.prefixes import BLOCK_TOKENS, LEAST_TOKENS
 
 _MAX_PREFIXES = 1 << 16
 _CORRECTION = 4
