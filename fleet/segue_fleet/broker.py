@@ -122,11 +122,12 @@ class Broker:
     async def ensure_stores(self) -> StreamInfo:
         """Gives the queue's settings."""
         replicas = self.options.replicas
+        queue = await self.queue.ensure(replicas)
         await self.claims.ensure(replicas, self.options.retention_s)
         for shard in {0, self.journal_shard}:
             await self.journals.ensure(replicas, shard)
         await self.registry.ensure(replicas)
-        return await self.queue.ensure(replicas)
+        return queue
 
     async def ensure_bodies(self) -> None:
         """A fleet can do without."""

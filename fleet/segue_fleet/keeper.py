@@ -33,6 +33,8 @@ class QueueKeeper:
         """The queue's number of consumers when no lane was missing."""
         self.own_pool: str | None = None
         """A worker keeps only the lanes of its pool. A router keeps those of every pool."""
+        self._stores_lost = False
+        """It stays set until all streams are back, of which the queue is only the first."""
         self._failing_since: float | None = None
         self.outage = ""
 
@@ -59,7 +61,10 @@ class QueueKeeper:
         try:
             info = await queue.info()
         except Missing:
-            info, self._consumers = await broker.ensure_stores(), None
+            self._stores_lost = True
+        if self._stores_lost:
+            info = await broker.ensure_stores()
+            self._stores_lost, self._consumers = False, None
         if not info.has_quorum:
             raise Unavailable("its NATS server is cut off from most of the cluster")
         if info.state.consumer_count != self._consumers:

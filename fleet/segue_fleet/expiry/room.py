@@ -16,7 +16,7 @@ from segue_fleet.stores.claims import Outline
 from segue_fleet.tasks import complain
 
 _USUAL_BYTES = {"queue": 1 << 30, "bodies": 4 << 30}
-"""A stream that has a lower limit than this has about a quarter of the store."""
+"""A stream that has a lower limit than this was given a share of a small store."""
 _MEASURE_S = 30.0
 _COUNTED_FROM = 3 / 4
 _FREED_TO = 7 / 8
@@ -34,7 +34,7 @@ class Room:
         self._ledger, self._counted, self._created = Ledger(), 0, ""
         self._limits: dict[str, int] = {}
         self._measured_at = self._refused_at = -math.inf
-        self._held_when_refused = 0
+        self._held_when_refused = self._store_bytes = 0
 
     async def keep_free(self, *, refused: bool) -> None:
         """`refused` says that NATS has just had no room for someone's write."""
@@ -58,12 +58,13 @@ class Room:
         if broker.clock() - self._measured_at > _MEASURE_S:
             for name in _USUAL_BYTES:
                 with suppress(Missing):
-                    config = (await Stream(broker.bus, broker.subjects.stream(name)).info()).config
-                    self._limits[name] = config["max_bytes"]
+                    other = await Stream(broker.bus, broker.subjects.stream(name)).info()
+                    self._limits[name] = other.config["max_bytes"]
+                    self._store_bytes = other.store_bytes if name == "queue" else self._store_bytes
             self._measured_at = broker.clock()
         lowered = [limit for name, limit in self._limits.items() if 0 < limit < _USUAL_BYTES[name]]
         own = info.config.get("max_bytes", 0)
-        room = own / 2 if own > 0 else max(self._limits.values()) if lowered else math.inf
+        room = own / 2 if own > 0 else max(self._store_bytes / 4, *self._limits.values()) if lowered else math.inf
         if broker.clock() - self._refused_at > broker.claims.retention_s:
             return room
         # Results that take less than this are not what has filled the store.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,11 +12,14 @@ from msgspec import Struct
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.watchdog import Probe
-from segue_fleet.tasks import complain
+from segue_fleet.tasks import complain, persist
 from segue_schemas.errors import Conflict, OverLimit, StoreFull, Unavailable
 
 _TIMEOUT_S = 2.0
-_SMALLEST_STORE_BYTES = 1 << 18
+_SMALLEST_STORE_BYTES, _LARGEST_STORE_BYTES = 1 << 18, 64 << 30
+"""In a store of the second size, every stream gets all that it asks for."""
+_ROOM_REPORTED_S = 3.0
+"""A cluster's leader goes on counting a reservation that has been given up, until its servers report again."""
 _SHORTEST_STRETCH = 8
 _HEARD_S = 2.5
 """Replicas answer their leader's heartbeat once a second."""
@@ -111,11 +115,25 @@ class _Group(Struct):
     replicas: list[_Replica] = []
 
 
+class _Note(Struct):
+    """The description of the queue's stream."""
+
+    store_bytes: int = 0
+
+
 class StreamInfo(Reply):
     created: str = ""
     config: dict[str, Any] = msgspec.field(default_factory=dict)
     state: _State = msgspec.field(default_factory=_State)
     cluster: _Group | None = None
+
+    @property
+    def store_bytes(self) -> int:
+        """The store's size, as it was when the queue was created. It is 0 for other streams and for older queues."""
+        try:
+            return msgspec.json.decode(self.config.get("description", ""), type=_Note).store_bytes
+        except msgspec.DecodeError:
+            return 0
 
     @property
     def has_quorum(self) -> bool:
@@ -163,14 +181,18 @@ class Stream:
         self._bus = bus
         self._urgent = urgent
         self.name = name
+        self._queue_name = f"{name.rpartition('_')[0]}_queue"
 
-    async def ensure(self, replicas: int | None, size: int, **config: object) -> StreamInfo:
+    async def ensure(self, replicas: int | None, size: int, **config: Any) -> StreamInfo:
         """Creates the stream if it is missing. One that exists keeps its settings.
 
-        With no `replicas` it has three where it can. It gets `size` as its `max_bytes` if the account demands one.
+        With no `replicas` it has three where it can. It asks for `size` as its `max_bytes` if the account demands one.
+        The queue must be created first, as the other streams' limits follow from what it notes.
         """
         with suppress(Missing):
-            return await self.info()
+            info = await self.info()
+            on_trial = 0 < info.store_bytes == info.config["max_bytes"]  # Its creator may have died halfway.
+            return await self._shrink(info, config["max_bytes"]) if on_trial else info
         config = {"name": self.name, "storage": "file", **config}
         try:
             return await self._create_as_allowed(config, replicas or (3 if self._bus.clustered else 1), size)
@@ -259,29 +281,39 @@ class Stream:
             config |= {"max_bytes": size, "discard": "new"}  # By default a full stream drops its oldest in silence.
         if "max_bytes" not in config:
             return await self._create(config)
-        return await self._create_bounded(config, limits.storage_max_stream_bytes)
+        if self.name != self._queue_name and (store := (await Stream(self._bus, self._queue_name).info()).store_bytes):
+            share = config | {"max_bytes": min(config["max_bytes"], store // 8)}
+            try:
+                return await persist(partial(self._create, share), within_s=_ROOM_REPORTED_S, on=(StoreFull,))
+            except Unavailable as error:
+                if not isinstance(error.__cause__, StoreFull):  # If it is, others have taken the room since.
+                    raise
+        most = limits.storage_max_stream_bytes
+        return await self._create_by_trial(config, most if most > 0 else _LARGEST_STORE_BYTES)
 
     async def _create(self, config: dict[str, Any]) -> StreamInfo:
         return await self.api(f"STREAM.CREATE.{self.name}", config, StreamInfo)
 
-    async def _create_bounded(self, config: dict[str, Any], most: int) -> StreamInfo:
-        """Lowers `max_bytes` to at most a quarter of the store, or of the `most` that the account allows a stream.
+    async def _create_by_trial(self, config: dict[str, Any], store: int) -> StreamInfo:
+        """Reserves ever less, from `store` down, until the server agrees. The stream then keeps at most a quarter.
 
         A server tells its `max_file_store` only to its system account and its monitoring port. To any other user, the
-        size shows only in what the server will reserve.
+        size shows only in what the server will reserve. The queue notes it, so that a fleet finds it out only once.
         """
-        reserved = min(4 * config["max_bytes"], most) if most > 0 else 4 * config["max_bytes"]
         while True:
+            note = {"description": msgspec.json.encode(_Note(store)).decode()} if self.name == self._queue_name else {}
             try:
-                await self._create(config | {"max_bytes": reserved})
-                break
+                info = await self._create(config | note | {"max_bytes": store})
+                return await self._shrink(info, config["max_bytes"])
             except StoreFull as error:
-                reserved //= 2
-                if reserved < _SMALLEST_STORE_BYTES:
-                    raise OverLimit(
-                        f"{error}: raise the server's `max_file_store` or the account's `max_file`"
-                    ) from None
-        return await self.api(f"STREAM.UPDATE.{self.name}", config | {"max_bytes": reserved // 4}, StreamInfo)
+                store //= 2
+                if store < _SMALLEST_STORE_BYTES:
+                    remedy = "raise the server's `max_file_store` or the account's `max_file`"
+                    raise OverLimit(f"{error}: {remedy}") from None
+
+    async def _shrink(self, trial: StreamInfo, wanted: int) -> StreamInfo:
+        config = trial.config | {"max_bytes": min(wanted, trial.config["max_bytes"] // 4)}
+        return await self.api(f"STREAM.UPDATE.{self.name}", config, StreamInfo)
 
     async def _get(self, query: dict[str, object], size: int) -> Stored | None:
         try:
