@@ -1,4 +1,4 @@
-"""A writer writes past its transport, and must still keep order and stay on its own connection."""
+"""A writer gathers events, and must still keep order and stay on its own connection."""
 
 import asyncio
 import os
@@ -84,13 +84,6 @@ async def test_a_closed_connection_sends_nothing_to_the_next_holder_of_its_descr
         writer.close()
         with pytest.raises(BlockingIOError):
             stranger.recv(100, socket.MSG_DONTWAIT)
-
-
-async def test_it_works_with_no_descriptor_to_spare(connection, monkeypatch):
-    transport, client = connection
-    monkeypatch.setattr(socket, "dup", lambda _: os.dup(-1))
-    SocketWriter(transport, [], pytest.fail, chunked=False).write(b"event")
-    assert await read(client, 5) == b"event"
 
 
 def test_a_broken_connection_costs_the_others_nothing():

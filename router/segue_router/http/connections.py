@@ -105,12 +105,11 @@ class Connections:
     def __init__(self, budget: Budget) -> None:
         self.buffer = memoryview(bytearray(_READ_BYTES))
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
-        self._call_bytes = max(_CALL_BYTES, 2 * budget.limit // self._descriptors)
-        """A call takes two file descriptors. Where those are scarcer than memory, this shares them out too."""
+        self._call_bytes = max(_CALL_BYTES, budget.limit // self._descriptors)
+        """A call takes a file descriptor. Where those are scarcer than memory, this shares them out too."""
         self._lease = budget.lease("idle connections")
         self._most_bytes = budget.limit // _IDLE_PART
         self._all: dict[web.RequestHandler, Connection] = {}
-        self._calling: set[Connection] = set()
         self._idle = defaultdict[str, dict[Connection, None]](dict)
         """By caller, the oldest first."""
         self._idle_bytes = Counter[str]()
@@ -122,7 +121,6 @@ class Connections:
     def remove(self, handler: web.RequestHandler) -> None:
         if connection := self._all.pop(handler, None):
             self._leave_idle(connection)
-            self._calling.discard(connection)
 
     def begin_call(self, request: web.Request, lease: Lease) -> None:
         """Raises `RequestError` if the caller has no room for another call."""
@@ -132,7 +130,6 @@ class Connections:
         connection.caller = lease.caller
         lease.take(self._call_bytes + (size := connection.size))
         connection.lease, connection.counted = lease, size
-        self._calling.add(connection)
 
     def settle(self, request: web.Request, lease: Lease, kept_bytes: int) -> int:
         """Gives back all of a call's lease but its connection's part and `kept_bytes`. It gives what is lacking."""
@@ -146,7 +143,6 @@ class Connections:
         if connection := self._all.get(request.protocol):
             if connection.lease:
                 connection.lease, connection.counted = None, 0
-                self._calling.discard(connection)
             self.recount(connection)
 
     def recount(self, connection: Connection) -> None:
@@ -174,7 +170,7 @@ class Connections:
         self._idle_bytes[connection.group] += size
 
     def _has_room_for(self, size: int) -> bool:
-        return self._lease.size + size <= self._most_bytes and len(self._all) + len(self._calling) <= self._descriptors
+        return self._lease.size + size <= self._most_bytes and len(self._all) <= self._descriptors
 
     def _leave_idle(self, connection: Connection) -> None:
         if connection.lease is None and connection.counted:

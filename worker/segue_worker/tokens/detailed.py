@@ -67,20 +67,6 @@ class DetailedStream(Stream):
         """The splitter's, while the latest entry was only text in its channel. The next is most likely the same."""
         super().__init__(claim, job, transcript)
 
-    def cut(self) -> Entry | None:
-        job, offset = self.job, self.made
-        tokens = job.tokens
-        if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
-            text = self._texts[token := tokens[0]]
-            if text and token not in self._stop_ids:
-                trigger = self._trigger
-                if (trigger and not trigger(text)) or self._split_one(text):
-                    job.tokens = []
-                    self._unfiled.append(token)
-                    self.made = offset + 1
-                    return Entry(self.slot, offset, tokens, text)
-        return self._cut_frame()
-
     def seal(self) -> None:
         if self._scorer:  # Scoring a backlog would hold up the loop. Nobody has seen it, so it can be made again.
             self.job.tokens = []
@@ -95,10 +81,11 @@ class DetailedStream(Stream):
         parts, reason = splitter.finish(self.output, text, reason, interrupted=stop is not None)
         return replace(ending, reason=reason, text=text, parts=parts, stop=stop)
 
-    def _split_one(self, text: str) -> bool:
-        """For an ordinary token. False if it needs all that a frame gets."""
+    def _is_ordinary(self, text: str) -> bool:
+        if self._trigger and text and not self._trigger(text):
+            return True
         splitter = self._splitter
-        if splitter is None or self._scorer:
+        if splitter is None or self._scorer or not text:
             return False
         self.details, self.meaning = None, meaning_of(splitter.channel)
         if splitter.trigger(text):
@@ -175,7 +162,7 @@ class BudgetedStream(DetailedStream):
 
     def cut(self) -> Entry | None:
         entry = super().cut()
-        if self.made >= self._budget.due and self._unfiled:  # The token took the short way.
+        if self.made >= self._budget.due and self._listed:  # The token took the short way.
             self._goes_on()
         return entry
 

@@ -7,11 +7,9 @@ and what the engine makes meanwhile joins the next.
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Set
-from functools import lru_cache
-from itertools import groupby, islice
-from operator import attrgetter
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -36,7 +34,6 @@ _ENTRY_BYTES = 32
 _TOKEN_BYTES = 10
 _HOLD_BYTES = 640
 _MARK_BYTES = 64
-_ROUTES, _SPOKE_AT = attrgetter("routes"), attrgetter("spoke_at")
 
 
 class JournalWriter:
@@ -53,7 +50,6 @@ class JournalWriter:
         self._broker = broker
         self._batch = batch
         self._metrics = metrics
-        self._is_router = lru_cache(maxsize=256)(broker.subjects.is_router)
         self._holds: dict[int, Hold] = {}
         self._drops: list[int] = []
         self._record = JournalRecord(FORMAT)
@@ -113,10 +109,9 @@ class JournalWriter:
     def _collect(self) -> None:
         changed, streams, staged = self._batch.changed, self._batch.streams, self._staged
         room = self._broker.bus.max_payload // 2
-        jobs = list(islice(changed, MAX_ENTRIES))
-        # In one go, the processor fetches the streams side by side.
-        for job, stream in zip(jobs, list(map(streams.get, jobs)), strict=True):
+        for job in list(islice(changed, MAX_ENTRIES)):
             del changed[job]
+            stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
             if entry := stream.cut():
@@ -197,27 +192,23 @@ class JournalWriter:
             self.anchored.set()
 
     def publish(self) -> None:
-        now, tokens = self.written_at, 0
-        streams = [stream for stream in self._staged if stream.live]
+        now, streams = self.written_at, [stream for stream in self._staged if stream.live]
         by_subject: defaultdict[str, list[Stream]] = defaultdict(list)
-        for routes, neighbours in groupby(streams, _ROUTES):
-            speakers = list(neighbours)
-            for subject in routes:
-                by_subject[subject] += speakers
-        for subject, speakers in by_subject.items():
-            encode = self._step_message if self._is_router(subject) else self._frames
-            self._broker.bus.publish_all(subject, speakers, encode)
-        self._staged.clear()
-        self._record.entries.clear()  # Freeing them is cheaper now than a step later.
-        for spoke_at, neighbours in groupby(streams, _SPOKE_AT):
-            if spoke_at:
-                self._metrics.inter_token.observe(now - spoke_at, len(list(neighbours)))
         for stream in streams:
-            tokens += stream.made - stream.sent
+            for subject in stream.routes:
+                by_subject[subject].append(stream)
+        for subject, senders in by_subject.items():
+            encode = self._step_message if self._broker.subjects.is_router(subject) else self._frames
+            self._broker.bus.publish_all(subject, senders, encode)
+        self._staged.clear()
+        for spoke_at, count in Counter([stream.spoke_at for stream in streams]).items():
+            if spoke_at:
+                self._metrics.inter_token.observe(now - spoke_at, count)
+        for stream in streams:
+            self._metrics.generation_tokens += stream.made - stream.sent
             stream.sent, stream.spoke_at = stream.made, now
             if stream.on_sent:
                 stream.on_sent()
-        self._metrics.generation_tokens += tokens
 
     def _frames(self, streams: list[Stream]) -> bytes:
         return encode_frames([stream.delta(self._staged[stream]) for stream in streams])
