@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from segue_fleet.ownership.effects import Effect
 from segue_fleet.ownership.events import Event, Failed, Unreadable
 from segue_fleet.ownership.machine import Machine
-from segue_fleet.tasks import backoff_s, complain_of_retry
+from segue_fleet.tasks import Backoff
 from segue_schemas.errors import Conflict, Unavailable, UnknownFormat
 
 _Fx = TypeVar("_Fx", bound=Effect)
@@ -26,7 +26,7 @@ class Driver(ABC, Generic[_Fx]):
         self._slow: Sequence[_Fx] = ()
         """A slow effect and those after it, until `run` takes them."""
         self._idle: asyncio.Future[None] | None = None
-        self._failures, self._failing_since = 0, 0.0
+        self._backoff: Backoff | None = None
 
     @abstractmethod
     def perform(self, effect: _Fx) -> Result: ...
@@ -54,7 +54,7 @@ class Driver(ABC, Generic[_Fx]):
         give_up_at = loop.time() + within_s
         while self._slow or machine.phase not in machine.rests:
             if not self._slow:
-                self._idle, self._failures = loop.create_future(), 0
+                self._idle, self._backoff = loop.create_future(), None
                 await self._idle
                 continue
             effects, self._slow = self._slow, ()
@@ -73,11 +73,8 @@ class Driver(ABC, Generic[_Fx]):
         if isinstance(error, UnknownFormat):
             self.feed(Unreadable())
             return
-        now = asyncio.get_running_loop().time()
-        self._failing_since = self._failing_since if self._failures else now
-        complain_of_retry(error, now - self._failing_since)
-        await asyncio.sleep(backoff_s(self._failures))
-        self._failures += 1
+        self._backoff = self._backoff or Backoff()
+        await self._backoff.after(error)
         self.feed(Failed(isinstance(error, Conflict)))
 
     def _perform_quick(self, effects: Sequence[_Fx]) -> None:

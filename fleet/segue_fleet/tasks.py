@@ -2,13 +2,21 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, TypeVarTuple
 
-from tenacity import AsyncRetrying, RetryError, retry_if_exception_type, stop_after_attempt, stop_never
+from tenacity import (
+    AsyncRetrying,
+    AttemptManager,
+    RetryError,
+    stop_after_attempt,
+    stop_never,
+    wait_chain,
+    wait_none,
+    wait_random_exponential,
+)
 
 from segue_schemas.errors import Conflict, Unavailable
 
@@ -88,14 +96,22 @@ def complain(message: str, kind: str = "") -> None:
         log.warning("%s", message)
 
 
-def complain_of_retry(error: BaseException | None, failing_s: float) -> None:
-    if failing_s >= QUIET_S and not isinstance(error, Conflict):
-        complain(f"{error}; still trying")
+class Backoff:
+    """The one retry policy, for one run of failures. The first has no pause, and later ones up to half a second."""
 
+    def __init__(self, attempts: int | None = None) -> None:
+        wait = wait_chain(wait_none(), wait_random_exponential(multiplier=0.0025, max=0.5))
+        self._trials = aiter(AsyncRetrying(wait=wait, stop=stop_after_attempt(attempts) if attempts else stop_never))
+        self._trial: AttemptManager | None = None
 
-def backoff_s(failures: int) -> float:
-    """How long to wait after a failure that follows so many others."""
-    return random.uniform(0, min(0.5, 0.0025 * 2 ** min(failures, 10))) if failures else 0.0
+    async def after(self, error: Exception) -> None:
+        """Waits until the next attempt is due, and logs why once that has lasted. It raises `RetryError` if none is."""
+        trial = self._trial or await anext(self._trials)
+        with trial:
+            raise error
+        if (trial.retry_state.seconds_since_start or 0) >= QUIET_S and not isinstance(error, Conflict):
+            complain(f"{error}; still trying")
+        self._trial = await anext(self._trials)
 
 
 async def persist(
@@ -109,25 +125,19 @@ async def persist(
 
     Accepted work has no `within_s`: it outwaits any outage, and only a shutdown cancels it. The log says why it waits.
     """
-    started = asyncio.get_running_loop().time()
+    give_up_at = None if within_s is None else asyncio.get_running_loop().time() + within_s
     try:
-        return await attempt()  # Nearly every call ends here, and tenacity would add 3% to a token's CPU.
+        return await attempt()  # Nearly every call ends here. Setting up for retries would add 3% to a token's CPU.
     except on as error:
-        last: BaseException = error
-    retrying = AsyncRetrying(
-        retry=retry_if_exception_type(on),
-        wait=lambda trial: backoff_s(trial.attempt_number),
-        stop=stop_never if attempts is None else stop_after_attempt(attempts - 1),
-    )
-    try:
-        async with asyncio.timeout_at(None if within_s is None else started + within_s):
-            async for trial in retrying:
-                with trial:
+        last, backoff = error, Backoff(attempts)
+    with suppress(TimeoutError, RetryError):
+        async with asyncio.timeout_at(give_up_at):
+            while True:
+                await backoff.after(last)
+                try:
                     return await attempt()
-                last = (trial.retry_state.outcome and trial.retry_state.outcome.exception()) or last
-                complain_of_retry(last, asyncio.get_running_loop().time() - started)
-    except (TimeoutError, RetryError):
-        pass
+                except on as error:
+                    last = error
     raise Unavailable(str(last)) from last
 
 
