@@ -1,8 +1,7 @@
-"""Segue without one of its two hand-written short cuts: `python plain.py nats|socket COMMAND ...`."""
+"""Segue with every NATS message going through nats-py's own calls: `python plain.py COMMAND ...`."""
 
 import asyncio
 import sys
-from typing import Any
 from unittest.mock import patch
 
 from nats.aio.msg import Msg
@@ -10,7 +9,6 @@ from nats.aio.msg import Msg
 from segue.cli import main
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.connection import Connection, Message, Receiver
-from segue_router.http.socket_writer import SocketWriter
 
 _outbox: asyncio.Queue[tuple[str, bytes, str, dict[str, str] | None]] = asyncio.Queue()
 _senders: list[asyncio.Task[None]] = []
@@ -36,16 +34,6 @@ def _publish(bus: Bus, subject: str, data: bytes, reply: str = "", headers: dict
     _outbox.put_nowait((subject, data, reply, headers))
 
 
-def _write(writer: SocketWriter, data: bytes) -> None:
-    writer._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-
-
-_PATCHES: dict[str, list[Any]] = {
-    "nats": [patch.object(Connection, "listen", _listen), patch.object(Bus, "publish", _publish)],
-    "socket": [patch.object(SocketWriter, "write", _write)],
-}
-
 if __name__ == "__main__":
-    for each in _PATCHES[sys.argv[1]]:
-        each.start()
-    main(sys.argv[2:])
+    with patch.object(Connection, "listen", _listen), patch.object(Bus, "publish", _publish):
+        main(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Segue beside other builds of itself: the last release, and this one without its hand-written short cuts."""
+"""Segue beside other builds of itself: the last release, and this one without its short cut past nats-py."""
 
 import asyncio
 import sys
@@ -44,12 +44,11 @@ async def release(bench: Bench) -> Section:
 
 async def short_cuts(bench: Bench) -> Section:
     plain = (sys.executable, "-P", str(_ROOT / "benchmarks/baselines/plain.py"))
-    names = {"nats": "Through nats-py's own calls", "socket": "Through asyncio's transport"}
-    builds = [replace(bench.segue, program=(*plain, part), name=name) for part, name in names.items()]
-    builds, slow = [bench.segue, *builds], bench.paced_load
+    builds = [bench.segue, replace(bench.segue, program=plain, name="Through nats-py's own calls")]
+    slow = bench.paced_load
     paced = await bench.alternate(builds, lambda build: bench.paced(build, Setup(slow.streams, STEP_MS), slow))
     results = {"Paced": paced, "Saturated": await _bursts(bench, builds, bench.saturated_load)}
-    return _section("Short cuts", "Each other build lacks one piece of hand-written I/O.", results)
+    return _section("Short cuts", "The other build passes NATS messages through nats-py's queues.", results)
 
 
 async def placing(bench: Bench) -> Section:

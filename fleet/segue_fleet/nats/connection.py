@@ -1,8 +1,12 @@
 """One connection to one server: nats-py's client, with a shorter way in and out for messages.
 
 The library does the handshake, TLS, credentials and subscriptions. It would also pass each message through
-queues and tasks in either direction, which costs a worker more than the rest of an engine step. This is the only
-module that relies on its private names, and the reason why its version is capped.
+queues and tasks in either direction, which adds about 4% to a paced token's CPU. This is the only module that relies
+on its private names, and the reason why its version is capped.
+
+Its makers' newer client, nats-core 0.2 with nats-jetstream 0.3, does not serve in its place. It needs Python 3.13 and
+has no WebSocket transport. A step's append and frames cost as much CPU with it as with nats-py, which is 1.7 times as
+much as here. It also keeps its writes 5 ms apart, so appends in a row take 5.6 ms each, and 0.2 ms here.
 """
 
 import asyncio
