@@ -38,6 +38,20 @@ class Script:
         return max(found, key=lambda each: each[0], default=(0, self._end))[1]
 
 
+def resumed(script: list[int], prefix: list[int]) -> list[int]:
+    """The script as it goes on after `prefix`. If the worker has closed a thought early, it skips the rest of that.
+
+    The script's own closing marker is found by two of its tokens, as its first may have merged with the text before.
+    """
+    left = next((at for at, (said, made) in enumerate(zip(script, prefix, strict=False)) if said != made), len(prefix))
+    for start in range(left, len(prefix))[:2]:
+        marker = prefix[start : start + 2]
+        for at in range(left, len(script)):
+            if script[at : at + len(marker)] == marker:
+                return prefix[:start] + script[at:]
+    return script
+
+
 def read_turns(file: Path) -> list[Turn]:
     try:
         return msgspec.json.decode(file.read_bytes().removeprefix(codecs.BOM_UTF8), type=list[Turn])

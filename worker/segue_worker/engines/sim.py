@@ -16,7 +16,7 @@ from functools import partial
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, Scores, TransferError
-from segue_worker.engines.script import Script, Turn, read_turns
+from segue_worker.engines.script import Script, Turn, read_turns, resumed
 from segue_worker.model import Model
 
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
@@ -130,7 +130,7 @@ class SimEngine:
         limit = made + 1 if job.prefill_only else sampling.max_tokens
         sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
         if self._script and not job.canary:
-            sequence.script = self._script.answer(job.prompt)
+            sequence.script = resumed(self._script.answer(job.prompt), job.prefix)
         self._read_context(sequence)
         if not job.canary:
             self._stats.context_tokens += job.context_tokens
