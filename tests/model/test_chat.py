@@ -7,6 +7,7 @@ import pytest
 from segue_schemas.decoding import convert
 from segue_schemas.errors import RequestError
 from segue_schemas.request import Request
+from segue_worker.answers.formats import CALLS, names_in
 from segue_worker.model import Model
 from segue_worker.model.chat import Chat
 from segue_worker.model.files import Parsers
@@ -39,7 +40,7 @@ def test_a_template_that_knows_tools_gets_them_with_calls_and_earlier_thoughts()
     )
 
 
-@pytest.mark.parametrize("parser", [None, "qwen3_coder", "deepseek_v4", "glm45", "mistral", "llama3_json", "openai"])
+@pytest.mark.parametrize("parser", [None, *(name for name in names_in(CALLS) if name != "none")])
 def test_a_template_that_knows_no_tools_has_them_described_and_past_calls_spelt_as_they_are_read(parser):
     text, layout = render(PLAIN, [parser], tools=TOOLS, messages=history(WEATHER))
     system, _, rest = text.partition("[user]Hi[assistant]")
@@ -47,6 +48,24 @@ def test_a_template_that_knows_no_tools_has_them_described_and_past_calls_spelt_
     assert system.startswith("[system]") and "The forecast" in system
     assert run(layout, tokens_of(call, layout)).calls == [("weather", WEATHER)]
     assert result == "<tool_response>\nRain\n</tool_response>[go]"
+
+
+@pytest.mark.parametrize("call", ["<run>", "<tool_call>run "])
+def test_a_template_of_an_unknown_format_is_given_tools_in_one_that_can_be_read(call):
+    template, asked = KNOWING.replace("</tool_call>", "").replace("<tool_call>", call), history(WEATHER)
+    text, layout = render(template, tools=TOOLS, messages=asked)
+    assert text == render(PLAIN, tools=TOOLS, messages=asked)[0].removesuffix("[go]") and layout.calls.key == "hermes"
+    for chosen in ("none", "hermes"):
+        assert call in render(template, [chosen], tools=TOOLS, messages=asked)[0]
+
+
+def test_kimis_template_gets_ids_that_name_the_function():
+    template = """{{ tools | tojson }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }}
+{%- for call in m.tool_calls %}<|tool_calls_section_begin|>{{ call.id }}{{ call.function.arguments }}{% endfor %}
+{%- endfor %}"""
+    text, layout = render(template, tools=TOOLS, messages=history("{}") + history("{}"))
+    assert layout.calls.key == "kimi_k2"
+    assert all(f"begin|>functions.weather:{n}{{}}functions.weather:{n}Rain" in text for n in (0, 1))
 
 
 def test_tools_go_into_the_first_message_if_the_template_refuses_a_system_one():

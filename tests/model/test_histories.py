@@ -105,7 +105,7 @@ def test_only_a_schema_that_the_template_fails_on_moves_into_the_description():
     schemas = {"f": {"properties": {"a": {"default": "x"}}}, "g": {"properties": {"a": {"default": 1}}}}
     tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
     stated = 'Its arguments follow this JSON schema: {"properties": {"a": {"default": 1}}}'
-    assert prompt(listing + WHOLE, HI, tools=tools).startswith(f"f: =x;g: {stated};")
+    assert prompt(listing + WHOLE, HI, parsers=["hermes"], tools=tools).startswith(f"f: =x;g: {stated};")
 
 
 def test_only_a_turn_that_quotes_a_forbidden_tag_has_it_broken_up():

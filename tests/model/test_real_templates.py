@@ -23,18 +23,29 @@ FORMATS = {
     "deepseekv3_v4": ("deepseek_v3", None),
     "deepseekv3_v5": ("deepseek_v31", None),
     "deepseekv4_1_flash": ("deepseek_v41", "think"),
+    "gemma4": ("gemma4", "gemma4"),
+    "gemma4_v10": ("gemma4", None),
     "glm4_7": ("glm47", "think"),
     "glm4moe": ("glm45", "think"),
     "gptoss": ("harmony", "harmony"),
+    "lfm2": ("lfm2", None),
+    "lfm2_2_5": ("lfm2", "think"),
+    "lfm2_2_5_v3": ("lfm2", "think"),
+    "lfm2_v2": ("lfm2", None),
     "llama3_1": ("llama3_json", None),
     "llama3_2": ("llama3_json", None),
     "mistral_large_4": ("mistral", "mistral"),
     "nemotron_3_nano": ("qwen3_xml", "think"),
+    "olmo3_instruct": ("olmo3", None),
+    "olmo3_think": ("olmo3", "think"),
     "qwen2_5": ("hermes", None),
     "qwen3": ("hermes", "think"),
     "qwen3_5_think": ("qwen3_xml", "think"),
     "qwen3_coder": ("qwen3_xml", None),
 }
+UNKNOWN_FORMATS = ("<atem:", "<|content_invoke_tool_json|>")
+OTHERWISE = ("gemma4", "olmo3_think")
+"""The first thinks only when it is asked to, and the second shows no earlier thought."""
 ARGUMENTS = {"city": "São Paulo", "days": 3, "exact": True, "hours": [1, 2], "zip": "01310"}
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather in São Paulo?"}]
 TALKED = [*ASKED, {"role": "assistant", "content": "When?"}, {"role": "user", "content": "Today."}]
@@ -88,7 +99,9 @@ def test_tools_and_calls_equal_transformers_or_are_spelt_out(template, history):
     expected = theirs(template, (called(ARGUMENTS) if history else ASKED)[start:], TOOLS)
     text, _ = ours(template, messages=sent[start:], tools=TOOLS)
     needed = ["The forecast", *(["01310", "Rain"] if history else [])]
-    if expected and all(each in expected for each in needed):
+    if any(each in template for each in UNKNOWN_FORMATS):
+        assert all(each in text for each in [*needed, '<tool_call>\n{"name": "function_name"'])
+    elif expected and all(each in expected for each in needed):
         assert text == expected
     else:
         assert all(each in text for each in needed)
@@ -101,10 +114,14 @@ def test_a_template_selects_the_format_that_it_writes_calls_in(name):
     assert (layout.calls.key, layout.thoughts and layout.thoughts.key) == FORMATS[name]
     whole, _ = ours(template, messages=called(ARGUMENTS)[:-1], tools=TOOLS, add_generation_prompt=False)
     answer = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+    if name in ("gemma4_v10", "lfm2_2_5_v3", "olmo3_think"):  # The prompt's thought begins as a call does.
+        answer = whole[whole.rindex(layout.calls.opening) :]
     assert run(layout, tokens_of(answer, layout)).calls == [("weather", ARGUMENTS)]
 
 
-@pytest.mark.parametrize("name", [name for name, (_, thoughts) in FORMATS.items() if thoughts])
+@pytest.mark.parametrize(
+    "name", [name for name, (_, thoughts) in FORMATS.items() if thoughts and name not in OTHERWISE]
+)
 def test_reasoning_can_be_turned_off_and_is_passed_back(name):
     template = Path(FOLDER, f"{name}.jinja").read_text()
     prompt, layout = ours(template, messages=ASKED, reasoning_effort="none")
@@ -113,3 +130,9 @@ def test_reasoning_can_be_turned_off_and_is_passed_back(name):
     messages = called(ARGUMENTS)
     messages[2]["reasoning_content"] = "I wonder"
     assert "I wonder" in ours(template, messages=messages, tools=TOOLS)[0]
+
+
+def test_gemma_thinks_when_it_is_asked_to_and_goes_on_thinking_after_a_result():
+    template = Path(FOLDER, "gemma4_v10.jinja").read_text()
+    layouts = [ours(template, messages=each, reasoning_effort="low")[1] for each in (ASKED, called(ARGUMENTS))]
+    assert [(each.thoughts.key, each.thinking) for each in layouts] == [("gemma4", False), ("gemma4", True)]

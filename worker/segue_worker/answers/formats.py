@@ -13,12 +13,11 @@ from segue_worker.answers.syntax import (
     PYTHON_CALL,
     Calls,
     Notation,
-    Parameters,
     Thoughts,
 )
 from segue_worker.answers.tag_formats import TAG_CALLS
 
-__all__ = ["CALLS", "HERMES", "THOUGHTS", "Calls", "Parameters", "Thoughts", "names_in", "select", "with_key"]
+__all__ = ["CALLS", "HERMES", "THOUGHTS", "Calls", "Thoughts", "names_in", "select", "with_key"]
 
 _THINK = Thoughts(
     "think",

@@ -1,6 +1,7 @@
 """Writes calls as a family's models do, for a prompt that has to show them as text."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from segue_worker.answers.cursor import quoted
@@ -16,6 +17,22 @@ def spelt(calls: Calls, functions: Sequence[Mapping[str, Any]]) -> str:
     ]
     between = f"{calls.closing}\n{calls.opening}" if calls.between is None else calls.between
     return calls.opening + between.join(each) + calls.closing
+
+
+def with_numbered_ids(turns: list[dict[str, Any]], calls: Calls) -> list[dict[str, Any]]:
+    """Kimi's template prints a call's id where its model writes the function's name and the call's number."""
+    if "INDEX" not in calls.call:
+        return turns
+    numbers, ids, renamed = count(), dict[str, str](), []
+    for turn in turns:
+        if made := turn.get("tool_calls"):
+            numbered = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in made]
+            ids |= {old["id"]: new["id"] for old, new in zip(made, numbered, strict=True)}
+            turn = turn | {"tool_calls": numbered}
+        elif turn.get("tool_call_id") in ids:
+            turn = turn | {"tool_call_id": ids[turn["tool_call_id"]]}
+        renamed.append(turn)
+    return renamed
 
 
 def in_gemma(value: object) -> str:

@@ -5,16 +5,19 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+import regex
+
 from segue_schemas.chat import Message, PastCall, demands_a_call
 from segue_schemas.errors import InvalidField, RequestError
 from segue_schemas.request import Request
 from segue_worker.answers.formats import CALLS, HERMES, THOUGHTS, Calls, Thoughts, select
 from segue_worker.answers.layout import Layout, call_id
+from segue_worker.answers.spelling import with_numbered_ids
 from segue_worker.model import plain_tools
 from segue_worker.model.files import Model
 from segue_worker.model.history import History
 from segue_worker.model.refusals import acceptable_tool, acceptable_turn
-from segue_worker.model.template import Template, Turn, switches, thought_fields
+from segue_worker.model.template import Template, Turn, probe, switches, thought_fields
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +33,14 @@ class Chat:
         source, options = model.tool_template or model.chat_template or "", model.parsers
         self._thoughts = select(THOUGHTS, options.reasoning, model.chat_template or "")
         shown = select(CALLS, options.tool_call, source)
+        if shown is HERMES and not options.tool_call and self._for_tools and not _writes_hermes(self._for_tools):
+            shown = None
         self._spelling = shown or HERMES
         self._calls = None if options.tool_call == "none" else self._spelling
-        if self._calls and not shown and self._for_tools and self._for_tools.lists_tools:
-            log.warning("the template's format for tool calls is unknown, so only required calls are sure to be found")
+        self._readable = bool(shown) or self._calls is None
+        """The calls that the template teaches a model can be read, or the operator wants none read."""
+        if not self._readable and self._for_tools and self._for_tools.lists_tools:
+            log.warning("the template's format for tool calls is unknown, so the model is asked for Hermes's format")
 
     def render(self, request: Request, queued_at: float) -> tuple[str, Layout]:
         """The prompt, and what may follow it."""
@@ -49,12 +56,14 @@ class Chat:
         final = turns[-1]["content"] if request.continue_final_message else None
         if final is not None:
             turns[-1]["content"] += _HERE
-        text = _text(template, request, *self._fitted(template, turns, tools), queued_at)
+        native = self._readable or not functions
+        text = _text(template, request, *self._fitted(template, turns, tools, native), queued_at)
         if final is not None:
             if _HERE not in text:
                 raise InvalidField.because("continue_final_message", "the template leaves that message out")
             text = text[: text.rindex(_HERE)]
-        calls, untrained = self._calls if functions else None, not (template.lists_tools or template.shows_calls)
+        calls = self._calls if functions else None
+        untrained = not (native and (template.lists_tools or template.shows_calls))
         text, thoughts, thinking = self._with_thoughts(template, request, text, final)
         return text, Layout(thoughts, thinking, calls, functions, request.parallel_tool_calls is False, untrained)
 
@@ -106,15 +115,24 @@ class Chat:
         function = {"name": call.function.name, "arguments": _as_object(call.function.arguments)}
         return {"id": _fitting_id(self._spelling, call.id) if call.id else "", "type": "function", "function": function}
 
-    def _fitted(self, template: Template, turns: list[Turn], tools: list[Turn]) -> tuple[list[Turn], list[Turn] | None]:
-        """Makes up for what the template lacks."""
-        if tools and not template.lists_tools:
+    def _fitted(
+        self, template: Template, turns: list[Turn], tools: list[Turn], native: bool
+    ) -> tuple[list[Turn], list[Turn] | None]:
+        """Makes up for what the template lacks. Unless its `native` way with tools may be used, they become text."""
+        if tools and not (native and template.lists_tools):
             turns, tools = plain_tools.with_tools_described(turns, tools, self._spelling), []
-        turns = History(template, self._spelling, native_calls=template.shows_calls, tools=bool(tools)).fitted(turns)
+        history = History(template, self._spelling, native_calls=native and template.shows_calls, tools=bool(tools))
+        turns = with_numbered_ids(history.fitted(turns), self._spelling)
         for index, tool in enumerate(tools if template.needed_fields else ()):
             lacking = {name: value for name, value in template.needed_fields.items() if not tool["function"].get(name)}
             tools[index] = {**tool, "function": tool["function"] | lacking}
         return turns, tools or None
+
+
+def _writes_hermes(template: Template) -> bool:
+    """Other families put their calls between the same two tags."""
+    text = template.attempt(probe("user call result")[0])
+    return not template.shows_calls or regex.search(HERMES.head, text) is not None
 
 
 def _text(template: Template, request: Request, turns: list[Turn], tools: list[Turn] | None, queued_at: float) -> str:

@@ -1,10 +1,10 @@
-"""Tools, calls and results as ordinary messages, for a chat template that knows none of them."""
+"""Tools, calls and results as ordinary messages, for a chat template that has no known format for them."""
 
 import json
 from itertools import groupby
-from typing import Any
 
-from segue_worker.answers.formats import Calls, Parameters
+from segue_worker.answers.formats import Calls
+from segue_worker.answers.spelling import spelt
 from segue_worker.model.template import Turn
 
 _INSTRUCTIONS = """You can call these functions:
@@ -21,7 +21,7 @@ _json = json.JSONEncoder(ensure_ascii=False).encode
 
 def with_tools_described(turns: list[Turn], tools: list[Turn], calls: Calls) -> list[Turn]:
     """At the end of the system prompt."""
-    example = _spelt(calls, [{"name": "function_name", "arguments": {"argument_name": "value"}}])
+    example = spelt(calls, [{"name": "function_name", "arguments": {"argument_name": "value"}}])
     text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools), example=example)
     first, *rest = turns
     if first["role"] == "system":
@@ -42,24 +42,6 @@ def with_calls_as_text(turns: list[Turn], calls: Calls) -> list[Turn]:
 
 
 def _without_calls(turn: Turn, calls: Calls) -> Turn:
-    spelt = _spelt(calls, [call["function"] for call in turn["tool_calls"]])
+    text = spelt(calls, [call["function"] for call in turn["tool_calls"]])
     rest = {name: value for name, value in turn.items() if name != "tool_calls"}
-    return rest | {"content": f"{turn['content']}\n{spelt}" if turn["content"] else spelt}
-
-
-def _spelt(calls: Calls, functions: list[Turn]) -> str:
-    before, _, after = calls.call.partition("ARGUMENTS")
-    each = [before.replace("NAME", one["name"]) + _arguments(calls, one["arguments"]) + after for one in functions]
-    between = f"{calls.closing}\n{calls.opening}" if calls.between is None else calls.between
-    return calls.opening + between.join(each) + calls.closing
-
-
-def _arguments(calls: Calls, arguments: dict[str, Any]) -> str:
-    if (tags := calls.parameters) is None:
-        return _json(arguments)
-    return "".join(_parameter(tags, key, value) for key, value in arguments.items())
-
-
-def _parameter(tags: Parameters, key: str, value: object) -> str:
-    before, text = (tags.before, value) if isinstance(value, str) else (tags.before_json or tags.before, _json(value))
-    return before.replace("KEY", key) + text + tags.after
+    return rest | {"content": f"{turn['content']}\n{text}" if turn["content"] else text}
