@@ -10,6 +10,7 @@ from segue_schemas.parts import calls_in
 from segue_worker.engines.sim import scores_after
 from tests.answers.samples import BOTH, CONTENT, SAYING, SCRIPT, THOUGHT, TOOLS
 from tests.fleet.load import MOVES
+from tests.fleet.test_later_releases import store, stored
 from tests.fleet.test_long_answers import roomy  # noqa: F401
 from tests.harness import greedy_tokens, metric, until, until_metric
 from tests.http.callers import HELLO
@@ -138,3 +139,37 @@ async def test_an_echo_moves(fleet, publisher, move):
     calm = await (await publisher.enqueue(**request)).end()
     assert (await heard.end()).tokens == calm.tokens == prompt + greedy_tokens(prompt, 300)
     assert (heard.logprobs, heard.text, heard.last["migrations"]) == (calm.logprobs, calm.text, 1)
+
+
+async def test_a_thought_ends_at_its_budget_with_the_same_tokens_if_it_moves_before_or_after(fleet, publisher):
+    slow = (*SAYING, "--sim-step-ms", 40, "--sim-cache-tokens", 4096)
+    first = await fleet.worker(*slow)
+    after = await (await publisher.enqueue(**ASK, thinking_token_budget=5)).reach(12)
+    before = await (await publisher.enqueue(**ASK, thinking_token_budget=16)).reach(1)
+    first.kill()
+    second = await fleet.worker(*SAYING, "--sim-step-ms", 0, "--sim-cache-tokens", 4096)
+    for moved, budget in (after, 5), (before, 16):
+        await moved.end()
+        calm = await (await publisher.enqueue(**ASK, thinking_token_budget=budget)).end()
+        assert (moved.tokens, moved.parts, moved.last["migrations"]) == (calm.tokens, calm.parts, 1)
+        thought, content, *calls = calm.parts.values()
+        assert THOUGHT.startswith(thought) and 0 < len(thought) < len(THOUGHT)
+        assert (content, list(map(json.loads, calls))) == (CONTENT, [arguments for _, arguments in BOTH])
+        assert calm.last["cached_tokens"] > 0
+    await until_metric(second, "segue_kv_cache_usage_perc", 0)
+
+
+async def test_an_answer_in_a_format_that_a_worker_lacks_is_left_to_others(fleet, publisher):
+    """The claim is changed as if a later release, with one format more, had begun the answer."""
+    first = await fleet.worker(*SAYING, "--sim-step-ms", 40, "--drain-timeout", 0)
+    heard = await (await publisher.enqueue(id="r", **ASK)).reach(3)
+    first.signal(signal.SIGTERM)
+    await first.exited()
+    claim = await stored(publisher, "claims", "claim.r")
+    later = claim["output"] | {"splitter": claim["output"]["splitter"].replace(b"hermes", b"future")}
+    await store(publisher, "claim.r", claim | {"output": later})
+    await fleet.worker(*SAYING, "--sim-step-ms", 0)
+    assert (await (await publisher.enqueue(**ASK)).end()).text == SCRIPT
+    assert (heard.last, (await stored(publisher, "claims", "claim.r"))["epoch"]) == (None, claim["epoch"])
+    await store(publisher, "claim.r", claim)
+    assert (await heard.end()).text == SCRIPT

@@ -82,6 +82,7 @@ async def test_requests_that_are_drained_killed_and_frozen_equal_undisturbed_one
 
 
 async def test_disaggregated_text_is_the_same_and_the_decoder_does_no_prefill(fleet, publisher, library_tokens):
+    fleet.env["SEGUE_REASONING_PARSER"] = "deepseek_r1"
     prefill, decode = (fleet.launch("worker", *REAL, "--role", role) for role in ("prefill", "decode"))
     await prefill.ready(), await decode.ready()
     heard = await (await publisher.enqueue(messages=CHAT, temperature=0, max_tokens=30)).end()
@@ -89,4 +90,10 @@ async def test_disaggregated_text_is_the_same_and_the_decoder_does_no_prefill(fl
     assert await metric(prefill, "segue_prefill_tokens_total") == heard.last["usage"]["prompt_tokens"]
     assert await metric(decode, "segue_prefill_tokens_total") == 0
     assert await metric(decode, "segue_kv_transfers_total", result="ok") == 1
+    for budget in (1, 5):  # The first is spent just as the answer moves.
+        asked = {"messages": CHAT, "temperature": 0, "max_tokens": 12, "thinking_token_budget": budget}
+        heard = await (await publisher.enqueue(**asked)).end()
+        assert heard.tokens[:budget] == library_tokens[:budget]
+        assert heard.text.startswith(next(iter(heard.parts.values())) + "</think>")
+        assert heard.last["usage"]["reasoning_tokens"] == budget + 3  # The marker takes three.
     await until_metric(prefill, "segue_kv_cache_usage_perc", 0)

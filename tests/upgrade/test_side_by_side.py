@@ -1,11 +1,13 @@
 """A rolling upgrade, or a rollback, loses nothing."""
 
 import asyncio
+import json
 import signal
 import subprocess
 
 import pytest
 
+from tests.answers.samples import SAMPLES, TOOLS, WEATHER
 from tests.fleet.load import MOVES, Followed, Streams
 from tests.harness import greedy_tokens, until
 from tests.http.callers import HELLO, greedy, greedy_text, read_text, texts
@@ -104,3 +106,29 @@ async def test_a_tenants_large_request_on_a_shard_moves_between_builds(fleet, bu
     rest = [frame async for frame in frames]
     tokens += [token for frame in rest for token in frame.token_ids]
     assert (tokens, rest[-1].migrations) == (greedy_tokens([300], 2000), 1)
+
+
+@pytest.mark.parametrize("key", ["hermes", "qwen3_xml"])
+async def test_an_answer_moves_between_builds_inside_a_call(builds, publisher, key):
+    flags = "--reasoning-parser", "qwen3", "--tool-call-parser", key, "--sim-say", SAMPLES[key].text
+    leaving = await builds[0].worker(*flags, "--sim-step-ms", 20)
+    heard = await publisher.enqueue(messages=HELLO, tools=TOOLS)
+    await until(lambda: "quoted" in heard.parts.get(("tool_call", 0), ""))
+    leaving.signal(signal.SIGKILL)
+    await builds[1].worker(*flags, "--sim-step-ms", 1)
+    assert ((await heard.end()).last["finish_reason"], heard.last["migrations"]) == ("tool_calls", 1)
+    assert json.loads(heard.parts["tool_call", 0]) == WEATHER
+
+
+async def test_the_old_build_leaves_an_answer_in_a_new_format_to_the_new(old, new, publisher):
+    flags = "--tool-call-parser", "minimax_m2", "--sim-say", SAMPLES["minimax_m2"].calls
+    leaving = await new.worker(*flags, "--sim-step-ms", 40, "--drain-timeout", 0)
+    heard = await publisher.enqueue(messages=HELLO, tools=TOOLS)
+    await until(lambda: "city" in heard.parts.get(("tool_call", 0), ""))
+    leaving.signal(signal.SIGTERM)
+    await leaving.exited()
+    await old.worker()
+    (await (await publisher.enqueue(prompt=[300], max_tokens=3, temperature=0)).end()).check([300], 3)
+    await new.worker(*flags, "--sim-step-ms", 1)
+    assert ((await heard.end()).last["finish_reason"], heard.last["migrations"]) == ("tool_calls", 1)
+    assert json.loads(heard.parts["tool_call", 0]) == WEATHER

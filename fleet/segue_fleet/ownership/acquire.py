@@ -123,6 +123,8 @@ class Ready(e.Event, frozen=True):
     trace: str = ""
     prompt: bytes = b""
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)
+    format: int = 0
+    """The oldest whose workers can read the answer's thoughts and calls. Older ones must leave the claim alone."""
 
 
 class Rejected(e.Event, frozen=True):
@@ -233,6 +235,7 @@ class Acquire(Machine[Effect]):
             return self._pass_on(PassOn(claim, "context"))
         running = replace(
             rules.taken_by(worker, self.work.traced(claim, event.trace), self.now),
+            v=max(claim.v, event.format),
             slot=event.slot,
             position=event.position,
             message=self.message,

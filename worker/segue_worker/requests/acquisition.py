@@ -52,7 +52,8 @@ class Acquisition(Driver[acquire.Effect]):
         trace = prepared.claim.trace or prepared.arrival.work.envelope.trace or (tracer.published() if tracer else "")
         ids = prompt.packed(prepared.request, min(_CLAIMED_PROMPT_BYTES, parts.broker.bus.max_payload // 16))
         limited = len(prompt.prompt) + budget == parts.info.context_length and prepared.request.max_tokens != budget
-        self.feed(Ready(len(prompt.prompt), self.slot.number, position, limited, trace, ids, prompt.defaults))
+        tokens, needed = len(prompt.prompt), prompt.layout.format
+        self.feed(Ready(tokens, self.slot.number, position, limited, trace, ids, prompt.defaults, needed))
 
     def perform(self, effect: acquire.Effect) -> Result:
         match effect:

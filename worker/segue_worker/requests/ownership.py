@@ -135,7 +135,7 @@ class Ownership(Driver[own.Effect]):
         stream, broker, listeners = self._stream, self._parts.broker, self.generation.listeners.for_claim()
         position = self._parts.checkpoints.note(hold_of(self)) if checkpoint else 0
         spoke_at = stream.spoke_at and broker.now() - (broker.clock() - stream.spoke_at)
-        cached = 0 if stream.job.prefix else stream.job.cached_tokens
+        cached = stream.cached_tokens
         # An answer's only frame leaves after this.
         first_at = self._first_token_at or (broker.now() if stream.made > self._first_offset else 0.0)
         return Progress(stream.output, stream.sent, spoke_at, listeners, position, self._progressed, cached, first_at)

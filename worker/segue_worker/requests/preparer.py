@@ -14,6 +14,7 @@ from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
 from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import cache_scope, salted
+from segue_worker.answers.place import open_place
 from segue_worker.engines.base import Inputs
 from segue_worker.model.prompts import Defaults, Prompt, Prompts
 from segue_worker.steps import Arrival, Prepared
@@ -39,7 +40,11 @@ class Preparer:
         self._room = asyncio.Semaphore(_BODIES_AT_ONCE)
 
     async def prepare(self, arrival: Arrival, claim: Claim, prefix: list[int], earlier: Prepared | None) -> Prepared:
-        """Raises `RequestError`, or `Unavailable`. An `earlier` try for the same arrival spares the tokenizing."""
+        """Raises `RequestError`, or `Unavailable`. An `earlier` try for the same arrival spares the tokenizing.
+
+        Raises `UnknownFormat` for an answer that has begun in a format which this worker cannot read.
+        """
+        open_place(claim.output.splitter)
         defaults = rules.sampling_defaults(self._info, self._prompts.sampling_defaults, claim)
         work, shared = arrival.work, None
         scope = cache_scope(self._broker.tenants, Owner(claim.caller, work.tenant))

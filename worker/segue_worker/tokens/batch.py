@@ -39,6 +39,8 @@ class Batch:
         self._report([stream.job]) if stream.job.done else self._submit(stream.job)
 
     def forget(self, stream: Stream) -> None:
+        """It aborts the job too, as a stream may have started another since its last was aborted."""
+        self.abort(stream.job)
         self.streams.pop(stream.job, None)
         self.changed.pop(stream.job, None)
 
