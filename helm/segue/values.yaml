@@ -269,7 +269,7 @@ networkPolicy:
     - podSelector: {}
   # To the built-in NATS.
   natsClients: []
-  # To the port of routers and workers: your Prometheus.
+  # To the metrics of routers and workers: your Prometheus.
   scrapers: []
 
 monitoring:

@@ -47,6 +47,7 @@ _LAST_WRITES_S = 2.0
 class RouterConfig:
     host: str = "127.0.0.1"
     port: int = 8000
+    metrics_port: int | None = None
     api_keys: tuple[str, ...] = ()
     declared_models: tuple[str, ...] = ()
     max_queue: int = 10_000
@@ -98,7 +99,8 @@ class RouterService:
         config = self._config
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._tenancy.read_again)
         app = web.Application(client_max_size=config.max_body_bytes)
-        add_probes(app, self._metrics, self._obstacle)
+        scraped = web.AppRunner(web.Application(), access_log=None, shutdown_timeout=0.1)
+        add_probes(app, self._metrics, self._obstacle, None if config.metrics_port is None else scraped.app)
         allow_origins(app, config.cors_origins)
         self._apis.add_routes(app)
         runner = Runner(app, self._http.connections)
@@ -106,12 +108,15 @@ class RouterService:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled)
         try:
+            if config.metrics_port is not None:
+                bound = await listen(scraped, config.host, config.metrics_port, "--metrics-port")
+                log.info("metrics are on http://%s:%d/metrics", config.host, bound)
             self._chores.spawn(self._start(port), "starting")
             self._chores.spawn(report_obstacles(self._obstacle), "reporting")
             await self._stopping.wait()
             await self._drain(runner)
         finally:
-            await runner.cleanup()
+            await asyncio.gather(runner.cleanup(), scraped.cleanup())
             await self._chores.close()
             await self._errands.wait(_LAST_WRITES_S)
             await self._errands.close()

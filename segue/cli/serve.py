@@ -99,6 +99,11 @@ def worker(**flags: Any) -> None:
 @flag(
     "--port", type=PORT, default=RouterConfig.port, help="The port for the HTTP APIs, /healthz, /readyz and /metrics."
 )
+@flag(
+    "--metrics-port",
+    type=PORT,
+    help="Serve /metrics only on this port. It needs no key and names tenants and keys, so do not publish it.",
+)
 @api_key_flag
 @cors_flag
 @tenants_flag

@@ -6,6 +6,7 @@ cluster DNS names and mount paths are translated.
 
 import asyncio
 import base64
+import copy
 import json
 import math
 import os
@@ -117,7 +118,7 @@ class Pod(Process):
         self.ports = {each["name"]: node.port(name, each["containerPort"]) for each in container.get("ports", [])}
         folder.mkdir()
         self._mount(folder)
-        self.env = {"PATH": search_path(), **env}
+        self.env = {"PATH": search_path(), "PYTHONPATH": os.environ.get("PYTHONPATH", ""), **env}
         for variable in container["env"]:
             self.env[variable["name"]] = self._value(variable)
         command = container.get("command") or entrypoint(container["image"])
@@ -128,6 +129,18 @@ class Pod(Process):
     async def available(self):
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
             await self.ready(self.container[probe]["httpGet"]["path"])
+
+    async def get(self, path):
+        """Asks for metrics where Prometheus does."""
+        if path == "/metrics" and "metrics" in self.ports:
+            return await self.at("metrics").get(path)
+        return await super().get(path)
+
+    def at(self, port_name):
+        """The same process, as seen through one of its ports."""
+        view = copy.copy(self)
+        view.port, view.ports = self.ports[port_name], {}
+        return view
 
     async def execute(self, *command):
         """As `kubectl exec`."""

@@ -15,22 +15,18 @@ MONITORED = {"monitoring": {"prometheusUrl": "http://127.0.0.1:1", "podMonitor":
 class Prometheus(Process):
     def __init__(self, node, folder):
         monitor = node.manifests.one("PodMonitor")["spec"]
-        (endpoint,) = monitor["podMetricsEndpoints"]
-        self._targets = [_target(pod, endpoint["port"]) for pod in node.pods if _chosen(monitor["selector"], pod)]
-        relabelings = [
-            {"action": each["action"], "source_labels": each["sourceLabels"], "target_label": each["targetLabel"]}
-            for each in endpoint["relabelings"]
-        ]
-        job = {"job_name": "segue", "static_configs": self._targets, "relabel_configs": relabelings}
+        self._pods = [pod for pod in node.pods if _chosen(monitor["selector"], pod)]
+        jobs = [_job(endpoint, self._pods) for endpoint in monitor["podMetricsEndpoints"]]
         config, port = folder / "prometheus.json", free_port()
-        config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+        config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={folder}/tsdb"]
         line = [find("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"]
         super().__init__("prometheus", line, port, folder / "prometheus.log")
 
     async def scraping(self):
         await self.ready("/-/ready")
-        await self.reads("sum(up)", len(self._targets))
+        await self.reads("sum(up)", len(self._pods))
+        assert await self.values("count(up)") == [len(self._pods)]
 
     async def query(self, expression):
         status, body = await self.get("/api/v1/query?" + urlencode({"query": expression}))
@@ -56,6 +52,16 @@ def _chosen(selector, pod):
     labels = pod.template["metadata"]["labels"]
     listed = all(labels.get(each["key"]) in each["values"] for each in selector["matchExpressions"])
     return listed and selects(selector["matchLabels"], pod.template)
+
+
+def _job(endpoint, pods):
+    port = endpoint["port"]
+    relabelings = [
+        {re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key): value for key, value in each.items()}
+        for each in endpoint["relabelings"]
+    ]
+    targets = [_target(pod, port) for pod in pods if port in pod.ports]
+    return {"job_name": port, "static_configs": targets, "relabel_configs": relabelings}
 
 
 def _target(pod, port):

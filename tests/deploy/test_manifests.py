@@ -1,13 +1,14 @@
 """What the chart renders."""
 
 import json
+import re
 
 import pytest
 import yaml
 
 from segue.cli import serve
 from tests.deploy.chart import CHART, EXAMPLES, example_file, render, selects
-from tests.deploy.programs import call
+from tests.deploy.programs import ROOT, call
 
 GKE_SPOT_NOTICE_S = 15
 CLOSE_ENGINE_S = 2
@@ -54,7 +55,8 @@ def test_the_charts_defaults_are_the_command_lines():
     ):
         defaults, rendered = command.make_context(name, typed).params, flags(manifests, name)
         changed = {key for key in defaults if defaults[key] != rendered[key]}
-        assert changed <= {"host", "port", "log_format", "model", "served_model_name", "engine", "declared_models"}
+        changed -= {"host", "port", "metrics_port"}
+        assert changed <= {"log_format", "model", "served_model_name", "engine", "declared_models"}
 
 
 def test_the_default_drain_fits_the_shortest_spot_notice():
@@ -220,6 +222,21 @@ def test_network_policies_admit_what_the_fleet_needs_and_no_more():
         ("segue-nats", "segue-nats", 6222),
         ("segue-worker-default", "segue-worker-default", "any"),
     }
+
+
+def test_scrapers_reach_the_metrics_alone_and_callers_the_api_alone():
+    caller, scraper = ([{"podSelector": {"matchLabels": {"app": name}}}] for name in ("caller", "scraper"))
+    manifests = render({"networkPolicy": {"enabled": True, "httpClients": caller, "scrapers": scraper}})
+    names = {each["containerPort"]: each["name"] for each in manifests.container("segue-router")["ports"]}
+    rules = manifests.one("NetworkPolicy", "segue-router")["spec"]["ingress"]
+    for peers, port in ((caller, "http"), (scraper, "metrics")):
+        assert [names[each["port"]] for rule in rules if rule["from"] == peers for each in rule["ports"]] == [port]
+
+
+def test_the_built_in_cluster_has_the_pings_that_the_manual_advises():
+    advised = re.search(r"^cluster { (.*) }$", (ROOT / "docs/nats.md").read_text(), re.M)[1].split(", ")
+    cluster = render().one("ConfigMap", "segue-nats")["data"]["nats.conf"].partition("\ncluster {")[2]
+    assert set(advised) <= set(map(str.strip, cluster.splitlines()))
 
 
 def test_long_release_names_give_short_distinct_names():

@@ -57,6 +57,9 @@ async def test_a_locked_fleet_passes_its_helm_test_and_keeps_strangers_out(node,
     assert len(json.loads(await router.execute("segue", "status", "--json"))["workers"]) == 1
     server = json.loads((await node.running("segue-nats")[0].get("/varz"))[1])
     assert (server["max_payload"], server["jetstream"]["config"]["sync_always"]) == (8 << 20, True)
+    (published,) = node.manifests.one("Service", "segue-router")["spec"]["ports"]
+    assert (await router.at(published["targetPort"]).get("/metrics"))[0] == 401  # As for any unknown path.
+    assert [(await router.at("metrics").get(path))[0] for path in ("/metrics", "/v1/models")] == [200, 404]
 
     node.secrets["keys"] = {"api-keys": "wrong"}
     status, output = await helm_test(node)

@@ -125,8 +125,13 @@ async def report_obstacles(obstacle: Callable[[], str | None]) -> None:
             await asyncio.sleep(_LATER_REPORTS_S - _FIRST_REPORT_S)
 
 
-def add_probes(app: web.Application, collector: Collector, obstacle: Callable[[], str | None]) -> None:
-    """`obstacle` says why the process takes no work, if it does not."""
+def add_probes(
+    app: web.Application,
+    collector: ProcessMetrics,
+    obstacle: Callable[[], str | None],
+    metrics_app: web.Application | None = None,
+) -> None:
+    """`obstacle` says why the process takes no work, if it does not. `/metrics` may go to an app of its own."""
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="alive\n")
@@ -139,16 +144,17 @@ def add_probes(app: web.Application, collector: Collector, obstacle: Callable[[]
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=generate_latest(collector), headers={"Content-Type": kind})
 
-    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    (app if metrics_app is None else metrics_app).router.add_get("/metrics", metrics)
     app.router.add_get("/health", readyz)  # As vLLM names it.
 
 
-async def listen(runner: web.AppRunner, host: str, port: int) -> int:
+async def listen(runner: web.AppRunner, host: str, port: int, flag: str = "--port") -> int:
     """Starts serving, and gives the port: 0 asks for any free one."""
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, backlog=8192).start()
     except OSError as error:
         await runner.cleanup()
-        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port") from None
+        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another {flag}") from None
     return int(runner.addresses[0][1])

@@ -33,8 +33,8 @@ spec:
 
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
-{{- $callers := concat ($policy.httpClients | default list) ($policy.scrapers | default list) }}
-{{- include "segue.networkPolicy" (dict "root" . "component" "router" "own" (dict "8000" (list "test")) "others" (dict "8000" $callers)) }}
+{{- $callers := dict "8000" $policy.httpClients "9090" $policy.scrapers }}
+{{- include "segue.networkPolicy" (dict "root" . "component" "router" "own" (dict "8000" (list "test")) "others" $callers) }}
 {{- /* Engines send each other KV caches on ports of their own choosing. */}}
 {{- include "segue.networkPolicy" (dict "root" . "component" "worker" "own" (dict "any" (list "worker")) "others" (dict "8000" $policy.scrapers)) }}
 {{- if not .Values.nats.url }}

@@ -11,10 +11,13 @@ spec:
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [router, worker]}
   podMetricsEndpoints:
-    - port: http
+    {{- range $component, $port := dict "router" "metrics" "worker" "http" }}
+    - port: {{ $port }}
       interval: {{ $monitor.interval }}s
       relabelings:
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], regex: {{ $component }}}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance], targetLabel: fleet}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], targetLabel: component}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_segue_pool], targetLabel: worker_pool}
+    {{- end }}
 {{- end }}

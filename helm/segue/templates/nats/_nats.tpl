@@ -94,6 +94,9 @@ cluster {
   port: 6222
   # A pod's address dies with it. Clients know the servers by name.
   no_advertise: true
+  # By default a server sends calls to a silent peer for over a minute.
+  ping_interval: 2s
+  ping_max: 2
   authorization {
     user: route
     password: $QUOTED_ROUTE_PASSWORD

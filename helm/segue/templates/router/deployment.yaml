@@ -27,6 +27,8 @@ spec:
             - router
             {{- /* A pool at zero has no worker to list its model and create its queue. */}}
             - {{ print "--declare-model=" (include "segue.models" .) | quote }}
+            {{- /* Metrics need no key and name tenants, so they get a port that nothing publishes. */}}
+            - --metrics-port=9090
             - --max-queue={{ toJson $router.maxQueue }}
             {{- with .Values.streams.storageDays }}
             - --storage-days={{ toJson . }}
@@ -59,6 +61,7 @@ spec:
             {{- include "segue.env" $part | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9090}
           {{- with $router.preStopDelay }}
           lifecycle:
             preStop:
