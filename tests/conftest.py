@@ -47,6 +47,7 @@ def bare_fleet(model_folder):
     """A fleet whose NATS the test starts. Its model is named `smol`. Logs are shown if the test fails."""
     env = {"SEGUE_MODEL": str(model_folder), "SEGUE_SERVED_MODEL_NAME": "smol", "SEGUE_ENGINE": "sim"}
     env["SEGUE_HANG_TIMEOUT"] = "2"  # Tests crowd the cores, and many count a stream's moves.
+    env["SEGUE_DRAIN_LINGER"] = "0.2"
     with ForkingFleet(env | {"SEGUE_SIM_STEP_MS": "5", "SEGUE_THREADS": "1"}) as fleet:
         yield fleet
         for each in fleet.processes:

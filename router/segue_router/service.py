@@ -23,6 +23,7 @@ from segue_fleet.usage import Usage
 from segue_router.apis.all import Apis
 from segue_router.http.connections import Runner
 from segue_router.http.cors import allow_origins
+from segue_router.http.gate import Gate
 from segue_router.http.server import HttpServer
 from segue_router.memory import budget_within
 from segue_router.metrics import RouterMetrics
@@ -55,6 +56,8 @@ class RouterConfig:
     max_memory_mib: int = 1024
     keep_alive_s: float = 10.0
     drain_timeout_s: float = 300.0
+    drain_linger_s: float = 6.0
+    """The SDKs of OpenAI and Anthropic reuse no connection that has been idle for 5 s."""
     cors_origins: tuple[str, ...] = ()
     tenants: Path | None = None
     access_log: bool = False
@@ -84,15 +87,16 @@ class RouterService:
         )
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, budget, stand_in=False)
-        self._http = HttpServer(self._relay, budget, self._metrics, self._obstacle, tenancy, config.keep_alive_s)
+        self._gate = Gate(broker.bus, self._obstacle)
+        self._http = HttpServer(self._relay, budget, self._metrics, self._gate, tenancy, config.keep_alive_s)
         self._apis = Apis(
             broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy, blobs, budget
         )
         for part in (backlog, tenancy, quota):
             self._metrics.registry.register(Sampled(part.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
-        self._stopping = asyncio.Event()
-        self._ready = self._hurried = False
+        self._stopping, self._hurried = asyncio.Event(), asyncio.Event()
+        self._ready = False
         self._failure: BaseException | None = None
 
     async def run(self) -> int:
@@ -100,7 +104,8 @@ class RouterService:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._tenancy.read_again)
         app = web.Application(client_max_size=config.max_body_bytes)
         scraped = web.AppRunner(web.Application(), access_log=None, shutdown_timeout=0.1)
-        add_probes(app, self._metrics, self._obstacle, None if config.metrics_port is None else scraped.app)
+        add_probes(app, self._metrics, self._gate.obstacle, None if config.metrics_port is None else scraped.app)
+        app.on_response_prepare.append(self._gate.mark_last_response)
         allow_origins(app, config.cors_origins)
         self._apis.add_routes(app)
         runner = Runner(app, self._http.connections)
@@ -112,7 +117,8 @@ class RouterService:
                 bound = await listen(scraped, config.host, config.metrics_port, "--metrics-port")
                 log.info("metrics are on http://%s:%d/metrics", config.host, bound)
             self._chores.spawn(self._start(port), "starting")
-            self._chores.spawn(report_obstacles(self._obstacle), "reporting")
+            self._chores.spawn(report_obstacles(self._gate.obstacle), "reporting")
+            self._chores.spawn(self._end_calls_when_locked_out(), "watching the login")
             await self._stopping.wait()
             await self._drain(runner)
         finally:
@@ -170,38 +176,39 @@ class RouterService:
         if message.reply:
             self._broker.bus.publish(message.reply, b"")
 
+    async def _end_calls_when_locked_out(self) -> None:
+        """Open calls outwait an outage. But with a login that NATS no longer takes, they would be silent for ever."""
+        while True:
+            await asyncio.sleep(1.0)
+            if self._broker.bus.locked_out:
+                self._end_calls("this router's login to NATS is refused")
+
     async def _drain(self, runner: web.AppRunner) -> None:
-        busy, connections = self._http.busy, runner.server.connections if runner.server else []
+        config, busy = self._config, self._http.busy
         log.info("draining %d open requests", len(busy))
-        transports = [each.transport for each in connections if each.transport]
-        # aiohttp's own `pre_shutdown` leaves idle connections open but deaf, and drops bodies that are on their way.
-        for connection in connections:
-            if connection not in busy:
-                connection.force_close()
-
-        def unfinished() -> bool:
-            return bool(busy) or any(transport.get_write_buffer_size() for transport in transports)
-
+        self._gate.begin_drain(runner.server.connections if runner.server else [], config.drain_timeout_s)
         if self._ready:
             await self._broker.bus.unsubscribe(self._broker.subjects.routers)
         await self._control.close(_LAST_WRITES_S)
-        deadline = time.monotonic() + self._config.drain_timeout_s
-        while unfinished() and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        waits = (self._gate.until_closed(busy, config.drain_linger_s), self._hurried.wait())
+        ends = [self._chores.spawn(each, "draining") for each in waits]
+        await asyncio.wait(ends, timeout=config.drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        self._end_calls("the router is shutting down")
+
+    def _end_calls(self, why: str) -> None:
         for call in self._http.calls:
-            call.fail(ErrorInfo("unavailable", "the router is shutting down"))
+            call.fail(ErrorInfo("unavailable", why))
 
     def _signalled(self) -> None:
-        self._hurried = self._stopping.is_set()
-        self._stopping.set()
+        (self._hurried if self._stopping.is_set() else self._stopping).set()
 
     def _fail(self, what: str, error: BaseException) -> None:
         self._failure = error
         self._stopping.set()
 
     def _obstacle(self) -> str | None:
-        if self._stopping.is_set():
-            return "draining"
+        if self._failure:
+            return "it has failed"
         if not self._broker.bus.connected:
             return self._broker.bus.failure
         return None if self._ready else self._broker.obstacle or "starting"

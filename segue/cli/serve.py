@@ -22,6 +22,7 @@ from segue.cli.options import (
     run,
     split_commas,
 )
+from segue.cli.service_command import ServiceCommand
 from segue.cli.worker_flags import worker_flags
 from segue_fleet.process.logs import configure_logs
 from segue_router.memory import LEAST_MEMORY_MIB
@@ -52,7 +53,7 @@ cors_flag = flag(
 )
 
 
-@click.command()
+@click.command(cls=ServiceCommand)
 @flag("--model", required=True, help="The model to serve, as a Hugging Face name or a folder.")
 @flag(
     "--role",
@@ -94,7 +95,7 @@ def worker(**flags: Any) -> None:
     run(serve())
 
 
-@click.command()
+@click.command(cls=ServiceCommand)
 @options.host_flag
 @flag(
     "--port", type=PORT, default=RouterConfig.port, help="The port for the HTTP APIs, /healthz, /readyz and /metrics."
@@ -141,6 +142,13 @@ def worker(**flags: Any) -> None:
     type=NOT_NEGATIVE,
     default=RouterConfig.drain_timeout_s,
     help="How many seconds open calls get to finish after SIGTERM.",
+)
+@flag(
+    "--drain-linger",
+    "drain_linger_s",
+    type=NOT_NEGATIVE,
+    default=RouterConfig.drain_linger_s,
+    help="For how many seconds an idle connection stays open after SIGTERM, in case its client is about to use it.",
 )
 @options.nats_flags
 @options.store_flags

@@ -7,7 +7,9 @@ retries it. Bulk data has a second connection, so that on a slow link it holds u
 import asyncio
 import itertools
 import logging
+import math
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -32,6 +34,7 @@ _BULK_AT_ONCE_BYTES = 2 << 20
 _SLOWEST_BYTES_A_S = 256 << 10
 _BULK_CONNECT_S = 1.0
 _BULK_PING_TIMEOUT_S = 60
+_LOCKED_OUT_S = 30.0
 _DOWN = "not connected to NATS"
 _T = TypeVar("_T")
 
@@ -49,6 +52,7 @@ class Bus:
         self.tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
         """They end when the bus is closed."""
         self._up = asyncio.Event()
+        self._lost_at = -math.inf
         self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
@@ -80,6 +84,16 @@ class Bus:
     def clustered(self) -> bool:
         """Whether other servers are involved. A leaf node with a name counts as a cluster of its own."""
         return bool(self.server_info.get("cluster") or self._options.js_domain)
+
+    @property
+    def locked_out(self) -> bool:
+        """Whether NATS has refused this process for so long that only a restart with another login will help."""
+        since = self._dialer.refused_since
+        return since is not None and time.monotonic() - since >= _LOCKED_OUT_S
+
+    async def wait_for_reconnect(self, within_s: float) -> None:
+        """Waits for a connection, but no longer than until the last has been lost for `within_s`."""
+        await wait_for_event(self._up, max(0.0, self._lost_at + within_s - time.monotonic()))
 
     def new_inbox(self) -> str:
         return f"{self._inbox_prefix}.{secrets.token_hex(11)}"
@@ -232,7 +246,7 @@ class Bus:
         return better
 
     async def _drop(self) -> None:
-        self.connected = False
+        self.connected, self._lost_at = False, time.monotonic()
         self._up.clear()
         self._outbox = []
         for answer in self._waiting.values():

@@ -2,6 +2,7 @@
 
 import random
 import ssl
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class Dialer:
         self._name = name
         self._given = options.servers()
         self._discovered: list[Server] = []
+        self.refused_since: float | None = None
+        """Since when every `dial` has failed, and has been turned away by a server that was there."""
 
     def servers_after(self, client: Connection) -> list[Server]:
         """Returns the given servers in a random order, then the discovered ones, and that of `client` last."""
@@ -45,14 +48,18 @@ class Dialer:
 
         Later it may be a server that is being reconfigured, or a secret that is being replaced.
         """
-        failures = []
+        failures, refused = [], False
         for server in servers:
             try:
-                return await self.open(server)
+                client = await self.open(server)
+                self.refused_since = None
+                return client
             except LINK_ERRORS as error:
+                refused |= isinstance(error, SetupError)
                 failures.append(f"{server} ({str(error) or type(error).__name__})")
                 if first and isinstance(error, _REFUSALS):
                     raise SetupError(f"cannot connect to NATS at {failures[-1]}") from None
+        self.refused_since = (self.refused_since or time.monotonic()) if refused else None
         raise Unavailable(f"cannot reach NATS at {', '.join(failures)}")
 
     async def open(self, server: Server) -> Connection:

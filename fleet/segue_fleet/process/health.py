@@ -47,7 +47,7 @@ class ProcessMetrics(Observer, Collector):
         self._labels = labels
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self._bus = bus
+        self.bus = bus
         ProcessCollector(registry=self.registry)
         self.registry.register(Sampled(self._connection))
         endings = self.counter(
@@ -100,8 +100,8 @@ class ProcessMetrics(Observer, Collector):
             await asyncio.to_thread(closing.join, _LAST_SPANS_S)
 
     def _connection(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("segue_nats_connected", "1 while connected to NATS.", self._bus.connected)
-        yield CounterMetricFamily("segue_nats_reconnects", "Connections to NATS made anew.", self._bus.reconnects)
+        yield GaugeMetricFamily("segue_nats_connected", "1 while connected to NATS.", self.bus.connected)
+        yield CounterMetricFamily("segue_nats_reconnects", "Connections to NATS made anew.", self.bus.reconnects)
 
 
 def _tracer_for(service: str) -> "Tracer | None":
@@ -134,6 +134,8 @@ def add_probes(
     """`obstacle` says why the process takes no work, if it does not. `/metrics` may go to an app of its own."""
 
     async def healthz(_: web.Request) -> web.Response:
+        if collector.bus.locked_out:  # Kubernetes then restarts the process, with the Secret as it is now.
+            return web.Response(text=f"{collector.bus.failure}\n", status=503)
         return web.Response(text="alive\n")
 
     async def readyz(_: web.Request) -> web.Response:

@@ -11,6 +11,7 @@ from segue_fleet.budget import Budget, Lease, current_lease
 from segue_router.http.callers import Caller, identify
 from segue_router.http.connections import Connections
 from segue_router.http.encoder import Call, Encoder, ErrorResponse
+from segue_router.http.gate import Gate
 from segue_router.http.socket_writer import SocketWriter
 from segue_router.http.sse import EventStream
 from segue_router.http.transfer import BODY_S, SLICE_BYTES, large_body, read_body, send_in_slices
@@ -39,7 +40,7 @@ class HttpServer:
         relay: Relay,
         budget: Budget,
         metrics: RouterMetrics,
-        obstacle: Callable[[], str | None],
+        gate: Gate,
         tenancy: Tenancy,
         keep_alive_s: float,
     ) -> None:
@@ -47,7 +48,7 @@ class HttpServer:
         self._budget = budget
         self.connections = Connections(budget)
         self._metrics = metrics
-        self._obstacle = obstacle
+        self._gate = gate
         self._tenancy = tenancy
         self._keep_alive_s = keep_alive_s
         self._visits: dict[int, Visit] = {}
@@ -146,8 +147,6 @@ class HttpServer:
                     size = len(body) + 3 * min(len(body), SLICE_BYTES)
                     if (lacking := self.connections.settle(request, lease, size)) and not lease.grow(lacking):
                         response, body = refuse(ErrorInfo.of(lease.refusal(lacking))), b""
-                if self._obstacle():  # The client's next call should find another router.
-                    response.force_close()
                 if not response.prepared:
                     response.headers.update(_own_id(request))
                 return await send_in_slices(request, response, body) if body else response
@@ -164,8 +163,7 @@ class HttpServer:
                 caller = caller._replace(trace=trace)
             if visit:
                 visit.caller = caller
-            if obstacle := self._obstacle():
-                raise Unavailable(f"this router takes no work: {obstacle}")
+            await self._gate.admit(request.protocol)
             lease.caller = caller.name
             self.connections.begin_call(request, lease)
             return await route(request, caller)
