@@ -10,6 +10,7 @@ from click.core import ParameterSource
 from segue.cli import options
 from segue.cli.options import COUNT, PORT, build, flag, run
 from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
+from segue.cli.service_command import ServiceCommand
 from segue.cli.worker_flags import worker_flags
 from segue.local.fleet import DEFAULT_MODEL
 from segue.local.store import default_data_dir
@@ -21,7 +22,7 @@ from segue_worker.model import download
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=ServiceCommand)
 @flag("--model", default=DEFAULT_MODEL, help="The model to serve, as a Hugging Face name or a folder.")
 @flag("--workers", type=COUNT, default=2, help="How many workers to run.")
 @options.host_flag

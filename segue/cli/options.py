@@ -42,7 +42,7 @@ class _Option(click.Option):
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         # For a Service named `segue`, Kubernetes sets SEGUE_PORT=tcp://10.0.0.1:8000 in every pod.
         value = super().resolve_envvar_value(ctx)
-        if self.envvar == "SEGUE_API_KEY" and os.environ.get(self.envvar) == "":
+        if self.envvar == "SEGUE_API_KEY" and os.environ.get(self.envvar) == "" and not ctx.resilient_parsing:
             raise click.UsageError("SEGUE_API_KEY is empty, which would let everyone in: give a key, or unset it")
         link = value and value.startswith("tcp://") and str(self.envvar).endswith("_PORT")
         return None if link else value

@@ -6,13 +6,13 @@ ticking, or whatever keeps the interpreter from it uses the CPU.
 """
 
 import asyncio
-import faulthandler
 import logging
 import math
 import os
 import sys
 import threading
 import time
+import traceback
 
 from segue_worker.settings import Settings
 
@@ -55,6 +55,11 @@ class Watchdog:
         while not over.wait(self._tick_s):
             self._ticks += 1
             if (self._ticks - 1) * self._tick_s >= timeout_s:
-                log.critical("the event loop has been blocked for %g s (--stall-timeout)", timeout_s)
-                faulthandler.dump_traceback(sys.stderr)
+                log.critical("the event loop has been blocked for %g s (--stall-timeout)\n%s", timeout_s, _stacks())
                 os._exit(1)
+
+
+def _stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames().items()
+    return "".join(f"Thread {names.get(id, id)}:\n{''.join(traceback.format_stack(frame))}" for id, frame in frames)
