@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from segue_fleet.broker import Broker
+from segue_fleet.stores.batches import Batches
+from segue_fleet.stores.blobs import Blobs
+from segue_fleet.stores.files import Files
+from segue_router.apis.batches.scheduler import MAX_RUNNING
 from segue_schemas.subjects import LANES, subject_token
 from segue_schemas.tenants import DEFAULT_NAME
 
@@ -53,7 +57,7 @@ async def read_status(broker: Broker) -> Status:
         load = each.state, each.running, info.max_concurrency
         cache = each.context_tokens, each.cached_tokens
         workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *cache))
-    models = []
+    models, unsent = [], await _unsent_lines(broker)
     for model in await broker.registry.pools():
         depths = await broker.queue.depths(subject_token(model.name))
         live = [worker for worker in workers if worker.model == model.name and worker.state != "silent"]
@@ -63,8 +67,19 @@ async def read_status(broker: Broker) -> Status:
             queued[lane] += depth.waiting
             demand[tenant or DEFAULT_NAME] += depth.waiting + depth.taken
         tenants = dict(+demand) if demand.keys() - {DEFAULT_NAME} else {}
-        models.append(ModelRow(model.name, len(live), slots, running, queued, demand.total(), _hits(live), tenants))
+        wanted = demand.total() + unsent[model.name]
+        models.append(ModelRow(model.name, len(live), slots, running, queued, wanted, _hits(live), tenants))
     return Status(models, workers)
+
+
+async def _unsent_lines(broker: Broker) -> Counter[str]:
+    """Counts, by model, the lines that running batches have yet to queue. They are part of the demand."""
+    batches, unsent, seen = Batches(broker, Files(broker, Blobs(broker))), Counter[str](), Counter[str]()
+    for each in await batches.opened():
+        seen[each.caller] += 1
+        if seen[each.caller] <= MAX_RUNNING and (found := await batches.read(each.caller, each.id)):
+            unsent[found.batch.model] += found.batch.unsent
+    return unsent
 
 
 def render(status: Status) -> str:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.fleet.expiry import outlast_retention
-from tests.harness import metric, until
+from tests.harness import command, metric, until, until_metric
 from tests.http.batches import assert_right, jsonl, line, reach, results, submit
 from tests.http.callers import ENDLESS, greedy, start
 
@@ -78,6 +78,8 @@ async def test_a_batch_counts_as_demand_and_leaves_room_for_a_call(fleet, caller
         return counted > 450 and await metric(router, "segue_queued_requests") == 4
 
     await until(full)
+    (status,) = json.loads(await command(fleet, "status", "--json"))["models"]
+    await until_metric(router, "segue_demand_requests", status["demand"])
     answers = await asyncio.gather(*(sdk.completions.create(**greedy(3)) for _ in range(4)))
     assert len(answers) == 4 and await metric(worker, "segue_num_preemptions_total") > 0
 
@@ -106,23 +108,23 @@ async def test_the_command_goes_on_after_ctrl_c_and_names_a_bad_line(fleet, toke
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(jsonl([*(line(index, 20) for index in range(200)), line(200, body={})]))
 
-    async def command():
+    async def start_command():
         arguments = ("-m", "segue", "batch", source, "-o", output, "--nats", fleet.url)
         # A shell's background job, which the tests may be, hands down a SIGINT that is ignored.
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         return await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=-1, stderr=-2, preexec_fn=heed)
 
-    first = await command()
+    first = await start_command()
     await until(lambda: metric(router, "segue_demand_requests"))
     first.send_signal(signal.SIGINT)
     assert b"Traceback" not in (await first.communicate())[0] and not output.exists()
     worker = await fleet.worker(*SLOTS)
-    said, _ = await (second := await command()).communicate()
+    said, _ = await (second := await start_command()).communicate()
     assert second.returncode == 0 and b"200 lines answered and 1 failed" in said
     *answered, failed = map(json.loads, output.read_text().splitlines())
     assert_right({each["custom_id"]: each for each in answered}, tokenizer, 20)
     assert (len(answered), failed["custom_id"], await metric(worker, MADE)) == (200, "line 200", 200 * 20)
 
     source.write_bytes(jsonl([line(0), line(0)]))
-    said, _ = await (third := await command()).communicate()
+    said, _ = await (third := await start_command()).communicate()
     assert third.returncode == 1 and b"in.jsonl, line 2: `custom_id`" in said
