@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
-from segue_fleet.following import Follower, Healer
+from segue_fleet.following import Follower, Reattacher
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Denial, Message
 from segue_fleet.nats.watchdog import Probe
@@ -112,7 +112,7 @@ class Client:
         self._inbox = self._bus.new_inbox()
         self._serial = itertools.count()
         self._calls: dict[str, _Call] = {}
-        self._healer: Healer | None = None
+        self._reattacher: Reattacher | None = None
 
     async def __aenter__(self) -> Self:
         await self.connect()
@@ -129,13 +129,13 @@ class Client:
         if denial := self._bus.denial:
             await self._bus.close()
             raise SetupError(f"NATS denies this user its replies: {denial}. Allow that, or set the inbox prefix")
-        self._healer = Healer(self._bus)
+        self._reattacher = Reattacher(self._bus)
 
     async def close(self) -> None:
         for call in self._calls.values():
             call.abandon(RequestError("unavailable", "the client was closed"))
-        if self._healer:
-            await self._healer.close()
+        if self._reattacher:
+            await self._reattacher.close()
         await self._bus.close()
 
     async def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Answer:
@@ -197,7 +197,7 @@ class Client:
     async def _follow(
         self, request_id: str, offset: int, request: bytes | None, *, stream: bool, owned: bool, trace: str = ""
     ) -> AsyncGenerator[Frame, None]:
-        if self._healer is None or not self._bus.connected:
+        if self._reattacher is None or not self._bus.connected:
             raise RequestError("unavailable", "the client is not connected to NATS")
         door = self._subjects.generate
         if request and len(request) > self._bus.max_payload - ENVELOPE_BYTES:
@@ -205,8 +205,8 @@ class Client:
         subject = f"{self._inbox}.{next(self._serial)}"
         call = self._calls[subject] = _Call(self._bus, self._subjects, subject, request, stream=stream, owned=owned)
         call.door, call.headers = door, {"traceparent": trace} if trace else None
-        follower = call.follower = Follower(self._healer, request_id, offset, call.deltas.put_nowait, call.ask)
-        self._healer.followers.add(follower)
+        follower = call.follower = Follower(self._reattacher, request_id, offset, call.deltas.put_nowait, call.ask)
+        self._reattacher.followers.add(follower)
         try:
             await call.ask(follower)
             while True:
@@ -217,7 +217,7 @@ class Client:
                     return
         finally:
             call.abandon(None)
-            self._healer.followers.discard(follower)
+            self._reattacher.followers.discard(follower)
             del self._calls[subject]
 
     async def _store(self, request_id: str, request: bytes) -> bytes:

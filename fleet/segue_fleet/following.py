@@ -23,27 +23,40 @@ _BETWEEN_ATTACHES_S = 0.2
 class Follower:
     """One reader of one request."""
 
-    __slots__ = ("attach", "count", "deliver", "done", "healer", "healing", "id", "patience", "paused", "quiet", "seen")
+    __slots__ = (
+        "attach",
+        "attaching",
+        "count",
+        "deliver",
+        "done",
+        "id",
+        "patience",
+        "paused",
+        "quiet",
+        "reattacher",
+        "seen",
+    )
 
     def __init__(
         self,
-        healer: "Healer",
+        reattacher: "Reattacher",
         request_id: str,
         offset: int,
         deliver: Callable[[Delta], None],
         attach: Callable[["Follower"], Awaitable[None]],
     ) -> None:
         """`attach` asks for the frames from `count` on."""
-        self.healer = healer
+        self.reattacher = reattacher
         self.id = request_id
         self.deliver = deliver
         self.attach = attach
         self.count = self.seen = offset
-        self.done = self.healing = False
+        self.done = self.attaching = False
         self.paused = False
         """While set, frames are dropped. They can be had again, so a slow reader needs no buffer."""
         self.quiet = 0
         self.patience = _FIRST_PATIENCE_TICKS
+        """It attaches again once it has been `quiet` for so many ticks."""
 
     def receive(self, delta: Delta) -> None:
         if self.paused or self.done:
@@ -53,7 +66,7 @@ class Follower:
             self.done = delta.finish_reason is not None
             self.deliver(delta)
         elif delta.offset > self.count:
-            self.healer.heal(self)
+            self.reattacher.reattach(self)
         elif delta.error:
             self.done = True
             at = self.count
@@ -63,7 +76,7 @@ class Follower:
             self.receive(error_delta(delta.id, RequestError("invalid_request", beyond)))
 
 
-class Healer:
+class Reattacher:
     """Attaches again for followers that saw a gap, have heard nothing for long, or lost their connection."""
 
     def __init__(self, bus: Bus) -> None:
@@ -75,12 +88,12 @@ class Healer:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def heal(self, follower: Follower) -> None:
+    def reattach(self, follower: Follower) -> None:
         follower.quiet = 0
-        if follower.healing:
+        if follower.attaching:
             follower.patience = 1
         else:
-            follower.healing = True
+            follower.attaching = True
             self._tasks.spawn(self._attach(follower), "attaching")
 
     async def _attach(self, follower: Follower) -> None:
@@ -90,7 +103,7 @@ class Healer:
         except Unavailable:
             follower.patience = 1
         finally:
-            follower.healing = False
+            follower.attaching = False
 
     def _reconnected(self) -> None:
         for follower in self.followers:
@@ -108,6 +121,6 @@ class Healer:
                 follower.seen, follower.quiet, follower.patience = (follower.count, 0, _FIRST_PATIENCE_TICKS)
                 continue
             follower.quiet += 1
-            if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.healing):
+            if follower.quiet >= follower.patience and not (follower.done or follower.paused or follower.attaching):
                 follower.patience = min(2 * follower.patience, max_patience)
-                self.heal(follower)
+                self.reattach(follower)

@@ -126,7 +126,7 @@ class RouterService:
             await self._chores.close()
             await self._errands.wait(_LAST_WRITES_S)
             await self._errands.close()
-            await self._relay.healer.close()
+            await self._relay.reattacher.close()
             await asyncio.gather(self._broker.bus.close(), self._metrics.close())
         if self._failure:
             raise self._failure

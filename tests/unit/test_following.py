@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from segue_fleet.following import Follower, Healer
+from segue_fleet.following import Follower, Reattacher
 from segue_fleet.nats.connection import Message
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo, Part
@@ -18,11 +18,11 @@ def tokens(offset, count=1, text="", **ending):
 
 
 def follow(*deltas):
-    seen, healed = [], []
-    follower = Follower(SimpleNamespace(heal=lambda each: healed.append(each.count)), "r", 0, seen.append, None)
+    seen, reattached = [], []
+    follower = Follower(SimpleNamespace(reattach=lambda each: reattached.append(each.count)), "r", 0, seen.append, None)
     for delta in deltas:
         follower.receive(delta)
-    return seen, healed
+    return seen, reattached
 
 
 def test_repeats_are_dropped_and_nothing_follows_the_ending():
@@ -42,11 +42,11 @@ def test_an_error_counts_at_any_earlier_offset_and_repeats_no_token():
 
 
 async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
-    written, healed = [], []
+    written, reattached = [], []
     broker = SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[]))
     relay = Relay(broker, None, None, None)
-    await relay.healer.close()
-    relay.healer.heal = lambda each: healed.append(each.count)
+    await relay.reattacher.close()
+    relay.reattacher.reattach = lambda each: reattached.append(each.count)
     follower = relay.follow(Envelope(Request(id="r")), 0, None, stream=True)
     follower.write, follower.template = written.append, (b"<", b">")
 
@@ -57,13 +57,13 @@ async def test_a_routers_short_cut_also_drops_repeats_and_heals_gaps():
         receive(*row)
     follower.paused = True
     receive(4, 5, "unread")
-    assert (written, healed, follower.count) == ([rb'<"a\n">', b'<"b">'], [2], 4)
+    assert (written, reattached, follower.count) == ([rb'<"a\n">', b'<"b">'], [2], 4)
 
 
 async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
     written, delivered = [], []
     relay = Relay(SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[])), None, None, None)
-    await relay.healer.close()
+    await relay.reattacher.close()
     follower = relay.follow(Envelope(Request(id="r")), 0, delivered.append, stream=True)
     follower.write, follower.template, follower.meaning = written.append, (b"", b""), 0
     marked = [Part("tool_call", "", 0)]
@@ -78,23 +78,23 @@ async def test_the_short_cut_is_only_for_text_with_the_same_meaning():
 async def test_a_larger_backlog_is_asked_after_no_more_often_but_at_once_after_a_reconnect():
     async def attaches(waiting):
         bus, asked = SimpleNamespace(on_reconnect=[]), []
-        healer = Healer(bus)
-        await healer.close()
+        reattacher = Reattacher(bus)
+        await reattacher.close()
 
-        def heal(follower):
+        def reattach(follower):
             follower.quiet = 0
             asked.append(follower)
 
-        healer.heal = heal
-        healer.followers = {Follower(healer, "r", 0, None, None) for _ in range(waiting)}
+        reattacher.reattach = reattach
+        reattacher.followers = {Follower(reattacher, "r", 0, None, None) for _ in range(waiting)}
         for tick in range(400):
             if tick == 200:
                 asked.clear()
-            healer._tick()
+            reattacher._tick()
         steady = len(asked)
         bus.on_reconnect[0]()
-        healer._tick()
-        assert set(asked[steady:]) == healer.followers
+        reattacher._tick()
+        assert set(asked[steady:]) == reattacher.followers
         return steady
 
     assert await attaches(5000) == await attaches(1000) > 0

@@ -187,12 +187,12 @@ class EventStream:
         self._pause(False)
         for subscription in self.subscriptions:
             if not subscription.done:
-                subscription.healer.heal(subscription)
+                subscription.reattacher.reattach(subscription)
 
     def _can_read_on(self) -> bool:
         # An attach asked for during another would be put off for seconds.
         return (
-            not any(subscription.healing for subscription in self.subscriptions)
+            not any(subscription.attaching for subscription in self.subscriptions)
             and self._unsent() < self._most_unsent // 4
         )
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
-from segue_fleet.following import Healer
+from segue_fleet.following import Reattacher
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Outcome
@@ -43,7 +43,7 @@ class Relay:
         self._subject = broker.subjects.router(secrets.token_hex(8))
         self._subscriptions: dict[str, tuple[Subscription, ...]] = {}
         self._heartbeats = HeartbeatTimers(broker.bus)
-        self.healer = Healer(broker.bus)
+        self.reattacher = Reattacher(broker.bus)
 
     async def open(self) -> None:
         await self._broker.bus.subscribe(self._subject, self._receive)
@@ -56,16 +56,16 @@ class Relay:
         # Until the first has its claim, only a worker could tell, and its refusal would reach both calls.
         if any(each.envelope and each.envelope.request != request for each in self._subscriptions.get(request_id, ())):
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
-        new = Subscription(self.healer, request_id, offset, deliver, self._attach, stream=stream, lasting=lasting)
+        new = Subscription(self.reattacher, request_id, offset, deliver, self._attach, stream=stream, lasting=lasting)
         new.envelope = envelope
         return self._add(new)
 
     def watch(self, request_id: str, deliver: Callable[[Delta], None], kept: list[Delta] | None) -> Subscription:
         """For an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
         attach = self._attach if kept is None else partial(_replay, kept)
-        new = self._add(Subscription(self.healer, request_id, 0, deliver, attach, stream=True))
+        new = self._add(Subscription(self.reattacher, request_id, 0, deliver, attach, stream=True))
         new.admitted = True
-        self.healer.heal(new)
+        self.reattacher.reattach(new)
         return new
 
     async def submit(
@@ -93,7 +93,7 @@ class Relay:
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""
         request_id = subscription.id
-        self.healer.followers.discard(subscription)
+        self.reattacher.followers.discard(subscription)
         if len(together := self._subscriptions.pop(request_id)) > 1:
             self._subscriptions[request_id] = tuple(each for each in together if each is not subscription)
         if subscription.sent and not (subscription.done or subscription.lasting):
@@ -103,7 +103,7 @@ class Relay:
 
     def _add(self, new: Subscription) -> Subscription:
         self._subscriptions[new.id] = (*self._subscriptions.get(new.id, ()), new)
-        self.healer.followers.add(new)
+        self.reattacher.followers.add(new)
         return new
 
     def _receive(self, message: Message) -> None:

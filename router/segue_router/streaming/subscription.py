@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from segue_fleet.budget import current_lease
-from segue_fleet.following import Follower, Healer
+from segue_fleet.following import Follower, Reattacher
 from segue_schemas.delta import Delta
 from segue_schemas.envelope import Envelope
 
@@ -17,7 +17,7 @@ class Subscription(Follower):
 
     def __init__(
         self,
-        healer: Healer,
+        reattacher: Reattacher,
         request_id: str,
         offset: int,
         deliver: Callable[[Delta], None],
@@ -26,7 +26,7 @@ class Subscription(Follower):
         stream: bool,
         lasting: bool = True,
     ) -> None:
-        super().__init__(healer, request_id, offset, deliver, attach)
+        super().__init__(reattacher, request_id, offset, deliver, attach)
         self.envelope: Envelope | None = None
         """It is kept only until it is queued."""
         self.lease = current_lease()
