@@ -50,8 +50,8 @@ router:
   tenants:
     existingSecret: ""
     key: tenants.yaml
-  # With neither Secret, anyone who reaches a router may call it. The chart then refuses an Ingress, or a Service other
-  # than ClusterIP, unless this is true.
+  # With neither Secret, anyone who reaches a router may call it. The chart then refuses an HTTPRoute, an Ingress or a
+  # Service other than ClusterIP, unless this is true.
   allowAnonymous: false
   # Origins whose pages may call the router, such as https://chat.example.com.
   corsOrigins: []
@@ -163,10 +163,12 @@ worker:
     existingSecret: ""
     key: token
   # The size of /dev/shm, through which GPUs of one worker talk. What it holds counts as the pod's memory.
-  sharedMemory: 1Gi
-  # The transformers engine uses as many threads as the CPUs requested here.
-  resources:
-    requests: {cpu: 1, memory: 2Gi}
+  # If empty, 4Gi for each GPU, or 1Gi with none.
+  sharedMemory: ""
+  # What you leave open is requested as follows. With no GPU: 1 CPU and 2Gi of memory. For each GPU: 3 CPUs, 12Gi of
+  # memory, and 30Gi of ephemeral-storage if the pod downloads its own weights, with 5Gi more for the pod.
+  # The transformers engine uses as many threads as the CPUs requested.
+  resources: {}
 
   # More flags, such as ["--hang-timeout=5"].
   extraArgs: []
@@ -211,6 +213,8 @@ nats:
     type: password
     # The built-in NATS needs the keys `user`, `password` and `route-password`, and generates them if this is empty.
     existingSecret: ""
+    # A second such Secret that the built-in NATS accepts while you change its passwords: see docs/deploying.md.
+    alsoAccept: ""
   # For your own NATS.
   tls:
     # A Secret with `ca.crt`.
@@ -248,29 +252,44 @@ nats:
     affinity: {}
     topologySpreadConstraints: []
 
-# It publishes /v1 only, and so neither metrics nor probes.
+# Publishes /v1 through a Gateway of the Gateway API, 1.2 or later.
+httpRoute:
+  enabled: false
+  # The Gateways, such as [{name: public, namespace: gateways}]. TLS is set up there.
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+  # How long a whole call may take, with its wait in the queue and all of its stream. 0 is no limit.
+  timeout: 0
+
+# Publishes /v1 through an ingress controller.
 ingress:
   enabled: false
   className: ""
   host: ""
   # A Secret with the host's certificate.
   tlsSecret: ""
-  # Streams need a proxy that does not buffer, and whole answers one that waits. These are for ingress-nginx.
+  # Streams need a proxy that does not buffer, whole answers one that waits, and a batch's file may have 200 MiB.
+  # These are for ingress-nginx.
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+    nginx.ingress.kubernetes.io/proxy-body-size: 256m
+    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
 
-# Limits who may connect to the fleet's pods. Each list holds NetworkPolicy peers, and an empty one admits nobody.
+# Limits who may connect to the fleet's pods, if the cluster's network enforces policies. Each list holds
+# NetworkPolicy peers, and an empty one admits nobody.
 networkPolicy:
-  enabled: false
-  # To the routers. Add your ingress controller.
+  enabled: true
+  # To the HTTP API: the pods of this namespace. Left as it is, it admits everyone once the chart publishes the API.
   httpClients:
     - podSelector: {}
-  # To the built-in NATS.
+  # To the built-in NATS: your programs that publish requests there.
   natsClients: []
-  # To the metrics of routers and workers: your Prometheus.
+  # To the metrics of routers and workers. With a PodMonitor, an empty list admits the Prometheus operator's pods.
   scrapers: []
+  # To every port of the workers, and so to their KV caches: the workers of another release in the same fleet.
+  otherWorkers: []
 
 monitoring:
   # Where KEDA reads demand.

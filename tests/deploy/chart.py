@@ -10,6 +10,7 @@ from tests.deploy.programs import ROOT, call
 CHART = ROOT / "helm/segue"
 EXAMPLES = sorted(file.stem for file in CHART.glob("examples/*.yaml"))
 NAMESPACE = "llm"
+POD_NAME = "statefulset.kubernetes.io/pod-name"
 
 
 class Manifests(list):
@@ -40,7 +41,7 @@ def example_file(name):
 def render(*layers, release="segue"):
     """Each layer is an example's name or a dictionary of values. An example must come first."""
     files = [example_file(layer) for layer in layers if isinstance(layer, str)]
-    values = functools.reduce(_overlay, (layer for layer in layers if isinstance(layer, dict)), {})
+    values = functools.reduce(overlay, (layer for layer in layers if isinstance(layer, dict)), {})
     return Manifests(filter(None, yaml.safe_load_all(_template(release, json.dumps(values), *files))))
 
 
@@ -58,7 +59,7 @@ def _template(release, values, *files):
     return call("helm", "template", release, CHART, "--namespace", NAMESPACE, *sources, stdin=values)
 
 
-def _overlay(under, over):
+def overlay(under, over):
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
-    return under | {key: _overlay(under.get(key), value) for key, value in over.items()}
+    return under | {key: overlay(under.get(key), value) for key, value in over.items()}

@@ -21,7 +21,7 @@ from pathlib import Path
 from segue.local.nats_binary import find_nats_server
 from segue.local.nats_cluster import form_cluster
 from segue.local.process import Process, free_port
-from tests.deploy.chart import NAMESPACE, Manifests, mebibytes, render, selects
+from tests.deploy.chart import NAMESPACE, POD_NAME, Manifests, mebibytes, render, selects
 from tests.deploy.programs import ROOT
 
 _ON_LOOPBACK = {
@@ -93,19 +93,17 @@ class Node:
         return self._claims.get(name, default)
 
     def resolve(self, text):
-        """Replaces the DNS names of Services, and of the pods behind headless ones."""
+        """Replaces the DNS names of Services. Pods' own names do not resolve, as if a cache had missed them."""
 
         def address(match):
-            pod_name, service, port = match[1], self.manifests.one("Service", match[2])["spec"], int(match[3])
+            service, port = self.manifests.one("Service", match[1])["spec"], int(match[2])
             (target,) = [each["targetPort"] for each in service["ports"] if each["port"] == port]
-            if pod_name:
-                assert service["clusterIP"] == "None"
-                assert self.manifests.one("StatefulSet")["spec"]["serviceName"] == match[2]
+            if pod_name := service["selector"].get(POD_NAME):
                 return f"127.0.0.1:{self.port(pod_name, port)}"
             pod = next(pod for pod in self.running("") if selects(service["selector"], pod.template))
             return f"127.0.0.1:{pod.ports[target]}"
 
-        text = re.sub(rf"(?:([\w-]+)\.)?([\w-]+)\.{NAMESPACE}\.svc:(\d+)", address, text)
+        text = re.sub(rf"([\w-]+)\.{NAMESPACE}\.svc:(\d+)", address, text)
         assert all(host == "127.0.0.1" for host in re.findall(r"\b(?:nats|tls|http)://(?:[^@\s\"]*@)?([\w.-]+)", text))
         return text
 

@@ -14,7 +14,7 @@ from tests.deploy.chart import CHART, EXAMPLES, NAMESPACE, render
 from tests.deploy.programs import Refused, call, find, make_certificate
 from tests.harness import until
 
-CUSTOM_KINDS = {"ScaledObject", "PodMonitor", "PrometheusRule"}
+CUSTOM_KINDS = {"ScaledObject", "PodMonitor", "PrometheusRule", "HTTPRoute"}
 RARE_SETTINGS = {
     "image": {"pullSecrets": ["pull"]},
     "ingress": {"enabled": True, "host": "*.example.com", "tlsSecret": "tls"},
@@ -123,5 +123,9 @@ def test_an_upgrade_keeps_the_passwords_and_leaves_nats_running(cluster):
     before = nats()
     cluster("helm", "upgrade", "live", CHART, "--set=image.tag=next")
     assert nats() == before
+    login = [f"--from-literal={each}" for each in ("user=segue", "password=new", "route-password=new")]
+    cluster("kubectl", "create", "secret", "generic", "next", *login)
+    with pytest.raises(Refused, match="another `user`"):
+        cluster("helm", "upgrade", "live", CHART, "--set=nats.auth.alsoAccept=next")
     with pytest.raises(Refused, match="needs no key"):
         cluster("helm", "upgrade", "live", CHART, "--set=ingress.enabled=true")

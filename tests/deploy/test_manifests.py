@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from segue.cli import serve
-from tests.deploy.chart import CHART, EXAMPLES, example_file, render, selects
+from tests.deploy.chart import CHART, EXAMPLES, POD_NAME, example_file, render, selects
 from tests.deploy.programs import ROOT, call
 
 GKE_SPOT_NOTICE_S = 15
@@ -35,8 +35,11 @@ def test_each_selector_finds_its_own_pods_alone(example):
     manifests = render(example)
     for each in manifests.of("Deployment", "StatefulSet", "PodDisruptionBudget", "Service"):
         selector = each["spec"]["selector"].get("matchLabels", each["spec"]["selector"])
-        found = [name for name, pod in manifests.pods().items() if selects(selector, pod)]
-        assert found == [each["metadata"]["name"].removesuffix("-headless")]
+        name = each["metadata"]["name"].removesuffix("-headless")
+        if POD_NAME in selector:
+            assert selector.pop(POD_NAME) == name
+            name = name.rpartition("-")[0]
+        assert [owner for owner, pod in manifests.pods().items() if selects(selector, pod)] == [name]
     assert len(manifests.of("PodDisruptionBudget")) == len(manifests.of("Deployment", "StatefulSet"))
 
 
@@ -109,7 +112,8 @@ def test_gpus_are_requested_and_used():
     manifests = render("disaggregated", {"pools": {"prefill": {"engineOptions": {"pipeline_parallel_size": 2}}}})
     decode = manifests.container("segue-worker-decode")
     assert decode["image"] == "registry.example.com/llm/segue-worker-tensorrt-llm:0.1.0"
-    assert decode["resources"] == {"limits": {"nvidia.com/gpu": 4}, "requests": {"cpu": 8, "memory": "96Gi"}}
+    requests = {"cpu": 8, "memory": "96Gi", "ephemeral-storage": "5Gi"}
+    assert decode["resources"] == {"limits": {"nvidia.com/gpu": 4}, "requests": requests}
     assert flags(manifests, "segue-worker-decode")["tensor_parallel_size"] == 4
     assert flags(manifests, "segue-worker-prefill")["tensor_parallel_size"] == 1
     volumes = {each.pop("name"): each for each in manifests.pods()["segue-worker-decode"]["spec"]["volumes"]}
@@ -119,6 +123,30 @@ def test_gpus_are_requested_and_used():
     assert mounted[env["HF_HOME"]] == {"persistentVolumeClaim": {"claimName": "models"}}
     assert mounted[env["SEGUE_NATS_CREDS"].removesuffix("/nats.creds")] == {"secret": {"secretName": "nats-creds"}}
     assert not manifests.of("StatefulSet", "Secret")
+
+
+@pytest.mark.parametrize(
+    ("pool", "requests", "shared"),
+    [
+        ({}, {"cpu": 1, "memory": "2Gi"}, "1Gi"),
+        ({"gpus": 2}, {"cpu": 6, "memory": "24Gi", "ephemeral-storage": "65Gi"}, "8Gi"),
+        (
+            {"gpus": 1, "model": "/weights", "resources": {"limits": {"memory": "8Gi"}, "requests": {"cpu": 0}}},
+            {"cpu": 0, "ephemeral-storage": "5Gi"},
+            "4Gi",
+        ),
+    ],
+)
+def test_what_a_pool_leaves_open_is_requested_by_its_gpus(pool, requests, shared):
+    pod = render({"worker": pool}).pods()["segue-worker-default"]["spec"]
+    assert pod["containers"][0]["resources"]["requests"] == requests
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared}} in pod["volumes"]
+
+
+def test_the_test_pod_is_removed_however_it_ends():
+    notes = render().pods()["segue-test"]["metadata"]["annotations"]
+    for policy in ("delete", "output-log"):
+        assert {"hook-succeeded", "hook-failed"} <= set(notes[f"helm.sh/hook-{policy}-policy"].split(","))
 
 
 def test_vllm_pools_use_their_gpus_and_can_reach_each_other():
@@ -195,42 +223,6 @@ def test_keda_owns_the_replicas_and_never_reads_silence_as_no_demand():
     assert "replicas" not in manifests.one("Deployment", scaler["scaleTargetRef"]["name"])["spec"]
     assert (scaler["minReplicaCount"], scaler["maxReplicaCount"]) == (0, 8)
     assert scaler["triggers"][0]["metadata"].items() >= {"threshold": "51.2", "ignoreNullValues": "false"}.items()
-
-
-def test_the_ingress_publishes_only_the_api():
-    manifests = render("spot-gpus")
-    (path,) = manifests.one("Ingress")["spec"]["rules"][0]["http"]["paths"]
-    assert path["path"] == "/v1"
-    assert manifests.one("Service", path["backend"]["service"]["name"])["spec"]["ports"][0]["name"] == "http"
-
-
-def test_network_policies_admit_what_the_fleet_needs_and_no_more():
-    manifests = render({"networkPolicy": {"enabled": True, "httpClients": []}})
-    pods, allowed = manifests.pods(), set()
-    for policy in manifests.of("NetworkPolicy"):
-        (target,) = [name for name, pod in pods.items() if selects(policy["spec"]["podSelector"]["matchLabels"], pod)]
-        for rule in policy["spec"]["ingress"]:
-            assert rule["from"], "a rule with no peers admits everyone"
-            port = rule["ports"][0]["port"] if "ports" in rule else "any"
-            for peer in rule["from"]:
-                sources = [name for name, pod in pods.items() if selects(peer["podSelector"]["matchLabels"], pod)]
-                allowed |= {(source, target, port) for source in sources}
-    assert allowed == {
-        ("segue-test", "segue-router", 8000),
-        ("segue-router", "segue-nats", 4222),
-        ("segue-worker-default", "segue-nats", 4222),
-        ("segue-nats", "segue-nats", 6222),
-        ("segue-worker-default", "segue-worker-default", "any"),
-    }
-
-
-def test_scrapers_reach_the_metrics_alone_and_callers_the_api_alone():
-    caller, scraper = ([{"podSelector": {"matchLabels": {"app": name}}}] for name in ("caller", "scraper"))
-    manifests = render({"networkPolicy": {"enabled": True, "httpClients": caller, "scrapers": scraper}})
-    names = {each["containerPort"]: each["name"] for each in manifests.container("segue-router")["ports"]}
-    rules = manifests.one("NetworkPolicy", "segue-router")["spec"]["ingress"]
-    for peers, port in ((caller, "http"), (scraper, "metrics")):
-        assert [names[each["port"]] for rule in rules if rule["from"] == peers for each in rule["ports"]] == [port]
 
 
 def test_the_built_in_cluster_has_the_pings_that_the_manual_advises():

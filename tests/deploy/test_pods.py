@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from segue import Client
+from segue import Client, NatsOptions
+from segue.local.nats_cluster import form_cluster
 from segue_schemas.errors import SetupError
 from tests.deploy.load import load, until_busy
 from tests.deploy.node import entrypoint
 from tests.deploy.programs import make_certificate
 from tests.harness import until
+from tests.http.callers import greedy, until_unready
 
 ONE_EACH = {"router": {"replicas": 1}, "worker": {"replicas": 1}}
 API_KEYS = {"router": {"apiKeys": {"existingSecret": "keys"}}}
@@ -66,6 +68,34 @@ async def test_a_locked_fleet_passes_its_helm_test_and_keeps_strangers_out(node,
     assert (status, "status 401" in output) == (1, True)
     with pytest.raises(SetupError, match="Authorization"):
         async with Client(node.resolve("nats://segue-nats.llm.svc:4222")):
+            pass
+
+
+async def test_routers_stay_in_their_service_to_answer_503_while_nats_is_down(node, callers):
+    node.apply(ONE_EACH)
+    router = node.start("segue-router")
+    await router.ready("/healthz")
+    startup, readiness = (router.container[probe]["httpGet"]["path"] for probe in ("startupProbe", "readinessProbe"))
+    assert (await router.get(startup))[0] == 503
+    server = node.start("segue-nats")
+    await router.available()
+    server.kill()
+    await until_unready(router)
+    assert await (await callers.post(router, greedy(5))).error() == (503, "unavailable")
+    assert (await router.get(readiness))[0] == 200
+
+
+async def test_a_server_with_new_passwords_joins_the_old_ones_and_takes_both_logins(node):
+    """This is the middle of the manual's procedure. Without `alsoAccept`, the server would never become ready."""
+    for name in ("old", "new"):
+        node.secrets[name] = dict.fromkeys(("user", "password", "route-password"), name)
+    node.apply({"nats": {"auth": {"existingSecret": "old"}, "builtin": {"replicas": 3}}})
+    servers = [node.start("segue-nats") for _ in range(2)]
+    node.apply({"nats": {"auth": {"existingSecret": "new", "alsoAccept": "old"}, "builtin": {"replicas": 3}}})
+    await form_cluster([*servers, last := node.start("segue-nats")])
+    await last.available()
+    for name in ("old", "new"):
+        async with Client(NatsOptions(f"127.0.0.1:{last.ports['client']}", name, name)):
             pass
 
 

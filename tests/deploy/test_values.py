@@ -34,6 +34,10 @@ SCALED = {"autoscaling": {"enabled": True, "minReplicas": 5}}
         ({"worker": SCALED}, "needs monitoring.prometheusUrl"),
         ({"worker": SCALED, "monitoring": {"prometheusUrl": "http://127.0.0.1:1"}}, "more than maxReplicas"),
         ({"ingress": {"enabled": True}}, "ingress.enabled would publish an API that needs no key.*allowAnonymous"),
+        ({"httpRoute": {"enabled": True, "parentRefs": [{"name": "a"}]}}, "httpRoute.enabled would publish"),
+        ({"httpRoute": {"enabled": True}, "router": {"allowAnonymous": True}}, "must name a Gateway"),
+        ({"nats": {"url": EXTERNAL, "auth": {"alsoAccept": "next"}}}, "alsoAccept is for the built-in NATS"),
+        ({"nats": {"auth": {"alsoAccept": "segue-nats"}}}, "another `user`"),
         ({"router": {"service": {"type": "LoadBalancer"}}}, "router.service.type LoadBalancer would publish"),
         ({"router": {"service": {"type": "NodePort"}}}, "router.service.type NodePort would publish"),
         ({"ingress": {"enabled": True}, "router": {"allowAnonymous": "false"}}, "allowAnonymous"),
@@ -62,7 +66,7 @@ def test_a_list_or_map_with_its_entries_commented_out_is_empty():
     blank = dict.fromkeys(("env", "resources", "tolerations", "podLabels", "extraArgs"))
     peers = dict.fromkeys(("httpClients", "natsClients", "scrapers"))
     manifests = render({"pools": None, "worker": blank, "router": blank, "networkPolicy": {"enabled": True} | peers})
-    assert manifests.container("segue-worker-default")["resources"] == {}
+    assert manifests.container("segue-worker-default")["resources"] == {"requests": {"cpu": 1, "memory": "2Gi"}}
 
 
 def test_half_of_a_disaggregated_model_may_live_in_another_release():

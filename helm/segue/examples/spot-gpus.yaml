@@ -1,5 +1,5 @@
 # TensorRT-LLM on GKE: one worker on an ordinary node, and up to eight on spot nodes for the demand beyond it.
-# Needs KEDA, the Prometheus operator, and the two Secrets named below.
+# Needs KEDA, the Prometheus operator, and the Gateway and the two Secrets named below.
 image:
   registry: registry.example.com/llm
 
@@ -40,16 +40,13 @@ pools:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
 
-ingress:
+httpRoute:
   enabled: true
-  className: nginx
-  host: llm.example.com
+  parentRefs:
+    - {name: public, namespace: gateways}
+  hostnames: [llm.example.com]
 
 networkPolicy:
-  enabled: true
-  httpClients:
-    - namespaceSelector:
-        matchLabels: {kubernetes.io/metadata.name: ingress-nginx}
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -7,7 +7,18 @@
   {{- if contains "@" $nats.url -}}
     {{- fail "nats.url would show its credentials in every pod's spec: put them in nats.auth.existingSecret" -}}
   {{- end -}}
+  {{- if $nats.auth.alsoAccept -}}
+    {{- fail "nats.auth.alsoAccept is for the built-in NATS: have your own servers accept both logins" -}}
+  {{- end -}}
 {{- else -}}
+  {{- with $nats.auth.alsoAccept -}}
+    {{- $own := include "segue.nats.secret" $ -}}
+    {{- $user := ((lookup "v1" "Secret" $.Release.Namespace .).data).user | default "" -}}
+    {{- $ownUser := ((lookup "v1" "Secret" $.Release.Namespace $own).data).user | default "" -}}
+    {{- if or (eq . $own) (and $user (eq $user $ownUser)) -}}
+      {{- fail (printf "nats.auth.alsoAccept must name a Secret with another `user` than %s has, as NATS keeps one password for each" $own) -}}
+    {{- end -}}
+  {{- end -}}
   {{- if or (ne $nats.auth.type "password") $nats.tls.caSecret $nats.tls.clientSecret $nats.tls.handshakeFirst -}}
     {{- fail "the built-in NATS takes a password and no TLS: set nats.url to use your own" -}}
   {{- end -}}
@@ -19,6 +30,10 @@
 {{- $published := include "segue.router.needsKeys" . -}}
 {{- if and $published (not .Values.router.apiKeys.existingSecret) (not (.Values.router.tenants).existingSecret) -}}
   {{- fail (printf "%s would publish an API that needs no key: set router.apiKeys.existingSecret or router.tenants.existingSecret, or router.allowAnonymous: true if something else guards it" $published) -}}
+{{- end -}}
+
+{{- if and (.Values.httpRoute).enabled (not .Values.httpRoute.parentRefs) -}}
+  {{- fail "httpRoute.parentRefs must name a Gateway" -}}
 {{- end -}}
 
 {{- $pools := include "segue.pools" . | fromYaml -}}

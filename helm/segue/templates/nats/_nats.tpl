@@ -6,12 +6,12 @@
 {{- .Values.nats.auth.existingSecret | default (ternary "" (include "segue.nats.name" .) (not (empty .Values.nats.url))) -}}
 {{- end -}}
 
-{{/* A URL for each built-in server, separated by commas. Takes the `root`, a `port` and optionally a `login`. */}}
+{{/* A URL for each built-in server's Service, separated by commas. Takes the `root`, a `port` and perhaps a `login`. */}}
 {{- define "segue.nats.urls" -}}
 {{- $name := include "segue.nats.name" .root -}}
 {{- range $index := until (int .root.Values.nats.builtin.replicas) -}}
 {{- if $index }},{{ end -}}
-nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $name }}-headless.{{ $.root.Release.Namespace }}.svc:{{ $.port }}
+nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $.root.Release.Namespace }}.svc:{{ $.port }}
 {{- end -}}
 {{- end -}}
 
@@ -73,12 +73,16 @@ port: 4222
 http_port: 8222
 pid_file: "/tmp/nats.pid"
 max_payload: {{ $nats.maxPayload }}
-lame_duck_grace_period: 10s
+lame_duck_grace_period: 3s
 lame_duck_duration: 30s
 
 authorization {
-  user: $QUOTED_USER
-  password: $QUOTED_PASSWORD
+  users: [
+    {user: $QUOTED_USER, password: $QUOTED_PASSWORD}
+    {{- if .Values.nats.auth.alsoAccept }}
+    {user: $QUOTED_OTHER_USER, password: $QUOTED_OTHER_PASSWORD}
+    {{- end }}
+  ]
 }
 
 jetstream {

@@ -1,4 +1,5 @@
-{{- if not (or .Values.nats.url .Values.nats.auth.existingSecret) }}
+{{- $auth := .Values.nats.auth }}
+{{- if and (not .Values.nats.url) (or (not $auth.existingSecret) (eq (toString $auth.alsoAccept) (include "segue.nats.name" .))) }}
 {{- /* An upgrade keeps the passwords: running pods hold them. */}}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "segue.nats.name" .)).data | default dict -}}
 apiVersion: v1

@@ -40,14 +40,21 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            {{- $routes := list }}
+            {{- range $prefix, $source := dict "" $secret "OTHER_" .Values.nats.auth.alsoAccept }}
+            {{- if $source }}
             {{- /* NATS parses a variable as configuration, where a bare password such as 2k9x is a bad number. */}}
             {{- range $variable, $key := dict "USER" "user" "PASSWORD" "password" "ROUTE_PASSWORD" "route-password" }}
-            {{- include "segue.secretEnv" (list (print "NATS_" $variable) $secret $key) | nindent 12 }}
-            - {name: QUOTED_{{ $variable }}, value: "'$(NATS_{{ $variable }})'"}
+            {{- include "segue.secretEnv" (list (print "NATS_" $prefix $variable) $source $key) | nindent 12 }}
+            - {name: QUOTED_{{ $prefix }}{{ $variable }}, value: "'$(NATS_{{ $prefix }}{{ $variable }})'"}
+            {{- end }}
+            {{- /* A server accepts one route password only. While that changes, it offers its peers both. */}}
+            {{- $login := printf "route:$(NATS_%sROUTE_PASSWORD)@" $prefix }}
+            {{- $routes = include "segue.nats.urls" (dict "root" $ "port" 6222 "login" $login) | splitList "," | concat $routes }}
+            {{- end }}
             {{- end }}
             - name: ROUTES
-              {{- $routes := include "segue.nats.urls" (dict "root" . "port" 6222 "login" "route:$(NATS_ROUTE_PASSWORD)@") }}
-              value: {{ splitList "," $routes | toJson | squote }}
+              value: {{ toJson $routes | squote }}
           ports:
             - {name: client, containerPort: 4222}
             - {name: cluster, containerPort: 6222}
@@ -60,9 +67,9 @@ spec:
           {{- /* The full check holds a rollout until this server's streams have caught up. */}}
           startupProbe:
             httpGet: {path: /healthz, port: monitor}
-            periodSeconds: 5
+            periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 180
+            failureThreshold: 450
           readinessProbe:
             httpGet: {path: "/healthz?js-server-only=true", port: monitor}
             periodSeconds: 5

@@ -68,12 +68,15 @@ spec:
               exec:
                 command: [sleep, {{ quote . }}]
           {{- end }}
+          {{- /* A new router gets no calls until it can serve them, however long NATS takes to start. */}}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 1
-            failureThreshold: 60
-          readinessProbe:
             httpGet: {path: /readyz, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 2
+            failureThreshold: 1800
+          {{- /* On /readyz, all routers would leave the Service when NATS is down, and callers would get no 503. */}}
+          readinessProbe:
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:

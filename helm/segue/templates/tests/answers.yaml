@@ -6,7 +6,9 @@ metadata:
   {{- include "segue.metadata" $part | nindent 2 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+    {{- /* `helm uninstall` leaves a hook's pod, so it goes when the test ends, and Helm prints its log first. */}}
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   {{- include "segue.podSpec" $part | nindent 2 }}
   restartPolicy: Never

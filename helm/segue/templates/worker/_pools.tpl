@@ -18,6 +18,28 @@
 {{- uniq $names | join "," -}}
 {{- end -}}
 
+{{/* A pool's resources: its own, its GPUs, and a request for each of CPU, memory and disk that it leaves open. */}}
+{{- define "segue.workerResources" -}}
+{{- $resources := .resources | default dict | deepCopy -}}
+{{- $gpus := int .gpus -}}
+{{- $usual := dict "cpu" 1 "memory" "2Gi" -}}
+{{- if $gpus -}}
+{{- /* Compiled kernels go to the node's disk, and so do the weights unless a volume holds them. */ -}}
+{{- $downloads := not (or .modelCache.existingClaim (hasPrefix "/" .model)) -}}
+{{- $disk := add 5 (ternary (mul 30 $gpus) 0 $downloads) -}}
+{{- $usual = dict "cpu" (mul 3 $gpus) "memory" (printf "%dGi" (mul 12 $gpus)) "ephemeral-storage" (printf "%dGi" $disk) -}}
+{{- $_ := set $resources "limits" (merge (dict .gpuResource $gpus) ($resources.limits | default dict)) -}}
+{{- end -}}
+{{- $requests := $resources.requests | default dict -}}
+{{- range $name, $amount := $usual -}}
+{{- /* Kubernetes takes a limit as the request, and would refuse a request above it. */ -}}
+{{- if not (or (hasKey $requests $name) (hasKey ($resources.limits | default dict) $name)) -}}
+{{- $_ := set $requests $name $amount -}}
+{{- end -}}
+{{- end -}}
+{{- set $resources "requests" $requests | toYaml -}}
+{{- end -}}
+
 {{- define "segue.workerImage" -}}
 {{- if .settings.image -}}
 {{- .settings.image -}}

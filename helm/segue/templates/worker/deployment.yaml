@@ -1,7 +1,6 @@
 {{- range $name, $pool := include "segue.pools" . | fromYaml }}
 {{- $part := dict "root" $ "component" "worker" "pool" $name "settings" $pool }}
 {{- $options := $pool.engineOptions }}
-{{- $resources := $pool.resources | default dict }}
 {{- $checksums := dict }}
 {{- with $options }}
 {{- $_ := set $checksums "checksum/engine-options" (toYaml . | sha256sum) }}
@@ -108,7 +107,7 @@ spec:
             - {name: {{ $variable }}, value: {{ $folder }}}
             {{- end }}
             {{- end }}
-            {{- if and (eq $pool.engine "transformers") ($resources.requests).cpu (not (hasKey $own "SEGUE_THREADS")) }}
+            {{- if and (eq $pool.engine "transformers") (not (hasKey $own "SEGUE_THREADS")) }}
             {{- /* Otherwise torch starts a thread for every core of the node. */}}
             - name: SEGUE_THREADS
               valueFrom:
@@ -147,8 +146,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: {{ add (divf $pool.stallTimeout 10 | ceil) 2 }}
           resources:
-            {{- $gpus := ternary (dict "limits" (dict $pool.gpuResource $pool.gpus)) dict (gt (int $pool.gpus) 0) }}
-            {{- include "segue.overlay" (list $resources $gpus) | nindent 12 }}
+            {{- include "segue.workerResources" $pool | nindent 12 }}
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
@@ -164,7 +162,7 @@ spec:
           emptyDir: {}
           {{- end }}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}
+          emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory | default (printf "%dGi" (max 1 (mul 4 $pool.gpus))) }}}
         {{- if $hasFiles }}
         - name: engine
           configMap: {name: {{ include "segue.name" $part }}}
