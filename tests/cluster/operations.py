@@ -1,0 +1,300 @@
+"""What an operator, or an accident, does to a fleet. Each operation begins and ends with a settled one."""
+
+import json
+import secrets
+import time
+
+from tests.cluster import images
+from tests.cluster.fleet import NAMESPACE, SERVICE
+from tests.cluster.programs import Failed, say, until
+
+# Process 1 ignores a SIGKILL from its own pod, but not the one that the kernel sends when its CPU time is used up.
+_KILL = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
+_ASK = """
+import sys, urllib.error, urllib.request
+request = urllib.request.Request(sys.argv[1], headers={"Authorization": "Bearer " + sys.argv[2]})
+try:
+    print(urllib.request.urlopen(request, timeout=10).status)
+except urllib.error.HTTPError as error:
+    print(error.code)
+except OSError:
+    print(0)
+"""
+_UPLOAD = """
+import aiohttp, asyncio, io, sys
+async def upload():
+    form = aiohttp.FormData({"purpose": "batch"})
+    form.add_field("file", io.BytesIO(b"x" * 100_000_000), filename="batch.jsonl")
+    async with aiohttp.ClientSession(headers={"Authorization": "Bearer " + sys.argv[2]}) as session:
+        async with session.post(sys.argv[1], data=form) as response:
+            print(response.status, await response.text())
+asyncio.run(upload())
+"""
+_UNAVAILABLE = (*(f"Refused {kind}: 503" for kind in ("stream", "whole", "keyed")), "Refused nats")
+OPERATIONS = {}
+
+
+def operation(function):
+    OPERATIONS[function.__name__.replace("_", "-")] = function
+    return function
+
+
+@operation
+def upgrade(fleet):
+    """Upgrade from the last release, and roll back to it."""
+    fleet.prepare()
+    fleet.install(released=True)
+    fleet.settle()
+    with fleet.load() as report:
+        fleet.install()
+        fleet.settle()
+    _check(report["moves"], "no stream moved")
+    with fleet.load() as report:
+        fleet.helm("rollback", "segue")
+        fleet.settle()
+    _check(report["moves"], "no stream moved")
+    fleet.remove()
+
+
+@operation
+def install(fleet):
+    """Install afresh, behind a DNS cache that remembers missing names."""
+    fleet.prepare()
+    fleet.install()
+    began = time.monotonic()
+    fleet.settle()
+    say(f"    ready after {time.monotonic() - began:.0f} s")
+    logs = _logs(fleet, "app.kubernetes.io/instance=segue")
+    missing = [line for line in logs if "no such host" in line or "Name or service not known" in line]
+    _check(not missing, f"a name did not resolve: {missing[:1]}")
+    scraped = _status(fleet, fleet.secret("keys")["api-keys"], f"{SERVICE}/metrics")
+    _check(scraped == 404, "the Service publishes the metrics")
+
+
+@operation
+def roll_workers(fleet):
+    """Replace the workers one by one."""
+    with fleet.load() as report:
+        _roll(fleet, "deployment/segue-worker-sim")
+    _check(report["moves"], "no stream moved")
+
+
+@operation
+def evict_workers(fleet):
+    """Evict each worker, as a node's drain does."""
+    with fleet.load() as report:
+        _evict(fleet, "sim")
+    _check(report["moves"], "no stream moved")
+
+
+@operation
+def kill_workers(fleet):
+    """Kill each worker."""
+    with fleet.load() as report:
+        _kill(fleet, "sim")
+    _check(report["moves"], "no stream moved")
+
+
+@operation
+def scale_to_zero(fleet):
+    """Scale the workers to zero and back."""
+    with fleet.load() as report:
+        _to_zero_and_back(fleet, "deployment/segue-worker-sim", "segue-pool=sim", 2)
+    _check(report["longest_wait_s"] > 2, "no call waited")
+
+
+@operation
+def roll_routers(fleet):
+    """Replace the routers one by one, under clients that keep their connections."""
+    with fleet.load():
+        _roll(fleet, "deployment/segue-router")
+
+
+@operation
+def evict_routers(fleet):
+    """Evict each router."""
+    with fleet.load():
+        _evict(fleet, "router")
+
+
+@operation
+def kill_routers(fleet):
+    """Kill each router. Its ordinary HTTP calls end with it, and all others go on."""
+    with fleet.load(may_fail=("Cut stream", "Cut whole", "Refused stream", "Refused whole", "Refused keyed")) as report:
+        _kill(fleet, "router")
+    _check(report["resumes"] or report["problems"], "no call was cut")
+
+
+@operation
+def evict_nats(fleet):
+    """Evict a NATS server, while the budget protects the others."""
+    with fleet.load():
+        first, second, _ = fleet.pods("nats")
+        _check(_try_to_evict(fleet, first), "the budget allows no eviction")
+        _check(not _try_to_evict(fleet, second), "the budget let a second server go")
+        fleet.settle()
+
+
+@operation
+def kill_nats(fleet):
+    """Crash each NATS server. A new call may get 503 meanwhile."""
+    with fleet.load(may_fail=_UNAVAILABLE):
+        _kill(fleet, "nats")
+
+
+@operation
+def nats_down(fleet):
+    """Scale NATS to zero and back. New calls get 503 through the Service, and open ones go on afterwards."""
+    key = fleet.secret("keys")["api-keys"]
+
+    def outage():
+        ask_workers = ("pods", "--selector=segue-pool=sim", "--timeout=2m")
+        fleet.kubectl("wait", "--for=condition=Ready=false", *ask_workers)  # Routers' probes are quicker than these.
+        _check(_status(fleet, key) == 503, "a call did not get 503")
+
+    with fleet.load(may_fail=_UNAVAILABLE):
+        _to_zero_and_back(fleet, "statefulset/segue-nats", "app.kubernetes.io/component=nats", 3, outage)
+
+
+@operation
+def ingress(fleet):
+    """Stream, and upload a file of 100 MB, through the Ingress. Only the contained node has its controller."""
+    if not fleet.cluster.is_offline:
+        say("    skipped, as this would publish the API")
+        return
+    key = fleet.secret("keys")["api-keys"]
+    with fleet.cluster.ingress_controller() as url:
+        fleet.change({"ingress": {"enabled": True, "className": "nginx"}})
+        until(lambda: _status(fleet, key, f"{url}/v1/models") == 200, "the Ingress", 60)
+        _check(_status(fleet, key, f"{url}/readyz") == 404, "the Ingress publishes more than the API")
+        with fleet.load(url=url):
+            said = fleet.python(_UPLOAD, f"{url}/v1/files", key)
+        _check(said.startswith("200") and json.loads(said[4:])["bytes"] == 10**8, f"the upload got {said}")
+        fleet.settle()
+
+
+@operation
+def rotate_keys(fleet):
+    """Change the API keys, a tenant's key and the token for Hugging Face."""
+    old, new, team, token = fleet.secret("keys")["api-keys"], *(secrets.token_hex(16) for _ in range(3))
+    (old_team,) = json.loads(fleet.secret("tenants")["tenants.yaml"])["tenants"][0]["api_keys"]
+    with fleet.load(key=old):
+        fleet.set_secret("keys", {"api-keys": f"{old},{new}"})
+        fleet.set_secret("hugging-face", {"token": token})
+        _roll(fleet, "deployment/segue-router", "deployment/segue-worker-sim")
+    with fleet.load(key=new):
+        fleet.set_secret("keys", {"api-keys": new})
+        _roll(fleet, "deployment/segue-router")
+        fleet.set_secret("tenants", {"tenants.yaml": json.dumps({"tenants": [{"name": "team", "api_keys": [team]}]})})
+        # Any change to a pod has the kubelet update its volumes at once.
+        fleet.kubectl("annotate", "pods", *fleet.pods("router"), "--overwrite", f"rotated={time.time()}")
+        until(lambda: [_status(fleet, key) for key in (old, old_team, team)] == [401, 401, 200], "the new keys")
+    seen = fleet.python("import os; print(os.environ['HF_TOKEN'])", pod=fleet.pods("sim")[0])
+    _check(seen.strip() == token, "a worker has the old token")
+
+
+@operation
+def rotate_nats(fleet):
+    """Change the built-in NATS's user and passwords as the manual says, which rolls NATS three times."""
+    old, new = fleet.login(), f"nats-{secrets.token_hex(4)}"
+    fleet.set_secret(new, {"user": new, "password": secrets.token_urlsafe(), "route-password": secrets.token_hex(16)})
+    withdrawn = fleet.secret(old)
+    with fleet.load(login=old):
+        for auth in ({"alsoAccept": new}, {"existingSecret": new, "alsoAccept": old}):
+            fleet.change({"nats": {"auth": auth}})
+            fleet.settle()
+    with fleet.load(login=new):
+        fleet.change({"nats": {"auth": {"alsoAccept": ""}}})
+        fleet.settle()
+    login = (f"--nats-user={withdrawn['user']}", f"--nats-password={withdrawn['password']}", "--nats=segue-nats")
+    said = fleet.kubectl("exec", "caller", "--", "sh", "-c", 'segue status "$@" 2>&1 || true', "sh", *login)
+    _check("Authorization Violation" in said, f"the old password still works: {said}")
+
+
+@operation
+def real_model(fleet):
+    """Add a pool with a real model, and replace and kill its worker. Each answer must equal an undisturbed one."""
+    pool = {"servedModelName": "real", "replicas": 1, "image": fleet.cluster.offer(images.worker())}
+    fleet.change({"pools": {"real": pool}})
+    fleet.settle()
+    with fleet.load(real=True) as report:
+        _roll(fleet, "deployment/segue-worker-real")
+        _kill(fleet, "real")
+    _check(report["moves"], "no stream moved")
+
+
+@operation
+def uninstall(fleet):
+    """Run `helm test`, check that all logs are JSON, and uninstall. Only NATS's volumes may stay."""
+    said = fleet.helm("test", "segue", "--logs")
+    _check("sim answered" in said, f"the test's output is missing: {said}")
+    for line in _logs(fleet, "app.kubernetes.io/component in (router, worker)"):
+        _check(line.startswith("{") and json.loads(line)["message"], f"a line is not JSON: {line}")
+    fleet.helm("uninstall", "segue", "--wait", "--cascade=foreground")
+    kinds = "all,secrets,configmaps,networkpolicies,poddisruptionbudgets"
+    left = [each["metadata"]["name"] for each in fleet.get(kinds, "--selector=app.kubernetes.io/instance=segue")]
+    _check(not left, f"these were left: {left}")
+
+
+def _check(holds, complaint):
+    if not holds:
+        raise Failed(complaint)
+
+
+def _logs(fleet, selector):
+    return fleet.kubectl("logs", f"--selector={selector}", "--tail=-1").splitlines()
+
+
+def _status(fleet, key, url=f"{SERVICE}/v1/models"):
+    return int(fleet.python(_ASK, url, key))
+
+
+def _roll(fleet, *owners):
+    fleet.kubectl("rollout", "restart", *owners)
+    fleet.settle()
+
+
+def _to_zero_and_back(fleet, owner, selector, replicas, meanwhile=lambda: None):
+    fleet.kubectl("scale", owner, "--replicas=0")
+    until(lambda: not fleet.get("pods", f"--selector={selector}"), "the pods to go")
+    meanwhile()
+    fleet.kubectl("scale", owner, f"--replicas={replicas}")
+    fleet.settle()
+
+
+def _try_to_evict(fleet, pod):
+    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+    try:
+        fleet.kubectl("create", f"--raw=/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction", "-f-", stdin=eviction)
+    except Failed as error:
+        if "disruption budget" not in str(error):
+            raise
+        return False
+    return True
+
+
+def _evict(fleet, selector):
+    for pod in fleet.pods(selector):
+        until(lambda pod=pod: _try_to_evict(fleet, pod), "the disruption budget")
+    fleet.settle()
+
+
+def _kill(fleet, selector):
+    """Kills the pods' processes one at a time, and waits until the kubelet has started each again."""
+    for pod in fleet.pods(selector):
+        before = _container(fleet, pod)["restartCount"]
+        # NATS's image has no Python. Its server crashes on this signal, with no orderly shutdown.
+        command, status = (("sh", "-c", "kill -ABRT 1"), 2) if selector == "nats" else (("python", "-c", _KILL), 137)
+        try:
+            fleet.kubectl("exec", pod, "--", *command)
+        except Failed as error:  # The command may die with the container.
+            if "exit code 137" not in str(error):
+                raise
+        until(lambda pod=pod, before=before: _container(fleet, pod)["restartCount"] > before, f"{pod} to restart")
+        ended = _container(fleet, pod)["lastState"]["terminated"]["exitCode"]
+        _check(ended == status, f"{pod} exited with {ended}")
+        fleet.settle()
+
+
+def _container(fleet, pod):
+    return fleet.get("pod", pod)["status"]["containerStatuses"][0]
