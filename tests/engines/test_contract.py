@@ -158,18 +158,33 @@ async def test_a_prompt_is_scored_as_its_tokens_were_although_it_is_cached(drive
 
 
 async def test_scores_are_the_models_own_whatever_the_sampling(driver: Driver, engine_name: str, tiny_model) -> None:
-    if engine_name not in ("transformers", "vllm"):
+    if engine_name == "sim":
         pytest.skip("it has no model")
+    job = driver.submit(PROMPT, Sampling(1, temperature=2, top_k=9, logit_bias=((777, 100),), logprobs=3))
+    await driver.collect(job)
+    if engine_name == "tensorrt-llm":
+        # Its page states this exception: the library biases the logits before it takes their logprobs.
+        assert job.scores[0].logprob == pytest.approx(0, abs=1e-3)
+        return
     import torch
     from transformers import AutoModelForCausalLM
 
-    job = driver.submit(PROMPT, Sampling(1, temperature=2, top_k=9, logit_bias=((777, 100),), logprobs=3))
-    await driver.collect(job)
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(tiny_model.path)(torch.tensor([PROMPT])).logits
     expected = logits[0, -1].log_softmax(0)
     assert job.scores[0].logprob == pytest.approx(expected[777].item(), abs=1e-3)
     assert [token for token, _ in job.scores[0].top] == expected.topk(3).indices.tolist()
+
+
+async def test_a_grammar_leaves_the_scores_as_they_were(driver: Driver, engine_name: str) -> None:
+    if engine_name not in ("transformers", "vllm"):
+        pytest.skip("it has no model")
+    free = driver.submit(PROMPT, greedy(1, logprobs=3))
+    held = driver.submit(PROMPT, greedy(1, logprobs=3, grammar="start: <[777]>"))
+    await driver.collect(free)
+    assert await driver.collect(held) == [777]
+    assert dict(held.scores[0].top) == pytest.approx(dict(free.scores[0].top), abs=1e-3)
+    assert held.scores[0].logprob < free.scores[0].logprob
 
 
 async def test_only_jobs_with_the_same_salt_share_a_cache(driver: Driver) -> None:

@@ -7,11 +7,11 @@ from tests.harness import metric, until
 
 ENGINE = """
 import asyncio
-from segue_worker import service
+from segue_worker.engines import sim
 from segue_worker.engines.base import EngineStats
 
 class Counting:
-    def __init__(self, name, model, options):
+    def __init__(self, model, options):
         self.context_length, self._made, self._stats = model.context_length, {}, EngineStats()
         assert options.max_concurrency > 0
     def load(self): pass
@@ -35,7 +35,7 @@ class Counting:
                     self.abort(job)
             report(jobs)
 
-service.create_engine = Counting
+sim.SimEngine = Counting
 """
 
 

@@ -23,6 +23,7 @@ _INTER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1
 _REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _APPEND = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _WAIT = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800)
+_TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 # fmt: on
 
 
@@ -34,10 +35,10 @@ class BatchHistogram(Collector):
         self._counts = [0] * len(self._bounds)
         self._sum = 0.0
 
-    def observe(self, seconds: float, times: int = 1) -> None:
-        seconds = max(seconds, 0.0)  # Some durations span two machines' clocks.
-        self._counts[bisect_left(self._bounds, seconds)] += times
-        self._sum += seconds * times
+    def observe(self, value: float, times: int = 1) -> None:
+        value = max(value, 0.0)  # Some durations span two machines' clocks.
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
 
     def collect(self) -> Iterator[Metric]:
         buckets = list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
@@ -98,6 +99,11 @@ class WorkerMetrics(ProcessMetrics):
         self.inter_token = histogram("inter_token_latency", "Between two frames of a request.", _INTER_TOKEN)
         self.queue_time = histogram("request_queue_time", "From the queue to the first owner.", _REQUEST)
         self.total_time = histogram("e2e_request_latency", "From the queue to the ending.", _REQUEST)
+        self._prefill_time = histogram("request_prefill_time", "From a request's start to its first token.", _REQUEST)
+        self._decode_time = histogram("request_decode_time", "From the first token to the ending.", _REQUEST)
+        self._token_time = histogram("request_time_per_output_token", "A request's mean.", _INTER_TOKEN)
+        self._prompt_size = histogram("request_prompt", "The size of a request's prompt.", _TOKENS, "tokens")
+        self._output_size = histogram("request_generation", "The size of its answer.", _TOKENS, "tokens")
         self.pause = histogram("handoff_pause", "Between the last token before a move and the next.", _INTER_TOKEN)
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
@@ -122,6 +128,18 @@ class WorkerMetrics(ProcessMetrics):
         self.total_time.observe(now - claim.queued_at)
         self.tenants.ended(claim)
 
+    def attempted(self, claim: Claim, ran: bool) -> None:
+        """A request counts once, where it ends, with all of its attempts. So a move is part of its decode time."""
+        super().attempted(claim, ran)
+        if claim.ending and (first := next((each for each in claim.history if each.first_token_at), None)):
+            tokens, decode_s = len(claim.generated), claim.ended_at - first.first_token_at
+            self._prompt_size.observe(claim.prompt_tokens)
+            self._output_size.observe(tokens)
+            self._prefill_time.observe(first.first_token_at - first.started_at)
+            self._decode_time.observe(decode_s)
+            if tokens > 1:
+                self._token_time.observe(decode_s / (tokens - 1))
+
     def _tokens(self) -> Iterator[Metric]:
         total = CounterMetricFamily
         yield total("segue_prompt_tokens", "Prompt tokens of requests that started here.", self.prompt_tokens)
@@ -135,11 +153,12 @@ class WorkerMetrics(ProcessMetrics):
             gauge, total = GaugeMetricFamily, CounterMetricFamily
             yield gauge("segue_num_requests_running", "Requests that this worker owns.", running)
             yield gauge("segue_num_requests_waiting", "Requests taken but not yet owned.", held - running)
-            yield gauge("segue_slots", "How many requests this worker runs at once.", capacity)
+            yield gauge("segue_slots", "How many requests this worker can run at once.", stats.fitting_jobs or capacity)
             yield gauge("segue_kv_cache_usage_perc", "The share of KV memory in use, 0 to 1.", stats.kv_usage)
             yield total("segue_prefix_cache_queries", "Context tokens given to the engine.", stats.context_tokens)
             yield total("segue_prefix_cache_hits", "Context tokens found in its prefix cache.", stats.cached_tokens)
             yield total("segue_prefill_tokens", "Context tokens that it computed.", stats.prefilled_tokens)
+            yield from stats.own_metrics()
 
         self.registry.register(Sampled(sample))
 
@@ -153,7 +172,7 @@ class WorkerMetrics(ProcessMetrics):
 
         self.registry.register(Sampled(sample))
 
-    def _histogram(self, name: str, meaning: str, bounds: Sequence[float]) -> BatchHistogram:
-        histogram = BatchHistogram(f"segue_{name}_seconds", meaning, bounds)
+    def _histogram(self, name: str, meaning: str, bounds: Sequence[float], unit: str = "seconds") -> BatchHistogram:
+        histogram = BatchHistogram(f"segue_{name}_{unit}", meaning, bounds)
         self.registry.register(histogram)
         return histogram

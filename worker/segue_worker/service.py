@@ -1,7 +1,6 @@
 """The worker as a process: its port, its signals, loading the model, and its exit status."""
 
 import asyncio
-import concurrent.futures
 import gc
 import logging
 import os
@@ -10,12 +9,9 @@ import secrets
 import signal
 import socket
 import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from aiohttp import web
 
@@ -27,6 +23,7 @@ from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.base import Engine
+from segue_worker.engines.threads import on_daemon_thread
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model, ModelOptions, load_model
 from segue_worker.model.prompts import Prompts
@@ -36,7 +33,6 @@ from segue_worker.worker import Worker
 log = logging.getLogger(__name__)
 
 _CLOSE_ENGINE_S = 2.0
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class WorkerService:
         config, broker = self._config, self._broker
         await broker.open()
         log.info("loading %s on the %s engine", config.model, self._engine_name)
-        model, prompts, engine = await _on_daemon_thread(self._load_model)
+        model, prompts, engine = await asyncio.wrap_future(on_daemon_thread(self._load_model))
         host, shard = socket.gethostname(), await broker.set_up(self._choose_shard)
         info = WorkerInfo(
             FORMAT,
@@ -111,7 +107,7 @@ class WorkerService:
             model_revision=model.revision,
             engine=self._engine_name,
             role=config.role,
-            max_concurrency=config.engine_options.max_concurrency,
+            max_concurrency=engine.stats().max_jobs or config.engine_options.max_concurrency,
             host=host,
             pid=os.getpid(),
             port=port,
@@ -145,7 +141,7 @@ class WorkerService:
         if simulated and not config.engine_options.sim_scripted:
             model = replace(model, eos_token_ids=frozenset())
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
-        engine = create_engine(self._engine_name, model, config.engine_options)
+        engine = create_engine(self._engine_name, model, replace(config.engine_options, pool=config.served_model_name))
         engine.load()
         if not simulated:
             from segue_worker.engines.grammar import preload
@@ -177,7 +173,7 @@ class WorkerService:
             return
         try:
             async with asyncio.timeout(_CLOSE_ENGINE_S):
-                await _on_daemon_thread(self._engine.close)
+                await asyncio.wrap_future(on_daemon_thread(self._engine.close))
         except TimeoutError:
             log.warning("the engine did not shut down within %g s", _CLOSE_ENGINE_S)
         except Exception:
@@ -188,18 +184,3 @@ def _keep_torch_out() -> None:
     """transformers imports torch wherever it is installed, which takes seconds and 200 MB."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
-async def _on_daemon_thread(call: Callable[[], _T]) -> _T:
-    """Unlike an executor's thread, this one can be abandoned."""
-    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name=call.__name__, daemon=True).start()
-    return await asyncio.wrap_future(future)

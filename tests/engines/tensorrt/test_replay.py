@@ -60,6 +60,15 @@ async def test_a_prompt_of_several_chunks_is_replayed(
     await heir.driver.until(lambda: not heir.executor.active)
 
 
+async def test_a_replay_finds_its_place_on_a_busy_engine_that_reuses_no_blocks(start: StartRig, rig: Rig) -> None:
+    prompt, sampling = prompt_of(500), word_of(20)
+    prefix = (await rig.driver.generate(prompt, replace(sampling, seed=8)))[:15]
+    expected = await rig.driver.generate(prompt, sampling, prefix=prefix)
+    heir = await start("max_num_tokens: 128", HYBRID)
+    heir.llm.args.max_num_tokens = 90  # As if other requests took the rest of each step.
+    assert await heir.driver.generate(prompt, sampling, prefix=prefix) == expected
+
+
 async def test_a_replay_counts_as_progress(rig: Rig) -> None:
     job = rig.driver.submit(PROMPT, Sampling(90_000, seed=1), prefix=prompt_of(80_000))
     await rig.driver.until(lambda: rig.engine.stats().progress > 20)

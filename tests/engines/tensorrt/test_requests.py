@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from segue_worker.engines.base import Sampling
 from segue_worker.engines.sim import follows_formula
+from segue_worker.engines.tensorrt import slices
 from segue_worker.model import Model
 from tests.engines.harness import greedy, prompt_of
 from tests.engines.tensorrt.rig import PROMPT, Rig, StartRig
@@ -32,7 +33,8 @@ async def test_a_higher_priority_leaves_the_queue_first(start: StartRig) -> None
     assert rig.driver.ended == [high, normal, low]
 
 
-async def test_priority_and_the_canary_go_first_when_the_kv_cache_is_full(start: StartRig) -> None:
+async def test_priority_and_the_canary_go_first_when_the_kv_cache_is_full(start: StartRig, monkeypatch) -> None:
+    monkeypatch.setattr(slices, "FIRST_TOKENS", 90_000)  # So that one request reserves nearly all of it.
     rig = await start("kv_cache_config: {max_tokens: 99968}")
     large = greedy(90_000)
     blocker = rig.driver.submit(PROMPT, large)

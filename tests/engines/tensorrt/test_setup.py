@@ -1,5 +1,6 @@
 """Releases, flags and the engine's options file."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,16 @@ async def test_a_bad_file_is_named_with_its_fault(start: StartRig, yaml: str | b
 async def test_a_missing_file_is_named(start: StartRig, tmp_path: Path) -> None:
     with pytest.raises(SetupError, match=r"absent\.yaml: No such file"):
         await start(engine_options=tmp_path / "absent.yaml")
+
+
+async def test_a_model_that_needs_the_second_cache_manager_starts(start: StartRig, caplog) -> None:
+    await start(files={"config.json": {"sparse_attention_config": {}}})
+    assert "requires KV cache manager v2" in caplog.text and "may evict" in caplog.text
+
+
+@pytest.mark.parametrize(("first_step", "cause"), [("hangs", "no token within 0.2 s"), ("NCCL error", "NCCL error")])
+async def test_a_first_forward_pass_that_fails_is_explained(start, monkeypatch, first_step, cause) -> None:
+    monkeypatch.setenv("STANDIN_FIRST_STEP", first_step)
+    with pytest.raises(SetupError, match=f"cannot start: .*{cause}"):
+        await start(stall_timeout_s=0.2 if first_step == "hangs" else 60)
+    sys.modules["tensorrt_llm"].LLM.running[-1].shutdown()

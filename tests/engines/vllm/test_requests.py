@@ -78,8 +78,10 @@ def test_draft_tokens_leave_no_trace_on_a_grammar(real_model, tokenizer: Tokeniz
 
 async def test_more_stop_tokens_than_vllm_can_hold_back_end_a_job_only_after_min_tokens(driver):
     whole = await driver.generate(PROMPT, greedy(6))
-    stops = frozenset({*range(3, 300), whole[1], whole[4]})
-    assert await driver.generate(PROMPT, greedy(6, min_tokens=3, stop_token_ids=stops)) == whole[:5]
+    many = frozenset(range(3, 300))
+    assert await driver.generate(PROMPT, greedy(6, min_tokens=3, stop_token_ids=many | {whole[4]})) == whole[:5]
+    held = await driver.generate(PROMPT, greedy(3, min_tokens=3, stop_token_ids=many | {whole[1]}))
+    assert len(held) == 3 and whole[1] not in held
 
 
 @pytest.mark.parametrize("prompt", [[60_000], prompt_of(9000)], ids=["unknown-token", "too-long"])

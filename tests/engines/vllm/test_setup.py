@@ -2,15 +2,17 @@
 
 import importlib.metadata
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
+from segue_worker.engines.base import Sampling
 from segue_worker.engines.vllm.engine import VllmEngine
 from segue_worker.engines.vllm.settings import set_environment
-from tests.engines.vllm.rig import options_file
+from tests.engines.vllm.rig import ON_CPU, options_file
 
 
 def load(model, file, **options):
@@ -28,6 +30,10 @@ def load(model, file, **options):
         ({"scheduling-policy": "fcfs"}, "remove `scheduling_policy`"),
         ({"enable_log_requests": True}, "prompts are never logged"),
         ({"data_parallel_size": 2}, "run more workers"),
+        ({"served_model_name": "other"}, "use the worker's --served-model-name"),
+        ({"enable_lora": True}, "remove `enable_lora`"),
+        ({"language_model_only": False}, "remove `language_model_only`"),
+        ({"structured_outputs_config": {"backend": "xgrammar"}}, "remove `structured_outputs_config`"),
     ],
 )
 def test_a_bad_option_is_named(tiny_model, tmp_path, changes, complaint):
@@ -46,9 +52,49 @@ def test_a_file_as_people_save_it_is_understood(tiny_model, tmp_path):
 
     file = tmp_path / "vllm.yaml"
     file.write_bytes("\ufeffmax-num-seqs: 8.0\r\n\r\nquantization:\r\nenforce_eager: 'true'\r\n".encode())
-    config = _configure(tiny_model, EngineOptions(engine_options=file))
+    config, _ = _configure(tiny_model, EngineOptions(engine_options=file))
     assert (config.scheduler_config.max_num_seqs, config.model_config.enforce_eager) == (8, True)
     assert config.model_config.max_model_len == tiny_model.context_length
+
+
+@pytest.mark.parametrize(("concurrency", "seats"), [(8, 128), (3000, 3000)])
+def test_the_batch_is_never_smaller_than_vllms_own(tiny_model, concurrency, seats):
+    """Its CUDA graphs would shrink with it."""
+    set_environment(EngineOptions())
+    from segue_worker.engines.vllm.library import _configure
+
+    config, _ = _configure(tiny_model, EngineOptions(max_concurrency=concurrency))
+    assert config.scheduler_config.max_num_seqs == seats or (not ON_CPU and concurrency == 8)
+
+
+def test_a_model_with_a_scheduler_of_its_own_is_refused(tiny_model, monkeypatch):
+    set_environment(EngineOptions())
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+    class OwnScheduler(VerifyAndUpdateConfig):
+        @staticmethod
+        def verify_and_update_config(config):
+            config.scheduler_config.scheduler_cls = "vllm.v1.core.sched.diffusion_scheduler.DiffusionScheduler"
+
+    monkeypatch.setitem(MODELS_CONFIG_MAP, "LlamaForCausalLM", OwnScheduler)
+    with pytest.raises(SetupError, match="needs a scheduler of its own"):
+        load(tiny_model, None)
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_speculation_makes_only_a_seed_resume_inexactly(tiny_model, speculates):
+    engine = VllmEngine(tiny_model, EngineOptions())
+    engine._library = SimpleNamespace(speculates=speculates)
+    samplings = Sampling(1), Sampling(1, temperature=0, seed=1), Sampling(1, seed=1)
+    assert list(map(engine.resumes_exactly, samplings)) == [True, True, not speculates]
+
+
+def test_one_flag_turns_on_batch_invariance(monkeypatch):
+    from vllm import envs
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
+    set_environment(EngineOptions(batch_invariant=True))
+    assert envs.environment_variables["VLLM_BATCH_INVARIANT"]()
 
 
 def test_too_little_memory_is_a_setup_error_that_leaves_no_process(tiny_model, tmp_path):

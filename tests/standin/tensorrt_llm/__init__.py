@@ -7,9 +7,12 @@ STANDIN_STEP_MS       the time of one step (default 1)
 STANDIN_TRANSFER_MS   the time of one KV transfer (default 0)
 STANDIN_SHUTDOWN_MS   how long `shutdown` blocks (default 20)
 STANDIN_START_ERROR   what the child process fails with as it starts
+STANDIN_FIRST_STEP    "hangs", or what the first forward pass fails with
 
 After three tokens, a context that starts with 11 fails its request, and one with 12 kills the engine.
-Under a grammar, one that starts with 14 pads with whitespace wherever it may.
+Under a grammar, one that starts with 14 pads with whitespace wherever it may. One that starts with 15 ends its
+turn with the model's second end of text, and gives the tokenizer's one no chance while anything else is allowed.
+A model whose config.json has `sparse_attention_config` starts only with the second cache manager.
 """
 
 import os

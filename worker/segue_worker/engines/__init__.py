@@ -1,8 +1,10 @@
 """Engines by name. Each is imported only when chosen, as its libraries are optional and slow to load."""
 
 import importlib.util
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines.base import Engine
@@ -15,8 +17,13 @@ ENGINES = tuple(_MODULES)
 @dataclass(frozen=True)
 class EngineOptions:
     max_concurrency: int = 32
+    auto_concurrency: bool = False
+    """Nobody chose `max_concurrency`, so an engine that knows what fills its GPU runs that many instead."""
+    pool: str = ""
+    """The first name that the model is served under."""
     role: str = "both"
     transfer_timeout_s: float = 30.0
+    stall_timeout_s: float = 60.0
     # transformers
     device: str = "auto"
     dtype: str = "auto"
@@ -26,6 +33,10 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     engine_options: Path | None = None
     engine_telemetry: bool = False
+    # vllm
+    batch_invariant: bool = False
+    vllm_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What `--config` and the flags after `--` ask of the engine, as fields of `AsyncEngineArgs`."""
     # sim
     sim_step_ms: float = 20.0
     sim_prefill_ms_per_1k: float = 0.0
@@ -53,6 +64,8 @@ def choose_engine(name: str | None) -> str:
 
 def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
+    if options.batch_invariant and name != "vllm":
+        raise SetupError(f"--batch-invariant is for the vllm engine, not for {name}")
     if name == "tensorrt-llm":
         from segue_worker.engines.json_check import JsonChecked
         from segue_worker.engines.tensorrt.engine import TensorRtEngine

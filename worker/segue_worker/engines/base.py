@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, Protocol
 
+from prometheus_client.core import Metric
+
 from segue_schemas.errors import RequestError
 
 MAX_TICKET_BYTES = 64 << 10
@@ -196,6 +198,14 @@ class EngineStats:
     """Those of them that came from the prefix cache."""
     prefilled_tokens: int = 0
     """Those of them that were computed here: neither cached nor transferred."""
+    max_jobs: int | None = None
+    """The most jobs that the loaded engine runs at once. None leaves that to `EngineOptions.max_concurrency`."""
+    fitting_jobs: int | None = None
+    """How many jobs like its present ones it could run at once in its KV memory. None if that sets no limit."""
+    job_limit: int | None = None
+    """How many jobs it should have just now, which may be fewer than it has. None if `max_jobs` is the limit."""
+    own_metrics: Callable[[], Iterable[Metric]] = tuple
+    """The library's metrics, which the worker serves beside its own."""
 
     def count_prefill(self, job: Job, context_tokens: int, cached_tokens: int) -> None:
         if not job.canary:

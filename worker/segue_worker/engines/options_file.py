@@ -21,6 +21,6 @@ def check_tensor_parallel_size(typed: dict[str, Any], options: EngineOptions) ->
     size = typed.get("tensor_parallel_size", options.tensor_parallel_size)
     if options.tensor_parallel_size not in (1, size):
         raise SetupError(
-            f"{options.engine_options} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
+            f"{options.engine_options or 'vLLM'} has `tensor_parallel_size: {size}`, but --tensor-parallel-size is "
             f"{options.tensor_parallel_size}: give it in one place"
         )

@@ -25,6 +25,7 @@ class Executor:
         self.received = deque(maxlen=1000)
         self.waiting, self.active = [], []
         self.fatal_error = None
+        self.largest_batch = self.steps_without_graph = 0
         self.refusals = []
         """What the next calls of `generate_async` raise."""
         self.transfer_s = _seconds("STANDIN_TRANSFER_MS", 0)
@@ -90,6 +91,10 @@ class Executor:
             time.sleep(self._step_s)
 
     def _step(self):
+        if first_step := os.environ.get("STANDIN_FIRST_STEP"):
+            if first_step == "hangs":
+                return
+            raise RuntimeError(first_step)
         if self._args.scheduler_config.waiting_queue_policy.value == "priority":
             self.waiting.sort(key=lambda request: -request.priority)
         while self.waiting and len(self.active) < self._args.max_batch_size:
@@ -97,11 +102,15 @@ class Executor:
             self._admit(self.active[-1])
         self._prefilled = 0
         self._schedule()
+        batch, graphs = [request for request in self.active if request.scheduled], self._args.cuda_graph_config
+        self.largest_batch = max(self.largest_batch, len(batch))
+        self.steps_without_graph += bool(batch) and not (graphs and graphs.covers(len(batch)))
         for request in list(self.active):
             self._advance(request)
         if self._args.enable_iter_perf_stats:
-            used = sum(self.kv.blocks_for(len(request.prompt) + len(request.output)) for request in self.active)
+            used = sum(self.kv.blocks_for(len(request.prompt) + len(request.output)) for request in batch)
             blocks = {"maxNumBlocks": self.kv.max_blocks, "usedNumBlocks": min(used, self.kv.max_blocks)}
+            blocks["tokensPerBlock"] = self._args.kv_cache_config.tokens_per_block
             self._stats.append({"kvCacheStats": blocks, "inflightBatchingStats": {"numCtxTokens": self._prefilled}})
 
     def _schedule(self):

@@ -15,7 +15,7 @@ _FORMULA_VOCAB = 256 + 30000
 _CHOICES = 4
 _CLOSING_FIRST = '"}],:{[1'
 """Under a grammar, the first of these that is allowed is drawn, so that documents end soon. Then, a letter."""
-_PADDING_PROMPT = 14
+_PADDING_PROMPT, _SECOND_EOS_PROMPT = 14, 15
 _LARGEST_LOGIT = 30.0
 
 
@@ -32,10 +32,10 @@ def _overflows(logit, params):
     return math.isinf(logit)
 
 
-def _scored(previous, token, count):
+def _scored(previous, token, count, bias=0):
     """The chosen token comes first, and is among the likeliest only by chance."""
     top = {256 + (previous + 7919 * n) % 30000: Logprob(-1.0 - n, n + 1) for n in range(count)}
-    return {token: Logprob(-30.0 - previous % 5, 99)} | top
+    return {token: Logprob(min(0.0, bias - 30.0 - previous % 5), 99)} | top
 
 
 class FormulaModel:
@@ -47,7 +47,9 @@ class FormulaModel:
         self.eos_token_ids = eos if isinstance(eos, list) else [eos]
         self.vocab_size = config["vocab_size"]
         self.max_seq_len = args.max_seq_len or config["max_position_embeddings"]
+        self.max_seq_len = min(self.max_seq_len, args.kv_cache_config.max_tokens or math.inf)
         self.hybrid = "hybrid_override_pattern" in config
+        self.needs_v2 = "sparse_attention_config" in config
         defaults = self._folder / "generation_config.json"
         self.generation_config = json.loads(defaults.read_text()) if defaults.exists() else {}
         self._shared_random = random.Random(42)
@@ -80,7 +82,9 @@ class FormulaModel:
 
     def logprobs(self, request):
         pairs = itertools.pairwise((request.prompt[-1:] + request.output)[request.sent :])
-        return [] if request.params.logprobs is None else [_scored(*pair, request.params.logprobs) for pair in pairs]
+        count, bias = request.params.logprobs, request.params.embedding_bias
+        # The bias has edited the logits before even the "raw" logprobs are taken.
+        return [] if count is None else [_scored(*pair, count, bias[pair[1]] if bias else 0) for pair in pairs]
 
     def prompt_logprobs(self, request):
         """Each is for the token after its own, and there are none for what came from the cache."""
@@ -91,11 +95,14 @@ class FormulaModel:
     def process_logits(self, request):
         """The logits that a request's processors leave, all 0 to begin with. None without a processor."""
         processors = request.params.logits_processor
-        if not (processors or request.params.embedding_bias):
+        second_eos = request.matcher and request.prompt[0] == _SECOND_EOS_PROMPT
+        if not (processors or request.params.embedding_bias or second_eos):
             return None
         import torch
 
         logits = torch.zeros(1, 1, max(self.vocab_size, _FORMULA_VOCAB))
+        if second_eos:
+            logits[0, 0, self.eos_token_ids[0]] = -1.0
         # With the overlap scheduler, the latest token is still on the GPU.
         seen = request.output if self._args.disable_overlap_scheduler else request.output[:-1]
         for process in processors if isinstance(processors, list) else filter(None, [processors]):
@@ -113,7 +120,7 @@ class FormulaModel:
         top = 0.0 if logits is None else float(logits.max())
         favoured = [int(logits.argmax())] if top > 0 else []
         if not _overflows(max(top, _LARGEST_LOGIT), params):
-            for token in itertools.chain(favoured, self._candidates(request, choice)):
+            for token in itertools.chain(favoured, self._candidates(request, choice, logits)):
                 if (
                     token != banned
                     and (mask is None or mask[token])
@@ -122,14 +129,17 @@ class FormulaModel:
                     return token
         raise RuntimeError("CUDA error: device-side assert triggered by NaN in the sampler")
 
-    def _candidates(self, request, choice):
+    def _candidates(self, request, choice, logits):
         if not request.matcher:
             return (256 + (request.state + 7919 * ((choice + n) % _CHOICES)) % 30000 for n in range(_CHOICES))
         turn = (request.state + choice) % 26
         letters = string.ascii_lowercase[turn:] + string.ascii_lowercase[:turn]
         padding = " " * (request.prompt[0] == _PADDING_PROMPT)
         liked = (self._tokenizer.tokenize_str(text)[-1] for text in padding + _CLOSING_FIRST + letters)
-        return itertools.chain([self._tokenizer.eos_token], liked, range(self._tokenizer.vocab_size))
+        eos = self._tokenizer.eos_token
+        return itertools.chain(
+            [eos] if logits is None or logits[eos] >= 0 else [], liked, range(self._tokenizer.vocab_size)
+        )
 
     @cached_property
     def _tokenizer(self):

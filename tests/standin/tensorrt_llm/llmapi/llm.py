@@ -1,6 +1,7 @@
 import os
 import pickle
 import time
+from types import SimpleNamespace
 from typing import ClassVar
 
 from tensorrt_llm.executor import EngineDeadError
@@ -25,6 +26,10 @@ class LLM:
         if failure := os.environ.get("STANDIN_START_ERROR"):
             raise RuntimeError("Executor worker returned error") from RuntimeError(failure)
         self._model = FormulaModel(self.args)
+        if self._model.needs_v2 and self.args.kv_cache_config.use_kv_cache_manager_v2 is False:
+            raise RuntimeError("Executor worker returned error") from ValueError("it requires KV cache manager v2")
+        eos = SimpleNamespace(eos_token_id=self._model.eos_token_ids[0])
+        self.tokenizer = None if self.args.skip_tokenizer_init else eos
         self._executor = Executor(self.args, self._model)
         LLM.running.append(self)
 

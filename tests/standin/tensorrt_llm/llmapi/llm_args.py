@@ -28,6 +28,22 @@ class KvCacheConfig(_Strict):
     use_kv_cache_manager_v2: bool | Literal["auto"] = "auto"
 
 
+class CudaGraphConfig(_Strict):
+    batch_sizes: list[int] | None = None
+    max_batch_size: int = 0
+    enable_padding: bool = False
+
+    def __post_init__(self):
+        if self.batch_sizes and self.max_batch_size not in (0, max(self.batch_sizes)):
+            raise ValueError("max_batch_size must equal max(batch_sizes)")
+
+    def covers(self, batch_size):
+        """Whether a step of so many requests runs in a graph. Padding rounds it up to the next that there is."""
+        largest = self.max_batch_size or 128
+        sizes = self.batch_sizes or [size for size in (*range(1, 33), 64, 128, largest) if size <= largest]
+        return batch_size <= max(sizes) if self.enable_padding else batch_size in sizes
+
+
 class SchedulerConfig(_Strict):
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
     waiting_queue_policy: WaitingQueuePolicy = WaitingQueuePolicy.FCFS
@@ -70,6 +86,7 @@ class LlmArgs(_Strict):
     enable_chunked_prefill: bool = False
     kv_cache_config: KvCacheConfig = msgspec.field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
+    cuda_graph_config: CudaGraphConfig | None = msgspec.field(default_factory=CudaGraphConfig)
     cache_transceiver_config: CacheTransceiverConfig | None = None
     guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
     skip_tokenizer_init: bool = False

@@ -37,9 +37,13 @@ _REQUIRED = {
 class Capabilities:
     release: str
     context_length: int
+    max_jobs: int
+    eos_token_id: int | None
+    """The tokenizer's."""
     grammars: bool
     takes_lark: bool
     replays: bool
+    takes_processors: bool
     refused_fields: frozenset[str]
     """Those of `Sampling` that its speculative decoding rejects."""
     reuses_blocks: bool
@@ -51,8 +55,10 @@ class Capabilities:
 
 
 def read_capabilities(
-    args: Any, model: Model, options: EngineOptions, release: str, *, reuses_blocks: bool
+    llm: Any, model: Model, options: EngineOptions, release: str, *, reuses_blocks: bool
 ) -> Capabilities:
+    args = llm.args
+    batch_size = min(args.max_batch_size, args.max_num_tokens or args.max_batch_size)
     transceiver = args.cache_transceiver_config
     # A disaggregated request that the engine is not set up for kills its loop, not just that request.
     transfers = transceiver is not None and transceiver.backend is not None
@@ -61,10 +67,13 @@ def read_capabilities(
     return Capabilities(
         release=release,
         context_length=min(args.max_seq_len or model.context_length, model.context_length),
+        max_jobs=batch_size if options.auto_concurrency else min(batch_size, options.max_concurrency),
+        eos_token_id=llm.tokenizer.eos_token_id if guided else None,
         grammars=guided and _setting(args, _CAPACITY_POLICY) == _NO_EVICT,
         takes_lark=args.guided_decoding_backend == "llguidance",
         # A speculative step draws for several positions at once, and may never call a logits processor.
         replays=args.speculative_config is None,
+        takes_processors=not _speculates_in_one_model(args.speculative_config),
         refused_fields=_refused_fields(args.speculative_config),
         reuses_blocks=reuses_blocks,
         overlaps=not args.disable_overlap_scheduler,
@@ -87,14 +96,18 @@ def warn_of_overrides(args: Any, capabilities: Capabilities, model: Model, optio
         log.warning("the engine options turn off KV transfer, so decode workers will prefill again")
     if capabilities.context_length < model.context_length:
         log.warning(
-            "`max_seq_len` is %d of the model's %d tokens, so longer requests will be refused",
+            "`max_seq_len` or the KV memory allows %d of the model's %d tokens, so longer requests will be refused",
             capabilities.context_length,
             model.context_length,
         )
 
 
+def _speculates_in_one_model(speculation: Any) -> bool:
+    return speculation is not None and bool(speculation.spec_dec_mode.use_one_engine())
+
+
 def _refused_fields(speculation: Any) -> frozenset[str]:
-    if speculation is None or not speculation.spec_dec_mode.use_one_engine():
+    if not _speculates_in_one_model(speculation):
         return frozenset()
     refused = {"min_tokens", "logprobs", "logit_bias"}
     # Each switch is missing from the releases that always refuse.

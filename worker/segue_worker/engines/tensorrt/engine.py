@@ -4,17 +4,18 @@ import asyncio
 import logging
 import os
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
-from segue_worker.engines.logprobs import prompt_scores, scores_of
-from segue_worker.engines.tensorrt import request
-from segue_worker.engines.tensorrt.attempt import Attempt
+from segue_worker.engines.kv_budget import KvBudget
+from segue_worker.engines.tensorrt import request, slices
+from segue_worker.engines.tensorrt.attempt import Attempt, add_scores
 from segue_worker.engines.tensorrt.backlog import Backlog
-from segue_worker.engines.tensorrt.runner import Runner, Stream, Update
+from segue_worker.engines.tensorrt.runner import Runner, Sample, Stream, Update
 from segue_worker.engines.tensorrt.ticket import Handle, decode_ticket, encode_ticket
 from segue_worker.model import Model
 
@@ -25,10 +26,13 @@ log = logging.getLogger(__name__)
 
 _MIN_KV_USAGE = 1e-6
 _THREAD_EXIT_S = 1.0
+_MID_ANSWER_PRIORITY = 0.05
+"""Half a step, so that an answer's next slice goes before new requests of its priority."""
 
 
 class TensorRtEngine:
     _library: "Library"
+    _budget: KvBudget
     _report: Report
     _fatal: asyncio.Future[None]
 
@@ -57,6 +61,8 @@ class TensorRtEngine:
         except ImportError as error:
             raise SetupError(f"TensorRT-LLM cannot be imported: {error}") from error
         self._library = Library(self._model, self._options)
+        capacity_tokens = self._library.kv_capacity_tokens
+        self._budget = KvBudget(self._library.capabilities.max_jobs, self.context_length, capacity_tokens)
 
     def close(self) -> None:
         if self._runner:
@@ -76,6 +82,7 @@ class TensorRtEngine:
         # Samples lag, and an idle engine sends none, so they are trusted only for how much is held.
         held = self._jobs or self._ticket_deadlines
         self._stats.kv_usage = max(self._sampled_kv_usage, _MIN_KV_USAGE) if held else 0.0
+        self._budget.fill_in(self._stats)
         return self._stats
 
     async def run(self, report: Report) -> None:
@@ -104,7 +111,8 @@ class TensorRtEngine:
             # The job waits to be handed off with the others. Failing it would lose it.
             self._close_kv(job, used=False)
             return
-        attempt = self._attempts[job] = Attempt()
+        attempt = self._attempts[job] = Attempt(job.prefix[:])
+        self._budget.add(job, len(job.prompt) + self._slice_end(job, len(job.prefix)))
         if not job.canary:
             self._stats.context_tokens += job.context_tokens
         if request.can_replay(job, self._library.capabilities, 0):
@@ -166,8 +174,13 @@ class TensorRtEngine:
         if attempt.stream and self._runner:
             del self._jobs[attempt.stream]
             self._runner.abort(attempt.stream)
-        stream = Stream(request.build(job, self._model, self._library.capabilities, handle, attempt.failed_replays))
-        attempt.stream, attempt.echoed = stream, 0
+        rest = replace(job, prefix=attempt.output, score_prompt=job.score_prompt and not attempt.output)
+        end = self._slice_end(job, len(attempt.output))
+        built = request.build(rest, end, self._model, self._library.capabilities, handle, attempt.failed_replays)
+        if len(attempt.output) > len(job.prefix):
+            built = replace(built, priority=min(1.0, built.priority + _MID_ANSWER_PRIORITY))
+        stream = attempt.stream = Stream(built)
+        attempt.echoed, attempt.answered = 0, False
         self._jobs[stream] = job
         if handle is None:
             self._close_kv(job, used=False)
@@ -176,19 +189,28 @@ class TensorRtEngine:
         if self._runner:
             self._runner.start(stream)
 
+    def _slice_end(self, job: Job, made: int) -> int:
+        if job.prefill_only:
+            return made + 1
+        return slices.end_of(job.sampling, made, self._library.capabilities, self._budget.free_tokens)
+
     def _on_fatal(self, error: BaseException) -> None:
         if not self._fatal.done():
             self._fatal.set_exception(error)
 
-    def _on_sample(self, kv_usage: float | None, prefill_steps: int) -> None:
+    def _on_sample(self, sample: Sample) -> None:
         # A long prefill sends no response until it ends, yet it is no stall.
-        self._stats.progress += prefill_steps
-        if kv_usage is not None:
-            self._sampled_kv_usage = kv_usage
-            # A transfer is never withdrawn, as an abort can wedge it.
-            waiting = [s for s, job in self._jobs.items() if not (self._attempts[job].answered or s.request.handle)]
-            for stream in self._backlog.to_resubmit(waiting, prefilling=prefill_steps > 0):
-                self._start(self._jobs[stream], None)
+        self._stats.progress += sample.prefill_steps
+        if not sample.kv_capacity_tokens:
+            return
+        self._sampled_kv_usage, self._budget.capacity_tokens = sample.kv_usage, sample.kv_capacity_tokens
+        # The engine's usage leaves out the blocks that it has reserved.
+        reserved = sum(attempt.reserved_tokens for attempt in self._attempts.values())
+        self._budget.sample(sample.kv_usage + reserved / sample.kv_capacity_tokens)
+        # A transfer is never withdrawn, as an abort can wedge it.
+        waiting = [s for s, job in self._jobs.items() if not (self._attempts[job].answered or s.request.handle)]
+        for stream in self._backlog.to_resubmit(waiting, prefilling=sample.prefill_steps > 0):
+            self._start(self._jobs[stream], None)
 
     def _on_updates(self, updates: list[Update]) -> None:
         if self._fatal.done():
@@ -215,18 +237,20 @@ class TensorRtEngine:
             self._end(job, RequestError("engine_error", f"TensorRT-LLM failed: {update.failure}"))
             return job
         attempt = self._attempts[job]
-        if not attempt.answered:
-            attempt.answered = True
+        attempt.answered = True
+        if not attempt.counted:
+            attempt.counted = True
+            self._budget.start(job)
             if update.stream.request.handle is None:  # The engine counts a transferred cache as cached.
                 self._stats.count_prefill(job, job.context_tokens, min(update.cached_tokens, job.context_tokens))
         if (tokens := attempt.after_echo(update)) is None:
             self._retry_replay(job, attempt)
             return job if job.done else None
-        if tokens and job.sampling.logprobs is not None and not _add_scores(job, tokens, update):
+        if tokens and job.sampling.logprobs is not None and not add_scores(job, tokens, update):
             self.abort(job)
             self._end(job, RequestError("engine_error", "TensorRT-LLM gave too few logprobs"))
             return job
-        attempt.made += len(tokens)
+        attempt.output += tokens
         job.tokens += tokens
         if update.finish_reason:
             self._finish(job, attempt, update)
@@ -234,7 +258,7 @@ class TensorRtEngine:
 
     def _retry_replay(self, job: Job, attempt: Attempt) -> None:
         attempt.failed_replays += 1
-        if not request.can_replay(job, self._library.capabilities, attempt.failed_replays):
+        if attempt.failed_replays >= request.REPLAY_TRIES:
             if job.sampling.constraint:
                 self.abort(job)
                 self._end(job, RequestError("not_resumable", "TensorRT-LLM could not replay the output so far"))
@@ -243,22 +267,24 @@ class TensorRtEngine:
         self._start(job, None)
 
     def _finish(self, job: Job, attempt: Attempt, update: Update) -> None:
-        sampling, reason = job.sampling, update.finish_reason
-        last = update.tokens[-1] if update.tokens and attempt.made else None
+        sampling, reason, made = job.sampling, update.finish_reason, len(attempt.output)
+        last = update.tokens[-1] if update.tokens and made > len(job.prefix) else None
         stopped = last in sampling.stop_token_ids
-        budget = 1 if job.prefill_only else sampling.max_tokens - len(job.prefix)
         if reason == "stop" and not stopped and last in self._model.eos_token_ids:
             # An end of text closes a grammar even where the request ignores them. It is no output.
             job.tokens.pop()
-        if reason != "stop" and not stopped and attempt.made < budget:
+        goes_on = reason != "stop" and not stopped
+        if goes_on and made < update.stream.request.end:
             # Most likely the engine lowered `max_seq_len` to fit its cache. This must not pass for an ending.
-            length = job.context_tokens + attempt.made
-            message = f"TensorRT-LLM ended the request early, at {length} tokens of context ({reason})"
+            message = f"TensorRT-LLM ended the request early, at {len(job.prompt) + made} tokens of context ({reason})"
             self._end(job, RequestError("engine_error", message))
-            return
-        if update.handle and not stopped:
-            self._offer(job, update.handle, len(update.stream.request.context))
-        self._end(job, None)
+        elif goes_on and made < sampling.max_tokens and not job.prefill_only:
+            attempt.failed_replays = 0
+            self._start(job, None)
+        else:
+            if update.handle and not stopped:
+                self._offer(job, update.handle, len(update.stream.request.context))
+            self._end(job, None)
 
     def _offer(self, job: Job, handle: Handle, context_length: int) -> None:
         capabilities = self._library.capabilities
@@ -272,6 +298,7 @@ class TensorRtEngine:
 
     def _forget(self, job: Job) -> Attempt | None:
         attempt = self._attempts.pop(job, None)
+        self._budget.remove(job)
         if attempt and attempt.stream:
             del self._jobs[attempt.stream]
         return attempt
@@ -279,16 +306,3 @@ class TensorRtEngine:
     def _close_kv(self, job: Job, *, used: bool) -> None:
         if kv := self._open_kv.pop(job, None):
             kv.close(used=used)
-
-
-def _add_scores(job: Job, tokens: list[int], update: Update) -> bool:
-    """False if some are missing, as those of a prompt are where the engine has reused its cache."""
-    count, positions = job.sampling.logprobs or 0, update.logprobs[-len(tokens) :]
-    if job.score_prompt and job.prompt_scores is None:
-        if len(update.prompt_logprobs or ()) < len(job.prompt) - 1:
-            return False
-        job.prompt_scores = prompt_scores(job.prompt, update.prompt_logprobs or [], count, first=1)
-    if len(positions) < len(tokens):
-        return False
-    job.scores += [scores_of(token, position, count) for token, position in zip(tokens, positions, strict=True)]
-    return True

@@ -1,9 +1,11 @@
 """The only module that imports TensorRT-LLM. Any call here may block."""
 
+import concurrent.futures
 import logging
 import secrets
 from collections.abc import Sequence
-from typing import Protocol, Self
+from dataclasses import replace
+from typing import Any, Protocol, Self
 
 import msgspec
 import tensorrt_llm
@@ -18,8 +20,10 @@ from segue_worker.engines import EngineOptions
 from segue_worker.engines.logprobs import Position
 from segue_worker.engines.tensorrt.capabilities import read_capabilities, warn_of_overrides
 from segue_worker.engines.tensorrt.request import Request
+from segue_worker.engines.tensorrt.runner import Sample
 from segue_worker.engines.tensorrt.settings import engine_arguments
 from segue_worker.engines.tensorrt.ticket import Handle
+from segue_worker.engines.threads import on_daemon_thread
 from segue_worker.model import Model
 
 log = logging.getLogger(__name__)
@@ -64,20 +68,27 @@ class Library:
         release = str(tensorrt_llm.__version__)
         if Version(release) < _OLDEST_RELEASE:
             raise SetupError(f"TensorRT-LLM {release} is not supported: install {_OLDEST_RELEASE} or later")
-        arguments = engine_arguments(model, options)
         try:
-            self._llm = tensorrt_llm.LLM(**update_llm_args_with_extra_dict({"model": str(model.path)}, arguments))
+            self._llm = _start(model, engine_arguments(model, options))
+            reuses_blocks = self._probe(options.stall_timeout_s)
         except (ValueError, TypeError, RuntimeError) as error:
             source = f" with the options in {options.engine_options}" if options.engine_options else ""
-            # What a child process met, such as a lack of memory, is the cause of an error that says nothing.
-            cause = f": {error.__cause__}" if error.__cause__ else ""
-            raise SetupError(f"TensorRT-LLM {release} cannot start{source}: {error}{cause}") from error
-        self.capabilities = read_capabilities(
-            self._llm.args, model, options, release, reuses_blocks=self._reuses_blocks()
-        )
+            raise SetupError(f"TensorRT-LLM {release} cannot start{source}: {_explained(error)}") from error
+        self.kv_capacity_tokens = self.sample().kv_capacity_tokens
+        found = read_capabilities(self._llm, model, options, release, reuses_blocks=reuses_blocks)
+        # The child process shortens the context to what its KV memory holds, which `args` does not show either.
+        length = min(found.context_length, self.kv_capacity_tokens or found.context_length)
+        self.capabilities = replace(found, context_length=length)
         warn_of_overrides(self._llm.args, self.capabilities, model, options)
         # Workers share no numbering. An id also holds a millisecond and a counter, so a clash here is safe.
         self._node_id, self._process_id = secrets.randbits(8), secrets.randbits(6)
+
+    def _probe(self, timeout_s: float) -> bool:
+        """The first forward passes can hang, as between GPUs, so they run on a thread that can be abandoned."""
+        probe = on_daemon_thread(self._reuses_blocks)
+        if not concurrent.futures.wait([probe], timeout_s).done:
+            raise RuntimeError(f"it loaded the model, but made no token within {timeout_s:g} s (--stall-timeout)")
+        return probe.result()
 
     def _reuses_blocks(self) -> bool:
         """Tried out, as for some models the child process turns reuse off and `args` does not show it."""
@@ -127,15 +138,32 @@ class Library:
     def healthy(self) -> bool:
         return bool(self._llm._check_health())
 
-    def sample(self) -> tuple[float | None, int]:
-        """Since the last call: the latest KV usage, if there was a step, and how many steps prefilled."""
+    def sample(self) -> Sample:
         if not self._llm.args.enable_iter_perf_stats:
-            return None, 0
+            return Sample()
         rows = self._llm.get_stats(timeout=_STATS_WAIT_S)
         prefills = sum(bool((row.get("inflightBatchingStats") or {}).get("numCtxTokens")) for row in rows)
         blocks = (rows[-1].get("kvCacheStats") if rows else None) or {}
-        total = blocks.get("maxNumBlocks")
-        return (blocks["usedNumBlocks"] / total if total else None), prefills
+        if not (total := blocks.get("maxNumBlocks")):
+            return Sample(prefills)
+        return Sample(prefills, blocks["usedNumBlocks"] / total, total * blocks["tokensPerBlock"])
 
     def shutdown(self) -> None:
         self._llm.shutdown()
+
+
+def _start(model: Model, choices: list[dict[str, Any]]) -> Any:
+    """Only the child process knows which cache managers a model can use, and it tells by refusing to start."""
+    arguments, *others = choices
+    try:
+        return tensorrt_llm.LLM(**update_llm_args_with_extra_dict({"model": str(model.path)}, arguments))
+    except (ValueError, RuntimeError) as error:
+        if not others:
+            raise
+        log.warning("starting again, with the KV cache manager that the model prefers, after: %s", _explained(error))
+    return _start(model, others)
+
+
+def _explained(error: Exception) -> str:
+    """What a child process met, such as a lack of memory, is the cause of an error that says nothing."""
+    return f"{error}: {error.__cause__}" if error.__cause__ else str(error)

@@ -12,13 +12,16 @@ from typing import Any
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Constraint, Job, Sampling
+from segue_worker.engines.tensorrt import slices
 from segue_worker.engines.tensorrt.capabilities import Capabilities
 from segue_worker.engines.tensorrt.replay import Replay
-from segue_worker.engines.tensorrt.stop_ban import StopBan
+from segue_worker.engines.tensorrt.stops import EndWithEos, StopBan
 from segue_worker.engines.tensorrt.ticket import Handle
 from segue_worker.model import Model
 
-REPLAY_TRIES = 4
+_CHUNK_GUESSES = 4
+REPLAY_TRIES = 2 * _CHUNK_GUESSES
+"""Each guess at a prompt's chunks is tried on a compact document, and then on one with whitespace."""
 _UNSET = Sampling(1)
 _NO_END_ID = -1
 _SEED_BITS = 63
@@ -31,7 +34,9 @@ class Request:
 
     context: list[int]
     echo: list[int]
-    """The prefix, if this is a replay: the output must begin with it."""
+    """The slice's part of the prefix, if this is a replay: the output must begin with it."""
+    end: int
+    """The length of the whole answer at which this request ends."""
     sampling: dict[str, Any]
     """The keywords for `SamplingParams`."""
     constraint: Constraint | None
@@ -96,33 +101,34 @@ def can_replay(job: Job, capabilities: Capabilities, failed_replays: int) -> boo
 
 
 def build(
-    job: Job, model: Model, capabilities: Capabilities, handle: Handle | None = None, failed_replays: int = 0
+    job: Job, end: int, model: Model, capabilities: Capabilities, handle: Handle | None, failed_replays: int
 ) -> Request:
     """With a handle, the last token of the prefix leaves the context and is the engine's first output."""
-    sampling = job.sampling
-    echo = job.prefix[:] if can_replay(job, capabilities, failed_replays) else []
-    position = len(job.prefix) - len(echo)
-    made = position - (handle is not None)
+    sampling, replays = job.sampling, can_replay(job, capabilities, failed_replays)
+    position = slices.start_of(sampling, len(job.prefix)) if replays else len(job.prefix)
+    echo, made = job.prefix[position:], position - (handle is not None)
     fields = {
-        "max_tokens": (len(job.prefix) + 1 if job.prefill_only else sampling.max_tokens) - made,
+        "max_tokens": end - made,
         "detokenize": False,
         "prompt_ignore_length": len(job.prompt),
         **_randomness(sampling, position, model),
-        **_stops(sampling, len(job.prompt), made, model),
+        **(_grammar_stops(sampling, model, capabilities) if sampling.constraint else _stops(job, made, end, model)),
         **_scoring(job, model),
     }
     if echo:
-        replay = Replay(tuple(echo), len(job.prompt), _idle_calls(len(job.prompt), capabilities))
+        length = len(job.prompt) + position
+        replay = Replay(tuple(echo), length, _idle_calls(length, capabilities, failed_replays))
         fields["logits_processor"] = [replay, *fields.get("logits_processor", ())]
     # The engine pins a context-only cache until it is fetched. Nobody fetches after the last token, or to replay.
     # A ticket does not carry the first token's logprobs either, without which the decoder's engine fails.
     fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling) and sampling.logprobs is None
     # A prefix that will not replay may come from an engine that allows whitespace.
-    spaced, schema = failed_replays == REPLAY_TRIES - 1, sampling.json_schema
+    spaced, schema = failed_replays >= _CHUNK_GUESSES, sampling.json_schema
     unshared = job.canary or job.score_prompt
     return Request(
         context=job.prompt + job.prefix[:made],
         echo=echo,
+        end=end,
         sampling=fields,
         constraint=Constraint(_with_layout(schema, spaced=spaced)) if schema else sampling.constraint,
         priority=1.0 if job.canary else engine_priority(job.priority),
@@ -133,11 +139,14 @@ def build(
     )
 
 
-def _idle_calls(prompt_length: int, capabilities: Capabilities) -> int:
+def _idle_calls(prompt_length: int, capabilities: Capabilities, failed_replays: int) -> int:
     if not capabilities.overlaps:
         return prompt_length  # The history is then exact, and this keeps the count from ever being ahead of it.
     # A first try that takes several chunks strays at once, but leaves the prompt in the cache for the second.
-    return 0 if capabilities.reuses_blocks else (prompt_length - 1) // capabilities.chunk_tokens
+    if capabilities.reuses_blocks:
+        return 0
+    # Other requests take a share of each step, so a busy engine needs more chunks.
+    return (prompt_length - 1) // capabilities.chunk_tokens + failed_replays % _CHUNK_GUESSES
 
 
 def _greedy(sampling: Sampling) -> bool:
@@ -184,11 +193,22 @@ def _seed_at(seed: int | None, position: int) -> int | None:
     return int.from_bytes(digest) >> (64 - _SEED_BITS)
 
 
-def _stops(sampling: Sampling, prompt_length: int, made: int, model: Model) -> dict[str, Any]:
-    stops = {token for token in sampling.stop_token_ids if 0 <= token < model.vocab_size}
-    if sampling.constraint:
-        # Left unset, `end_id` is the tokenizer's, which is also the one that ends the engine's grammars.
-        return {"stop_token_ids": sorted(stops), "include_stop_str_in_output": True}
+def _stop_ids(sampling: Sampling, model: Model) -> set[int]:
+    return {token for token in sampling.stop_token_ids if 0 <= token < model.vocab_size}
+
+
+def _grammar_stops(sampling: Sampling, model: Model, capabilities: Capabilities) -> dict[str, Any]:
+    # Left unset, `end_id` is the tokenizer's, which is also the one that ends the engine's grammars.
+    fields: dict[str, Any] = {"stop_token_ids": sorted(_stop_ids(sampling, model)), "include_stop_str_in_output": True}
+    eos = capabilities.eos_token_id
+    others = tuple(token for token in model.eos_token_ids if token != eos and token < model.vocab_size)
+    if others and eos is not None and capabilities.takes_processors:
+        fields["logits_processor"] = [EndWithEos(eos, others)]
+    return fields
+
+
+def _stops(job: Job, made: int, end: int, model: Model) -> dict[str, Any]:
+    sampling, stops = job.sampling, _stop_ids(job.sampling, model)
     if not stops:
         # An unset `end_id` would bring back the ids in generation_config.json.
         return {"end_id": _NO_END_ID, "ignore_eos": True}
@@ -196,9 +216,9 @@ def _stops(sampling: Sampling, prompt_length: int, made: int, model: Model) -> d
     others = sorted(stops - {end_id})
     fields: dict[str, Any] = {"end_id": end_id, "stop_token_ids": others, "include_stop_str_in_output": True}
     if sampling.min_tokens > made:
-        fields["min_tokens"] = sampling.min_tokens - made
+        fields["min_tokens"] = min(sampling.min_tokens, end) - made
         if others:
-            fields["logits_processor"] = [StopBan(tuple(others), prompt_length + sampling.min_tokens)]
+            fields["logits_processor"] = [StopBan(tuple(others), len(job.prompt) + sampling.min_tokens)]
     return fields
 
 

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from segue_worker.engines.logprobs import Position
 from segue_worker.engines.tensorrt.request import Request
@@ -58,6 +58,15 @@ class Update:
     prompt_logprobs: list[Position] | None = None
 
 
+class Sample(NamedTuple):
+    """The engine's steps since the last sample."""
+
+    prefill_steps: int = 0
+    kv_usage: float = 0.0
+    kv_capacity_tokens: int | None = None
+    """None if there was no step, so that the usage is unknown."""
+
+
 class Runner:
     """Its methods are called, and its callbacks run, on the worker's event loop."""
 
@@ -65,7 +74,7 @@ class Runner:
         self,
         library: "Library",
         on_updates: Callable[[list[Update]], None],
-        on_sample: Callable[[float | None, int], None],
+        on_sample: Callable[[Sample], None],
         on_fatal: Callable[[BaseException], None],
     ) -> None:
         self._library = library
@@ -113,7 +122,7 @@ class Runner:
                 _call(self._worker_loop, self._on_fatal, error)
                 return
             try:
-                _call(self._worker_loop, self._on_sample, *self._library.sample())
+                _call(self._worker_loop, self._on_sample, self._library.sample())
             except Exception:
                 # A busy engine can miss a call for statistics. Whether it is dead is for the health check.
                 log.log(logging.DEBUG if warned else logging.WARNING, "no engine statistics", exc_info=True)

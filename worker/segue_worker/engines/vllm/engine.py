@@ -4,20 +4,23 @@ No task waits for a job's tokens. vLLM says when a step's outputs are ready, and
 """
 
 import asyncio
-import importlib.metadata
 import logging
 import secrets
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from segue_schemas.errors import RequestError, SetupError
+from prometheus_client import REGISTRY, Metric
+
+from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
 from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.logprobs import prompt_scores, scores_of
 from segue_worker.engines.vllm import transfer
-from segue_worker.engines.vllm.settings import set_environment
+from segue_worker.engines.vllm.settings import importing_vllm
 from segue_worker.model import Model
 
 if TYPE_CHECKING:
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SUPPORTED_RELEASE = "0.35"
 _LIFE_CHECK_S = 0.1
 _MIN_KV_USAGE = 1e-6
 
@@ -56,20 +58,17 @@ class VllmEngine:
         self._running = False
         self._attempts: dict[Job, _Attempt] = {}
         self._tickets: set[bytes] = set()
-        self._stats = EngineStats()
+        self._stats = EngineStats(own_metrics=_vllm_metrics)
         self._kv_usage = 0.0
 
     def load(self) -> None:
-        set_environment(self._options)
-        try:
-            if not (version := importlib.metadata.version("vllm")).startswith(f"{SUPPORTED_RELEASE}."):
-                raise SetupError(f"vLLM {version} is installed, but Segue supports only {SUPPORTED_RELEASE}.x")
+        with importing_vllm(self._options):
             from segue_worker.engines.vllm.library import Library
-        except ImportError as error:
-            raise SetupError(f"vLLM {SUPPORTED_RELEASE} cannot be imported: {error}") from error
         self._library = Library(self._model, self._options)
         if self._options.role != "both" and not self._library.connector:
             log.warning("--engine-options has no `kv_transfer_config`, so decoders will recompute every prompt")
+        if self._library.speculates:
+            log.warning("with speculative decoding, a seeded answer that must move goes on with other draws")
 
     def close(self) -> None:
         self._library.shutdown()
@@ -78,12 +77,18 @@ class VllmEngine:
     def context_length(self) -> int:
         return self._library.context_length
 
+    @cached_property
+    def _budget(self) -> KvBudget:
+        return KvBudget(self._library.max_jobs, self.context_length, self._library.kv_capacity_tokens)
+
     def resumes_exactly(self, sampling: Sampling) -> bool:
-        return True
+        # Under speculation a draw depends on what was drafted, and a successor's first step has no draft.
+        return sampling.seed is None or sampling.greedy or not self._library.speculates
 
     def stats(self) -> EngineStats:
         # The connector keeps a withdrawn cache until its lease ends, but that is no longer anyone's.
         self._stats.kv_usage = max(self._kv_usage, _MIN_KV_USAGE) if self._attempts or self._tickets else 0.0
+        self._budget.fill_in(self._stats)
         return self._stats
 
     async def run(self, report: Report) -> None:
@@ -103,9 +108,11 @@ class VllmEngine:
     def submit(self, job: Job) -> None:
         if not job.canary:
             self._stats.context_tokens += job.context_tokens
+        self._budget.add(job, job.context_tokens)
         self._begin(job, _Attempt(list(job.prefix), job.kv))
 
     def abort(self, job: Job) -> None:
+        self._budget.remove(job)
         if attempt := self._attempts.pop(job, None):
             _close_kv(attempt, used=False)
             if attempt.starting:
@@ -163,6 +170,7 @@ class VllmEngine:
             return
         changed = [job for job, attempt in list(self._attempts.items()) if self._collect(job, attempt)]
         self._kv_usage = kv_usage
+        self._budget.sample(kv_usage)
         # A step of a long prefill brings no output, yet it is no stall.
         self._stats.progress += bool(changed or running)
         if changed:
@@ -193,6 +201,7 @@ class VllmEngine:
 
     def _count_prefill(self, job: Job, attempt: _Attempt, cached: int) -> None:
         attempt.counted = True
+        self._budget.start(job)
         # vLLM counts what it has fetched as cached.
         if not (fetched := bool(attempt.kv and cached)):
             self._stats.count_prefill(job, len(job.prompt) + len(attempt.output), cached)
@@ -236,8 +245,14 @@ class VllmEngine:
             self._tickets.add(job.ticket)
 
     def _end(self, job: Job, error: RequestError | None) -> None:
+        self._budget.remove(job)
         _close_kv(self._attempts.pop(job), used=False)
         job.done, job.error = True, error
+
+
+def _vllm_metrics() -> list[Metric]:
+    """vLLM keeps them in the default registry, beside those of the process, which the worker has too."""
+    return [metric for metric in REGISTRY.collect() if metric.name.startswith("vllm:")]
 
 
 def _add_scores(job: Job, result: Any, count: int) -> None:

@@ -1,4 +1,4 @@
-"""All of Segue's use of vLLM's private parts. `check` verifies them at each start.
+"""Segue's use of vLLM's private parts, but for `raw_logprobs`. `check` verifies them at each start.
 
 vLLM cannot be told that a request already has output, so a resumed one arrives with its prefix at the end of its
 prompt. That is enough for a seed, as a draw depends on the absolute position, and for the repetition penalty. The
@@ -27,16 +27,16 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.request import StructuredOutputRequest
-from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_STOP_TOKEN_IDS
+from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_LOGIT_BIAS_TOKENS, MAX_NUM_STOP_TOKEN_IDS
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines.base import Constraint
 from segue_worker.engines.grammar import Grammars, Guide
-from segue_worker.engines.vllm.processes import die_with_parent
+from segue_worker.engines.vllm.processes import die_with_children, die_with_parent
 from segue_worker.model import Model
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 
 MAX_BANNED_STOPS: int = MAX_NUM_STOP_TOKEN_IDS
 """With `min_tokens`, one stop token more than this kills the engine."""
+MAX_BIASED_TOKENS: int = MAX_NUM_LOGIT_BIAS_TOKENS
+WORKER_EXTENSION = "segue_worker.engines.vllm.raw_logprobs.Extension"
 
 _PREFIX, _GRAMMAR = "segue_prefix_tokens", "segue_grammar"
 _GRAMMAR_THREADS = 4
@@ -77,21 +79,30 @@ def extra_args(prefix_tokens: int, constraint: Constraint | None, eos_token_ids:
 
 def install_scheduler(config: Any) -> None:
     scheduling = config.scheduler_config
+    if scheduling.scheduler_cls is not None:
+        raise SetupError(
+            f"this model needs a scheduler of its own ({scheduling.scheduler_cls}), with which requests cannot resume"
+        )
     scheduling.scheduler_cls = ResumingAsyncScheduler if scheduling.async_scheduling else ResumingScheduler
 
 
-def stat_logger(on_step: Callable[[Any], None]) -> type:
+def stat_logger(on_step: Callable[[Any], None], *, serves_metrics: bool) -> type:
     """A logger that passes on each step's `SchedulerStats`, once the step's outputs are ready to be collected."""
 
-    # Only a subclass keeps vLLM from adding its own, which observes every token for metrics that nobody serves.
+    # Only a subclass keeps vLLM from adding a logger of its own.
     class StepLogger(PrometheusStatLogger):  # type: ignore[misc]
         def __init__(self, vllm_config: Any, engine_indexes: list[int]) -> None:
-            pass
+            if serves_metrics:
+                super().__init__(vllm_config, engine_indexes)
 
-        def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
             on_step(scheduler_stats)
+            if serves_metrics:
+                super().record(scheduler_stats, *args, **kwargs)
 
-        log_engine_initialized = StatLoggerBase.log
+        def log_engine_initialized(self) -> None:
+            if serves_metrics:
+                super().log_engine_initialized()
 
     return StepLogger
 
@@ -100,6 +111,8 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        if self.vllm_config.parallel_config.distributed_executor_backend == "mp":
+            die_with_children()
 
     def add_request(self, request: Any) -> None:
         # It is taken out because vLLM logs a batch's parameters when a step fails.

@@ -1,5 +1,6 @@
 """vLLM's `AsyncLLM`, in Segue's terms."""
 
+import copy
 import dataclasses
 import difflib
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from segue_worker.model import Model
 _TOP_PRIORITY = 2**31
 _TEMPERATURES = (0.01, 2.0)
 """vLLM raises a lower one with a warning for each request, and refuses a higher one."""
+_BAN = -100.0
 _REQUEST_ERRORS = (VLLMClientError, GenerationError)
 
 
@@ -47,12 +49,11 @@ class Library:
         self._model = model
         self.on_step: Callable[[float, int], None] = lambda kv_usage, running: None
         """Called on the event loop when a step's outputs can be taken."""
-        config = _configure(model, options)
+        config, serves_metrics = _configure(model, options)
         try:
             with children_ignore_signals():
-                self.llm = AsyncLLM.from_vllm_config(
-                    config, stat_loggers=[internals.stat_logger(self._step)], disable_log_stats=True
-                )
+                logger = internals.stat_logger(self._step, serves_metrics=serves_metrics)
+                self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[logger], disable_log_stats=True)
         except Exception as error:
             raise SetupError(
                 f"vLLM did not start: {error}\nIf its log above says that memory is short, lower --max-model-len, "
@@ -61,6 +62,10 @@ class Library:
         # vLLM settles a `max_model_len` of -1 as it loads.
         self.context_length: int = min(model.context_length, config.model_config.max_model_len)
         self.connector: str | None = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+        self.speculates = config.speculative_config is not None
+        self.kv_capacity_tokens: int | None = config.cache_config.kv_cache_size_tokens
+        seats = config.scheduler_config.max_num_active_seqs or config.scheduler_config.max_num_seqs
+        self.max_jobs: int = seats if options.auto_concurrency else min(seats, options.max_concurrency)
         self._kv_usage = 0.0
 
     @property
@@ -102,7 +107,6 @@ class Library:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
-            logit_bias=dict(sampling.logit_bias) or None,
             logprobs=sampling.logprobs,
             prompt_logprobs=sampling.logprobs if job.score_prompt and not prefix_tokens else None,
             flat_logprobs=True,
@@ -122,24 +126,38 @@ class Library:
         others = sorted(token for token in stops - ends if token < self._model.vocab_size)
         # vLLM holds back every end of text, and its tokenizer's one need not be among the model's.
         room = internals.MAX_BANNED_STOPS - len(ends) - 1
+        biases = dict(sampling.logit_bias)
         if min_tokens and len(others) > room:
-            # The rest must not end the request yet, so another attempt takes over from there.
+            # A bias holds back the rest. It cannot be lifted, so another attempt takes over at `min_tokens`.
+            biases |= dict.fromkeys(others[room:][: internals.MAX_BIASED_TOKENS - len(biases)], _BAN)
             others, max_tokens = others[:room], min_tokens
-        return {"max_tokens": max_tokens, "min_tokens": min_tokens, "stop_token_ids": [*stops & ends, *others]}
+        limits = {"max_tokens": max_tokens, "min_tokens": min_tokens, "stop_token_ids": [*stops & ends, *others]}
+        return limits | {"logit_bias": biases or None}
 
 
-def _configure(model: Model, options: EngineOptions) -> Any:
-    arguments = engine_arguments(model, options)
+def _configure(model: Model, options: EngineOptions) -> tuple[Any, bool]:
+    """vLLM's configuration, and whether its metrics are wanted."""
+    given = engine_arguments(model, options) | {"worker_extension_cls": internals.WORKER_EXTENSION}
+    # vLLM's parser has made objects of what came from its flags.
+    parsed = options.vllm_arguments
+    arguments = {name: value if name in parsed else _typed(name, value, options) for name, value in given.items()}
+    config = _create_config(arguments)
+    # A lower `max_num_seqs` would shrink the CUDA graphs that short prefills run in, so only the worker keeps below it.
+    outgrown = not options.auto_concurrency and options.max_concurrency > config.scheduler_config.max_num_seqs
+    if outgrown and "max_num_seqs" not in arguments:
+        seats = options.max_concurrency
+        tokens = max(seats, config.scheduler_config.max_num_batched_tokens)
+        config = _create_config({"max_num_batched_tokens": tokens, **arguments, "max_num_seqs": seats})
+    internals.install_scheduler(config)
+    return config, not arguments.get("disable_log_stats")
+
+
+def _create_config(arguments: dict[str, Any]) -> Any:
     try:
-        typed = AsyncEngineArgs(**{name: _typed(name, value, options) for name, value in arguments.items()})
         # The context chooses the batch sizes that `vllm serve` would.
-        config = typed.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    except SetupError:
-        raise
+        return AsyncEngineArgs(**copy.deepcopy(arguments)).create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:
         raise SetupError(f"vLLM cannot run this model with these options: {error}") from error
-    internals.install_scheduler(config)
-    return config
 
 
 def _typed(name: str, value: object, options: EngineOptions) -> Any:

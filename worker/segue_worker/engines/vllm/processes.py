@@ -3,11 +3,12 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import resource_tracker
+from multiprocessing import connection, resource_tracker
 
 _POLL_S = 0.1
 
@@ -42,3 +43,19 @@ def _watch_parent() -> None:
         time.sleep(_POLL_S)
     parent.join()
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_with_children() -> None:
+    """Ends vLLM's engine process as soon as one of its ranks ends.
+
+    It would first wait up to 9 s for the other ranks to stop, and the worker's streams would pause for as long.
+    """
+    ranks = {child.sentinel: child.name for child in multiprocessing.active_children()}
+
+    def watch() -> None:
+        ended = connection.wait(ranks)
+        names = ", ".join(name for sentinel, name in ranks.items() if sentinel in ended)
+        print(f"vLLM's engine stops, as {names} has ended", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="rank-watch", daemon=True).start()

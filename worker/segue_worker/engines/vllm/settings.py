@@ -1,32 +1,19 @@
-"""What vLLM starts with: Segue's arguments, overlaid with the user's YAML file, and its environment."""
+"""What vLLM starts with: Segue's arguments, overlaid with the user's, and its environment."""
 
+import importlib.metadata
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
+from segue_worker.engines.vllm import serve_flags
 from segue_worker.model import Model
 
-_ONE_MACHINE = "a worker is one engine on one machine, so run more workers"
-_FIXED: dict[str, tuple[tuple[object, ...], str]] = {
-    "model": ((), "name the model with --model"),
-    "revision": ((), "name it with --revision"),
-    "tokenizer": ((), "the worker and the engine must both use the model's own"),
-    "scheduler_cls": ((), "requests resume through Segue's"),
-    "scheduling_policy": (("priority",), "priorities and the canary need `priority`"),
-    "generation_config": (("vllm",), "use the worker's --generation-config"),
-    "override_generation_config": ((), "the worker decides how a request is sampled"),
-    "enable_log_requests": ((False,), "prompts are never logged"),
-    "max_num_queued_reqs": ((), "requests queue in NATS, and --max-concurrency bounds the rest"),
-    "max_num_queued_tokens": ((), "requests queue in NATS, and --max-concurrency bounds the rest"),
-    "data_parallel_size": ((1,), _ONE_MACHINE),
-    "nnodes": ((1,), _ONE_MACHINE),
-    "distributed_executor_backend": (("uni", "mp"), _ONE_MACHINE),
-}
-"""Keys that the file may hold only with these values, and why."""
-
+SUPPORTED_RELEASE = "0.35"
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
 _MIN_LEASE_S = 6
 """NIXL renews a lease after a sixth of it, in whole seconds."""
@@ -38,21 +25,41 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
         "model": str(model.path),
         "dtype": options.dtype,
         "max_model_len": model.context_length,
-        "max_num_seqs": options.max_concurrency + 1,  # The canary takes no slot of the worker's.
+        "served_model_name": options.pool or None,
         "tensor_parallel_size": options.tensor_parallel_size,
         "scheduling_policy": "priority",
         "generation_config": "vllm",
         "language_model_only": True,
-        "disable_log_stats": True,
-    } | _from_file(options)
+    } | _from_user(options)
     if isinstance(length := arguments["max_model_len"], int | float) and length > model.context_length:
         limit = f"the {model.context_length} tokens of the model or of --max-model-len"
-        raise SetupError(f"{options.engine_options}: `max_model_len` is more than {limit}")
-    if isinstance(transfer := arguments.get("kv_transfer_config"), dict):
-        transfer.setdefault("kv_role", _KV_ROLES[options.role])
-        if isinstance(extra := transfer.setdefault("kv_connector_extra_config", {}), dict):
-            extra.setdefault("kv_lease_duration", max(_MIN_LEASE_S, math.ceil(options.transfer_timeout_s)))
+        raise SetupError(f"vLLM's `max_model_len` is more than {limit}. Put rope scaling in the model's config.json")
+    if transfer := arguments.get("kv_transfer_config"):
+        arguments["kv_transfer_config"] = _with_role(transfer, options)
     return arguments
+
+
+def _with_role(transfer: Any, options: EngineOptions) -> Any:
+    """It is a mapping from the options file, or an object from vLLM's parser, which has demanded a role."""
+    if isinstance(transfer, dict):
+        transfer.setdefault("kv_role", _KV_ROLES[options.role])
+        extra = transfer.setdefault("kv_connector_extra_config", {})
+    else:
+        extra = getattr(transfer, "kv_connector_extra_config", None)
+    if isinstance(extra, dict):
+        extra.setdefault("kv_lease_duration", max(_MIN_LEASE_S, math.ceil(options.transfer_timeout_s)))
+    return transfer
+
+
+@contextmanager
+def importing_vllm(options: EngineOptions) -> Iterator[None]:
+    set_environment(options)
+    try:
+        if not (version := importlib.metadata.version("vllm")).startswith(f"{SUPPORTED_RELEASE}."):
+            raise SetupError(f"vLLM {version} is installed, but Segue supports only {SUPPORTED_RELEASE}.x")
+        yield
+    except ImportError as error:
+        raise SetupError(f"vLLM {SUPPORTED_RELEASE} cannot be imported: {error}") from error
 
 
 def set_environment(options: EngineOptions) -> None:
@@ -61,6 +68,8 @@ def set_environment(options: EngineOptions) -> None:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     if not options.engine_telemetry:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    if options.batch_invariant:
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
     defaults = {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -74,13 +83,23 @@ def set_environment(options: EngineOptions) -> None:
         os.environ.setdefault(name, value)
 
 
+def _from_user(options: EngineOptions) -> dict[str, Any]:
+    typed = _from_file(options)
+    if twice := [name for name, value in options.vllm_arguments.items() if typed.get(name, value) != value]:
+        raise SetupError(f"`{twice[0]}` is in {options.engine_options} and among vLLM's flags: give it in one place")
+    typed |= options.vllm_arguments
+    check_tensor_parallel_size(typed, options)
+    if options.dtype not in ("auto", typed.get("dtype", options.dtype)):
+        raise SetupError(f"vLLM's `dtype` is {typed['dtype']}, but --dtype is {options.dtype}: give it in one place")
+    return typed
+
+
 def _from_file(options: EngineOptions) -> dict[str, Any]:
     if (file := options.engine_options) is None:
         return {}
-    # A file for `vllm serve` spells its keys as flags.
     typed = {key.replace("-", "_"): value for key, value in read_options(file).items() if value is not None}
-    for key, (allowed, reason) in _FIXED.items():
-        if key in typed and typed[key] not in allowed:
-            raise SetupError(f"{file}: remove `{key}`: {reason}")
-    check_tensor_parallel_size(typed, options)
+    for key, value in typed.items():
+        flag = serve_flags.WORKER_FLAGS.get(key)
+        if advice := f"use the worker's {flag}" if flag else serve_flags.refusal(key, value):
+            raise SetupError(f"{file}: remove `{key}`: {advice}")
     return typed

@@ -1,4 +1,4 @@
-"""A logits processor. It is pickled to the engine's child processes, which import this module."""
+"""Logits processors for stop tokens. They are pickled to the engine's child processes, which import this module."""
 
 import math
 from dataclasses import dataclass
@@ -32,3 +32,22 @@ class StopBan:
             # Indexing with a list would copy it to the GPU, and so wait for the forward pass.
             for token in self.stop_token_ids:
                 logits[..., token] = -math.inf
+
+
+@dataclass(frozen=True)
+class EndWithEos:
+    """Lets a model end a grammar with any of its ends of text: the engine's grammars admit only the tokenizer's."""
+
+    eos_token_id: int
+    other_eos_ids: tuple[int, ...]
+
+    def __call__(
+        self,
+        req_id: int,
+        logits: "Tensor",
+        token_ids: list[list[int]],
+        stream_ptr: int | None,
+        client_id: int | None,
+    ) -> None:
+        for token in self.other_eos_ids:
+            logits[..., self.eos_token_id].clamp_(min=logits[..., token])
