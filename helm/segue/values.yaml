@@ -118,8 +118,10 @@ worker:
   image: ""
   # Not used with `autoscaling`.
   replicas: 2
-  # Requests that one worker runs at once.
-  maxConcurrency: 32
+  # The most requests that one worker runs at once. 0 is what fills the GPU on vllm and tensorrt-llm, and otherwise 32.
+  maxConcurrency: 0
+  # For vllm: make tokens independent of the batch, so that a moved answer is identical in half precision too.
+  batchInvariant: false
   # cache: a request goes to the worker that has its prefix cached. Or any.
   placement: cache
   # Continue answers that other weights began once no worker has those, so that a rollout or a rollback ends none.
@@ -147,7 +149,7 @@ worker:
     enabled: false
     minReplicas: 0
     maxReplicas: 4
-    # Queued plus running requests for each worker, as a share of `maxConcurrency`.
+    # Queued plus running requests for each worker, as a share of what it can run.
     targetUtilization: 0.8
     # How long demand must stay lower before workers are removed.
     scaleDownDelay: 300

@@ -93,7 +93,14 @@ worker_flags = group(
         default=1,
         help="Over how many NATS streams the workers spread their writes of new tokens.",
     ),
-    _engine("--max-concurrency", "How many requests one worker runs at once.", type=COUNT),
+    click.option(
+        "--max-concurrency",
+        type=COUNT,
+        default=EngineOptions.max_concurrency,
+        envvar="SEGUE_MAX_CONCURRENCY",
+        help="The most requests that one worker runs at once.  [default: what fills the GPU on vllm and tensorrt-llm, "
+        f"otherwise {EngineOptions.max_concurrency}]",
+    ),
     _seconds("--drain-timeout", "How long a drain may take. A second signal ends it at once.", NOT_NEGATIVE),
     _seconds("--stall-timeout", "Exit if the engine or the event loop makes no progress for so long."),
     _seconds("--hang-timeout", "Take over the requests of another worker that is silent for so long."),

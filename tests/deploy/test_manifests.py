@@ -222,7 +222,7 @@ def test_keda_owns_the_replicas_and_never_reads_silence_as_no_demand():
     scaler = manifests.one("ScaledObject")["spec"]
     assert "replicas" not in manifests.one("Deployment", scaler["scaleTargetRef"]["name"])["spec"]
     assert (scaler["minReplicaCount"], scaler["maxReplicaCount"]) == (0, 8)
-    assert scaler["triggers"][0]["metadata"].items() >= {"threshold": "51.2", "ignoreNullValues": "false"}.items()
+    assert scaler["triggers"][0]["metadata"].items() >= {"threshold": "204.8", "ignoreNullValues": "false"}.items()
 
 
 def test_the_built_in_cluster_has_the_pings_that_the_manual_advises():

@@ -41,19 +41,25 @@ async def test_running_requests_count_and_a_spot_pool_gets_only_the_overflow(nod
     pools = {"steady": {"replicas": 1, "maxConcurrency": 8}, "spot": SCALED}
     node.apply(MONITORED, {"worker": SCALED})
     whole = node.manifests.demand_query("default")
+    node.apply(MONITORED, {"pools": {"steady": SCALED | {"engine": "vllm", "gpus": 1}}})
+    on_gpus = node.manifests.demand_query("steady")
     await node.install(MONITORED, {"router": {"replicas": 1}, "pools": pools})
     overflow, (worker,) = node.manifests.demand_query("spot"), node.running("segue-worker")
     prometheus = await scrape()
     await prometheus.reads(whole, 0)
     await prometheus.reads(overflow, 0)
+    await prometheus.reads(on_gpus, 0)
 
     await enqueue(8)
     await prometheus.reads("sum(segue_num_requests_running) - sum(segue_queued_requests)", 8)
     await prometheus.reads(whole, 8)
     await enqueue(3)
     await prometheus.reads(overflow, 3)
+    # A GPU pool goes by what its workers say that they can run. For its threshold, a full worker is 256.
+    await prometheus.reads(on_gpus, 11 / 8 * 256)
     worker.kill()
     await prometheus.reads(overflow, 11)
+    await prometheus.reads(on_gpus, 11)
 
     node.running("segue-router")[0].kill()
     await prometheus.reads("sum(up)", 0)

@@ -65,7 +65,7 @@ class Worker:
         self._chores, self._requests = Tasks(self.fail), Tasks(self.fail)
         self._stopping, self._repair_due, self._roster_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-        self.slots, self._held = slots, held = Slots(info.max_concurrency), Held()
+        self.slots, self._held = slots, held = Slots(info.max_concurrency, engine.stats), Held()
         batch, operations = Batch(engine, self.fail), Operations(broker, metrics)
         placer = Placer(info, broker, slots, metrics, enabled=settings.placement == "cache")
         self._journal = JournalWriter(info.id, broker, batch, metrics, placer.reports.step, held.revoke)
@@ -165,6 +165,7 @@ class Worker:
         spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")
         spawn(self._parts.placer.reports.run(), "reporting to other workers")
+        spawn(self.slots.follow_engine(), "the engine")
         spawn(self._intake.follow_tenants(self._roster_read), "opening lanes")
         spawn(self._intake.run(), "pulling from the queue")
         self.ready = True

@@ -12,9 +12,7 @@ worker:
   servedModelName: llama
   engine: tensorrt-llm
   gpus: 1
-  maxConcurrency: 64
   engineOptions:
-    max_batch_size: 64
     kv_cache_config:
       free_gpu_memory_fraction: 0.85
   huggingFaceToken:

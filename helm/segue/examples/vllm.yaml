@@ -6,7 +6,6 @@ image:
 worker:
   engine: vllm
   gpus: 1
-  maxConcurrency: 128
   maxModelLen: 32768
   engineOptions:
     gpu_memory_utilization: 0.9
@@ -28,7 +27,6 @@ pools:
     model: Qwen/Qwen3-32B
     role: prefill
     gpus: 2
-    maxConcurrency: 8
     engineOptions:
       kv_transfer_config: {kv_connector: NixlConnector}
   decode:

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.envelope import Delivery
 from segue_schemas.subjects import LANES, Lane, lane_for
+from segue_worker.engines.base import EngineStats
 from segue_worker.steps import Admission, Slot
+
+_RESIZE_S = 0.02
 
 
 class Running(Protocol):
@@ -25,8 +28,11 @@ class Running(Protocol):
 
 
 class Slots:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, engine_stats: Callable[[], EngineStats] = EngineStats) -> None:
         self.capacity = capacity
+        """How many requests the worker can run, which is fewer than it began with while KV memory is short."""
+        self._most = self._limit = capacity
+        self._engine_stats = engine_stats
         self.freed = asyncio.Event()
         self.taken = 0
         self.by_lane = Counter[tuple[str, str]]()
@@ -42,7 +48,17 @@ class Slots:
 
     @property
     def free(self) -> int:
-        return self.capacity - self._count + len(self.waiting) - self._lent
+        return min(self._most - self._lent, self._limit) - self._count + len(self.waiting)
+
+    async def follow_engine(self) -> None:
+        """Keeps to what the engine's KV memory has room for, if the engine tells that."""
+        while self._engine_stats().max_jobs:
+            before = self.free
+            self._resize()
+            self._seat_waiting()
+            if self.free > 0 >= before:
+                self.freed.set()
+            await asyncio.sleep(_RESIZE_S)
 
     def take(self, delivery: Delivery, admission: Admission) -> Slot:
         self.taken += 1
@@ -72,9 +88,9 @@ class Slots:
         self.end_probation(slot)
         self._count -= 1
         self.by_lane[slot.delivery.tenant, slot.delivery.lane] -= 1
-        if self.waiting:
-            self.waiting.pop(slot.number, None)
-            self._seat_waiting()
+        self.waiting.pop(slot.number, None)
+        self._resize()
+        self._seat_waiting()
         if self.free <= 1:  # With more, every lane has a pull open already.
             self.freed.set()
 
@@ -109,6 +125,12 @@ class Slots:
         if self._on_probation == slot.number:
             self._on_probation = 0
             self._probation.release()
+
+    def _resize(self) -> None:
+        stats = self._engine_stats()
+        self.capacity = stats.fitting_jobs or self._most
+        # It shrinks no further than to full, as only a request that will displace another may be beyond it.
+        self._limit = max(stats.job_limit or self._most, min(self._limit, self._count - len(self.waiting)))
 
     def _seat_waiting(self) -> None:
         while self.waiting and self.free > 0:

@@ -62,7 +62,12 @@ spec:
             - {{ print "--served-model-name=" $pool.servedModelName | quote }}
             - --engine={{ $pool.engine }}
             - --role={{ $pool.role }}
-            - --max-concurrency={{ toJson $pool.maxConcurrency }}
+            {{- with $pool.maxConcurrency }}
+            - --max-concurrency={{ toJson . }}
+            {{- end }}
+            {{- if $pool.batchInvariant }}
+            - --batch-invariant
+            {{- end }}
             - --stall-timeout={{ toJson $pool.stallTimeout }}
             {{- if eq ($pool.placement | default "cache") "any" }}
             - --placement=any
