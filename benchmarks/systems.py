@@ -22,12 +22,14 @@ from segue_schemas.errors import SetupError
 
 _DISCOVERY_S = 60.0
 _PEER_HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
+LOADING_S = 900
+"""A GPU engine compiles its kernels as it starts."""
 
 
 @dataclass(frozen=True)
 class Setup:
     slots: int
-    """Segue's --max-concurrency. The peer's workers have no limit, unless it is `like_a_gpu`."""
+    """Segue's --max-concurrency, or 0 for its default. The peer's workers have no limit, unless it is `like_a_gpu`."""
     step_ms: float = 0.0
     prefill_ms_per_1k: float = 0.0
     workers: int = 2
@@ -63,7 +65,8 @@ class Segue:
 
     @asynccontextmanager
     async def deploy(self, setup: Setup) -> AsyncIterator[Deployment]:
-        flags = ["--model", self.model, "--served-model-name", MODEL_NAME, "--max-concurrency", setup.slots]
+        flags = ["--model", self.model, "--served-model-name", MODEL_NAME]
+        flags += ["--max-concurrency", setup.slots] if setup.slots else []
         flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
         flags += ["--sim-prefill-blocks", "--sim-cache-tokens", setup.cache_tokens] if setup.like_a_gpu else []
         with LocalFleet() as fleet:
@@ -73,7 +76,7 @@ class Segue:
             flags += self.engine_flags
             workers = [fleet.launch("worker", *flags, program=self.program) for _ in range(setup.workers)]
             for process in (router, *workers):
-                await process.ready()
+                await process.ready(timeout_s=LOADING_S)
             yield Deployment(fleet, router, workers)
             for worker in workers:
                 await _require_unrevoked(worker)
