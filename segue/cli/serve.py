@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from segue.cli import options
 from segue.cli.options import (
@@ -23,6 +24,7 @@ from segue.cli.options import (
     split_commas,
 )
 from segue.cli.service_command import ServiceCommand
+from segue.cli.vllm_flags import vllm_flags, with_vllm_flags
 from segue.cli.worker_flags import worker_flags
 from segue_fleet.process.logs import configure_logs
 from segue_router.memory import LEAST_MEMORY_MIB
@@ -54,7 +56,7 @@ cors_flag = flag(
 
 
 @click.command(cls=ServiceCommand)
-@flag("--model", required=True, help="The model to serve, as a Hugging Face name or a folder.")
+@flag("--model", help="The model to serve, as a Hugging Face name or a folder. vLLM's flags may name it instead.")
 @flag(
     "--role",
     type=click.Choice(get_args(Role)),
@@ -62,13 +64,15 @@ cors_flag = flag(
     help="Run only the prefill of each request, only its decoding, or both.",
 )
 @worker_flags
+@vllm_flags
 @access_log_flag
 @options.host_flag
 @flag("--port", type=PORT, default=0, help="The port for /healthz, /readyz and /metrics. 0 picks a free one.")
 @options.nats_flags
 @options.store_flags
 @options.log_flags
-def worker(**flags: Any) -> None:
+@click.pass_context
+def worker(context: click.Context, /, **flags: Any) -> None:
     """Run one worker.
 
     SIGTERM or SIGINT drains it: its requests move to other workers. It exits 0 after a drain and 1 after a fatal error.
@@ -76,6 +80,11 @@ def worker(**flags: Any) -> None:
     from segue_worker.service import WorkerConfig, WorkerService
 
     configure_logs(flags["log_level"], flags["log_format"], "worker")
+    flags = with_vllm_flags(context, flags)
+    configure_logs(flags["log_level"], flags["log_format"], "worker")  # vLLM's flags may have set the level.
+    if not flags["model"]:
+        raise click.UsageError("Missing option '--model'.")
+    flags["auto_concurrency"] = context.get_parameter_source("max_concurrency") == ParameterSource.DEFAULT
     name = flags["served_model_name"] or flags["model"]
     kinds = {"settings": Settings, "engine_options": EngineOptions, "model_options": ModelOptions}
     parts: Flags = {field: build(kind, flags) for field, kind in kinds.items()}

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import signal
+from contextlib import suppress
 
 import jsonschema
 import psutil
@@ -120,7 +121,7 @@ async def test_tensor_parallel_ranks_answer_as_the_library_does_and_stay_private
 
     if not ON_CPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    (worker,) = await start(fleet, "--model", tiny_model.path, "--tensor-parallel-size", 2)
+    (worker,) = await start(fleet, "--model", tiny_model.path, "--", "-tp", 2, "--max-num-seqs", 40)
     processes, prompt = engine_processes(worker.pid), prompt_of(40)
     assert len(processes) == 3
     for process in processes:
@@ -131,9 +132,29 @@ async def test_tensor_parallel_ranks_answer_as_the_library_does_and_stay_private
         prompt + heard.tokens == model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)[0].tolist()
     )
     assert await metric(worker, "segue_prefill_tokens_total") == len(prompt)
+    assert await metric(worker, "segue_slots") == 40
+    # The canary has made one too.
+    assert await metric(worker, "vllm:generation_tokens_total", model_name="smol") > 8
 
     sockets = [each for process in (psutil.Process(worker.pid), *processes) for each in process.net_connections()]
     addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
     assert addresses and all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
     worker.signal(signal.SIGKILL)
     await until_gone(processes)
+
+
+async def test_a_dead_rank_is_noticed_without_waiting_for_the_others(fleet, tiny_model):
+    import torch
+
+    if not ON_CPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    fleet.env["VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"] = str(PATIENCE_S)
+    (worker,) = await start(fleet, "--model", tiny_model.path, "--tensor-parallel-size", 2)
+    dead, stuck = [each for each in engine_processes(worker.pid) if "Worker" in each.name()]
+    stuck.suspend()  # As in a collective operation with the dead one.
+    try:
+        dead.kill()
+        assert await worker.exited() == 1
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            stuck.kill()
