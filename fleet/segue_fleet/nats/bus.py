@@ -30,6 +30,7 @@ BULK_BYTES = 32 << 10
 """From this size on, data is bulk."""
 
 _HEADER_BYTES = 512
+_ALARM_GAP_S = 0.005
 _BULK_AT_ONCE_BYTES = 2 << 20
 _SLOWEST_BYTES_A_S = 256 << 10
 _BULK_CONNECT_S = 1.0
@@ -56,8 +57,10 @@ class Bus:
         self._outbox: list[bytes] = []
         self._replies = self.new_inbox() + "."
         self._serial = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Message]] = {}
-        """The answers that requests wait for, by reply subject."""
+        self._waiting: dict[str, tuple[asyncio.Future[Message], float]] = {}
+        """Each request's answer and deadline."""
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._subscriptions: dict[str, tuple[Callable[[Message], None], str]] = {
             self._replies + "*": (self._answer, "")
         }
@@ -175,13 +178,14 @@ class Bus:
             raise Unavailable(_DOWN)
         loop, token = asyncio.get_running_loop(), f"{self._replies}{next(self._serial)}"
         answer: asyncio.Future[Message] = loop.create_future()
-        self._waiting[token] = answer
-        timer = loop.call_later(timeout_s, self._time_out, answer)
+        deadline = loop.time() + timeout_s
+        self._waiting[token] = answer, deadline
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
         self.publish(subject, data, token, headers)
         try:
             return await answer
         finally:
-            timer.cancel()
             del self._waiting[token]
 
     async def request_bulk(
@@ -199,16 +203,31 @@ class Bus:
             self._client.send(outbox)
 
     def _answer(self, message: Message) -> None:
-        answer = self._waiting.get(message.subject)
+        answer, _ = self._waiting.get(message.subject, (None, 0))
         if answer is None or answer.done():
             return
-        if message.status == b"503":
+        if message.headers and message.status == b"503":
             answer.set_exception(NoResponders("no responders"))
         else:
             answer.set_result(message)
 
-    def _time_out(self, answer: asyncio.Future[Message]) -> None:
-        _fail(answer, "no answer in time" + (f"; NATS has said: {self.denial}" if self.denial else ""))
+    def _set_alarm(self, at: float) -> None:
+        """One timer serves all requests, as nearly all are answered long before their deadline."""
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = at
+        self._alarm = asyncio.get_running_loop().call_at(at, self._ring) if at < math.inf else None
+
+    def _ring(self) -> None:
+        now = asyncio.get_running_loop().time()
+        self._give_up(now, "no answer in time" + (f"; NATS has said: {self.denial}" if self.denial else ""))
+        deadlines = (deadline for answer, deadline in self._waiting.values() if not answer.done())
+        self._set_alarm(max(min(deadlines, default=math.inf), now + _ALARM_GAP_S))
+
+    def _give_up(self, due_by: float, why: str) -> None:
+        for answer, deadline in self._waiting.values():
+            if deadline <= due_by and not answer.done():
+                answer.set_exception(Unavailable(why))
 
     async def _keep_second(self) -> None:
         await persist(self._dial)
@@ -249,8 +268,8 @@ class Bus:
         self.connected, self._lost_at = False, time.monotonic()
         self._up.clear()
         self._outbox = []
-        for answer in self._waiting.values():
-            _fail(answer, "lost the connection to NATS")
+        self._give_up(math.inf, "lost the connection to NATS")
+        self._set_alarm(math.inf)
         await self._client.hang_up()
 
     async def _dial(self, *, first: bool = False) -> None:
@@ -285,8 +304,3 @@ class Bus:
         self.denial = denial.text
         complain(f"NATS denies this user something that it needs: {denial.text}", "denial")
         self.on_denial(denial)
-
-
-def _fail(answer: asyncio.Future[Message], why: str) -> None:
-    if not answer.done():
-        answer.set_exception(Unavailable(why))
