@@ -60,3 +60,9 @@ class Agent:
 @pytest.fixture
 async def agent(fleet):
     return Agent(fleet, await fleet.router())
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        for name, share in report.user_properties:
+            terminalreporter.write_line(f"{name} {share:.1%} {report.head_line}")
