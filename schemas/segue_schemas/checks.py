@@ -32,6 +32,12 @@ def check(request: Request) -> None:
             raise fault
 
 
+def check_shape(field: str, document: object) -> None:
+    """For JSON that is kept or printed, but is no part of a request."""
+    for fault in _shape_faults(field, document):
+        raise fault
+
+
 def check_fits(request: Request, prompt: list[int], *, vocab_size: int, context_length: int) -> None:
     most = None if request.clamp_max_tokens else request.max_tokens
     wanted = most or request.min_tokens or 1

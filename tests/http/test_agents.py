@@ -1,6 +1,7 @@
 """What coding agents need of a fleet. `tests/clients` runs their own programs."""
 
 import asyncio
+import json
 from pathlib import PurePosixPath
 
 import openai
@@ -129,3 +130,37 @@ async def test_a_responses_input_can_be_counted_and_listed(shared, sdk, callers)
     ]
     with pytest.raises(openai.NotFoundError):
         await callers.sdk(shared.router, api_key=OTHER_KEY).responses.input_items.list(second.id)
+
+
+async def test_only_a_turn_of_codex_that_compaction_can_shorten_is_told_that_its_context_is_full(post):
+    async def ask(kind, role):
+        fields = {"input": [{"role": role, "content": " a" * 9000}, *HELLO], "stream": True, "store": False}
+        return await post("responses", fields, {"X-Codex-Turn-Metadata": kind and f'{{"request_kind": "{kind}"}}'})
+
+    for kind, role in (("turn", "user"), ("compaction", "assistant"), ('"', "assistant"), (None, "assistant")):
+        assert await (await ask(kind, role)).error() == (400, "context_length_exceeded")
+    assert await (call := await ask("turn", "assistant")).head() == 200
+    events = await call.reader.readexactly(int(call.headers["content-length"]))
+    full = json.loads(events.rpartition(b"data: ")[2])["response"]
+    assert (full["output"], full["end_turn"], full["usage"]["total_tokens"] > 272_000) == ([], False, True)
+
+
+async def test_deep_nesting_in_what_agents_send_is_never_a_500(shared, callers):
+    search = {"type": "tool_search", "execution": "client"}
+    hidden = {"type": "function", "name": "f", "defer_loading": True, "parameters": "HERE"}
+    hosted = {"type": "web_search_tool_result", "tool_use_id": "c", "content": "HERE"}
+    connection = await callers.connect(shared.router)
+    for route, fields in (
+        ("responses", {"tools": [search, hidden]}),
+        ("responses", {"input": [{"type": "tool_search_call", "arguments": "HERE"}]}),
+        ("responses", {"input": [{"type": "web_search_call", "id": "HERE", "results": "HERE"}]}),
+        ("messages", {"messages": [{"role": "user", "content": [hosted]}]}),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "HERE"}]}]}),
+        ("chat/completions", {"tools": [{"type": "custom", "name": "f", "format": {"definition": "HERE"}}]}),
+    ):
+        body = json.dumps({"model": "unknown", **ROUTES[route], **fields})
+        for depth in range(940, 1000, 2):  # Python's own limit lies in this range.
+            nested = '{"a":' * depth + "1" + "}" * depth
+            connection.send(body.replace('"HERE"', nested).encode(), line=f"POST /v1/{route} HTTP/1.1")
+            assert await connection.head() in (400, 404), (fields, depth)
+            await connection.json()

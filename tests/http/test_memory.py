@@ -189,4 +189,5 @@ async def test_what_a_response_reads_from_the_store_is_counted_before_it_is_read
         call = await callers.post(router, b"", line=f"GET /v1/responses/{large['id']}{route} HTTP/1.1")
         assert await call.error() == (413, "too_large")
     assert (await send({"previous_response_id": large["id"]}))[0] == 413
+    assert await (await callers.post(router, b"", line=f"DELETE /v1/responses/{large['id']} HTTP/1.1")).head() == 200
     assert peak_mib(router) <= OVERHEAD_MIB

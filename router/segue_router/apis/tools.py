@@ -29,8 +29,8 @@ def custom_function(name: str, description: str | None, form: Json | None) -> Js
     """A custom tool takes free text, which becomes the one argument. Its grammar is shown, but not enforced."""
     grammar = (form or {}).get("grammar") or form
     about = "The tool's whole input, as plain text."
-    if isinstance(grammar, dict) and grammar.get("definition"):
-        about += f" It must match this {grammar.get('syntax', 'lark')} grammar:\n{grammar['definition']}"
+    if isinstance(grammar, dict) and isinstance(grammar.get("definition"), str):
+        about += f" It must match this {as_text(grammar.get('syntax', 'lark'))} grammar:\n{grammar['definition']}"
     parameters = {"type": "object", "properties": {_INPUT: {"type": "string", "description": about}}}
     return {"name": name, "description": description, "parameters": parameters | {"required": [_INPUT]}}
 

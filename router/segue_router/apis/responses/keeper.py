@@ -136,13 +136,25 @@ class Keeper:
             deltas = await off_loop(len(stored.claim.output.tokens) * _TOKEN_BYTES, all_deltas, stored.claim, ending)
             await self.keep(found := Found(owner, given, deltas), deltas)
             return found
-        if not (stored and stored.claim.digest) and await self._is_lost(given):
+        if not (stored and stored.claim.digest) and await self._is_lost(given.id, given.created_at):
             output = await self.store.output(key)
             return Found(owner, given, output.deltas if output else [error_delta(response_id, _NEVER_QUEUED)])
         return Found(owner, given, None, "in_progress" if stored and stored.claim.state != "queued" else "queued")
 
     async def input(self, caller: str, response_id: str) -> ResponseInput | None:
         return await self.store.input(f"{caller}.{response_id}") if _ID.fullmatch(response_id) else None
+
+    async def delete(self, caller: str, response_id: str) -> bool | None:
+        """It decodes nothing, so a response that is too large to read can be deleted. None if there is none."""
+        key = f"{caller}.{response_id}"
+        if not _ID.fullmatch(response_id) or (stored_at := await self.store.stored_at(key)) is None:
+            return None
+        if not await self.store.exists(key, "output"):
+            outline = await persist(lambda: self._broker.claims.outline(response_id), within_s=PATIENCE_S)
+            if not (outline[1].state == "finished" if outline else await self._is_lost(response_id, stored_at)):
+                await self._operations.cancel(response_id)
+        await self.store.remove(key)
+        return True
 
     async def keep(self, found: Found, deltas: list[Delta]) -> None:
         """If that fails, the claim still has the answer, and a round tries again."""
@@ -185,10 +197,10 @@ class Keeper:
         if found is None or found.never_ran or (found.deltas and await self.store.exists(key, "output")):
             await self.store.close(key)
 
-    async def _is_lost(self, given: ResponseHead) -> bool:
-        if self._broker.now() - given.created_at < _ADMISSION_S:
+    async def _is_lost(self, response_id: str, created_at: int) -> bool:
+        if self._broker.now() - created_at < _ADMISSION_S:
             return False
-        return await self._operations.attach(given.id, Attach(None)) is not Outcome.KNOWN
+        return await self._operations.attach(response_id, Attach(None)) is not Outcome.KNOWN
 
 
 def _outlives_its_call(given: ResponseHead) -> bool:

@@ -16,6 +16,7 @@ from segue_router.apis.openai.tokenizing import reserve_tokens
 from segue_router.apis.paging import page, page_of
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Earlier, Parsed, parse_body, translate
+from segue_router.apis.responses.codex import CompactingEncoder, can_compact
 from segue_router.apis.responses.context import previous, resolve_references
 from segue_router.apis.responses.items import input_items
 from segue_router.apis.responses.keeper import ANY_SIZE, Found, Keeper
@@ -77,7 +78,8 @@ class ResponsesApi:
             await self._keeper.store.remove(known.key)
             known = None
         found = known or Found(caller.owner, _head(given), None)
-        encoder = ResponseEncoder(found.given, after, ids=caller.keyed)
+        kind = CompactingEncoder if stream and not store and can_compact(http, request) else ResponseEncoder
+        encoder = kind(found.given, after, ids=caller.keyed)
         if found.deltas:
             return await (self._server.stream_again(http, given.id, encoder, found.deltas) if stream else _body(found))
         if store and not known:
@@ -169,11 +171,10 @@ class ResponsesApi:
         return await _body(found)
 
     async def _delete(self, http: web.Request, caller: Caller) -> web.StreamResponse:
-        found = await self._find(http, caller)
-        if found.deltas is None:
-            await self._operations.cancel(found.given.id)
-        await self._keeper.store.remove(found.key)
-        return json_response(encode({"id": found.given.id, "object": "response", "deleted": True}))
+        response_id = http.match_info["id"]
+        if not await caller.find(partial(self._keeper.delete, response_id=response_id)):
+            raise _not_found(response_id)
+        return json_response(encode({"id": response_id, "object": "response", "deleted": True}))
 
     async def _list(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         """OpenAI has no such route. Without it, a caller who has not kept their ids could never free its room."""

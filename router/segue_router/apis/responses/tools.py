@@ -1,12 +1,13 @@
 """The tools of a Responses body: functions, custom tools, namespaces of those, and tool search."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, to_builtins
 
 from segue_router.apis.bodies import Ignored, read, unsupported_type
 from segue_router.apis.replies import Json
 from segue_router.apis.tools import chat_tools, custom_function, hosted_demanded, is_hosted
+from segue_schemas.checks import check_shape
 from segue_schemas.stored import ToolForm
 
 SEARCH = "tool_search"
@@ -14,7 +15,8 @@ SEARCH = "tool_search"
 
 class _Tool(Struct, kw_only=True, omit_defaults=True):
     type: str
-    name: str
+    name: Annotated[str, Meta(max_length=128)]
+    """That of a namespace is repeated for each of its tools."""
     description: str | None = None
     defer_loading: bool = False
 
@@ -62,31 +64,35 @@ class Toolbox:
         self.accepted: list[Json] = []
         """The body's tools, as a response repeats them."""
         self._listed: list[Json] = []
-        self._offered: set[str] = set()
+        self._names: set[str] = set()
+        """Those of the listed functions."""
 
     def offer(self, tools: list[Json], ignored: Ignored) -> None:
         """Unless the caller can search, nothing would ever load a deferred tool, so it is listed with the others."""
+        check_shape("tools", tools)
         searches = any(map(_is_search, tools))
         for index, tool in enumerate(tools):
             if found := self._read(tool, f"tools[{index}]", ignored, hide=searches):
                 self.accepted.append(found[0])
                 self._listed += found[1]
-        self._offered = {each["name"] for each in self._listed}
+        self._names = {each["name"] for each in self._listed}
 
     def load(self, tools: list[Json], at: str, ignored: Ignored, *, listed: bool = False) -> list[Json]:
         """For tools that come within the conversation. It gives their functions."""
+        check_shape(at, tools)
         found = [self._read(tool, f"{at}[{index}]", ignored, hide=False) for index, tool in enumerate(tools)]
         functions = [function for each in found if each for function in each[1]]
         self.loaded += functions
-        if listed:
-            names = {each["name"] for each in self._listed}
-            self._listed += [each for each in functions if each["name"] not in names]
+        for function in functions if listed else ():
+            if function["name"] not in self._names:
+                self._names.add(function["name"])
+                self._listed.append(function)
         return functions
 
     def name_of(self, form: ToolForm) -> str:
         """What the model calls it. Every family's format for calls can spell underscores, but not every one a dot."""
         name = f"{form.namespace.removesuffix('__')}__{form.name}" if form.namespace else form.name
-        if name in self._offered:  # An earlier call may have had another form.
+        if name in self._names:  # An earlier call may have had another form.
             return name
         if form.namespace or form.type != "function":
             self.forms[name] = form

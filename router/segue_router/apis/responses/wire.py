@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Literal
 
 import msgspec
+from aiohttp import web
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -28,8 +29,6 @@ _EVENTS = {"message": "output_text", "reasoning": "reasoning_text", "function_ca
 
 
 class ResponseEncoder(BlockEncoder):
-    error_response = staticmethod(error_response)
-
     def __init__(self, given: ResponseHead, after: int = -1, *, ids: bool = False, at_once: bool = False) -> None:
         """`at_once`: its first events do not wait for a worker."""
         super().__init__(after, ids=ids)
@@ -73,6 +72,9 @@ class ResponseEncoder(BlockEncoder):
         body = self.body()
         self._emit(f"response.{'incomplete' if body['status'] == 'cancelled' else body['status']}", {"response": body})
         return self._take()
+
+    def error_response(self, error: ErrorInfo) -> web.Response:
+        return error_response(error)
 
     def error_event(self, error: ErrorInfo) -> bytes:
         if error.code == "unavailable":  # The response may well go on, so this has no place among its events.
