@@ -139,7 +139,8 @@ async def test_only_a_turn_of_codex_that_compaction_can_shorten_is_told_that_its
 
     for kind, role in (("turn", "user"), ("compaction", "assistant"), ('"', "assistant"), (None, "assistant")):
         assert await (await ask(kind, role)).error() == (400, "context_length_exceeded")
-    assert await (call := await ask("turn", "assistant")).head() == 200
+    call = await ask("turn", "assistant")
+    assert await call.head() == 200
     events = await call.reader.readexactly(int(call.headers["content-length"]))
     full = json.loads(events.rpartition(b"data: ")[2])["response"]
     assert (full["output"], full["end_turn"], full["usage"]["total_tokens"] > 272_000) == ([], False, True)
