@@ -95,6 +95,9 @@ class Answer:
     logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0
     revision_changed: bool = False
+    pool: str | None = None
+    revision: str | None = None
+    """These two are of the worker that ended the answer."""
 
 
 class Client:
@@ -156,6 +159,8 @@ class Client:
             [logprob for frame in frames for logprob in frame.logprobs or ()],
             last.cached_tokens,
             last.revision_changed,
+            last.pool,
+            last.revision,
         )
 
     def stream(

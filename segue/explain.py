@@ -56,11 +56,15 @@ class Story(Struct):
     finish_reason: str | None
     error: ErrorInfo | None
     total_s: float | None
+    pool: str | None
+    revision: str | None
+    """These two are of its latest worker."""
 
 
 async def read_story(broker: Broker, request_id: str) -> Story:
     convert(request_id, RequestId, at="ID")
     await broker.read_tenants()
+    await broker.registry.read_routes()
     try:
         claim = await _read_claim(broker, request_id)
     except UnknownFormat as error:
@@ -91,13 +95,14 @@ def tell(story: Story) -> str:
         (story.total_s, f"{f'ended with {ending}' if ending else now}: {story.completion_tokens} tokens{changed}")
     )
     lines = (f"{'?' if at is None else f'{at:.3f} s':>11}  {event}" for at, event in events)
-    return "\n".join([f"request {story.id} of the tenant {story.tenant}", *lines])
+    where = f", in the pool {story.pool}" * bool(story.pool) + f", revision {story.revision}" * bool(story.revision)
+    return "\n".join([f"request {story.id} of the tenant {story.tenant}{where}", *lines])
 
 
 async def _read_claim(broker: Broker, request_id: str) -> Claim | None:
     stored = await broker.claims.read(request_id)
     if stored is None or not stored.claim.digest:
-        index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants)
+        index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants, broker.registry)
         if (delivery := await index.find(request_id)) and isinstance(work := await index.parse(delivery), Work):
             return work.first_claim()
         stored = await broker.claims.read(request_id)
@@ -136,4 +141,6 @@ def _story(claim: Claim, now: float) -> Story:
         ending.reason if ending else None,
         ending.error if ending else None,
         total_s,
+        claim.pool or None,
+        claim.revision or None,
     )

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ from segue_fleet.stores.batches import Batches
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.files import Files
 from segue_router.apis.batches.scheduler import MAX_RUNNING
+from segue_schemas.routes import Routes
 from segue_schemas.subjects import LANES, subject_token
 from segue_schemas.tenants import DEFAULT_NAME
 
@@ -42,11 +44,20 @@ class WorkerRow(Struct):
     requests: list[str]
     context_tokens: int = 0
     cached_tokens: int = 0
+    revision: str = ""
+
+
+class RouteRow(Struct):
+    name: str
+    kind: Literal["route", "alias"]
+    pools: dict[str, float]
+    """The fraction of the name's requests that each gets."""
 
 
 class Status(Struct):
     models: list[ModelRow]
     workers: list[WorkerRow]
+    routes: list[RouteRow]
 
 
 async def read_status(broker: Broker) -> Status:
@@ -55,9 +66,10 @@ async def read_status(broker: Broker) -> Status:
         info = each.info
         identity = info.id, info.pool, info.engine, info.role
         load = each.state, each.running, info.max_concurrency
-        cache = each.context_tokens, each.cached_tokens
-        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *cache))
-    models, unsent = [], await _unsent_lines(broker)
+        more = each.context_tokens, each.cached_tokens, info.revision
+        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *more))
+    await broker.registry.read_routes()
+    models, unsent = [], broker.routes.by_pool(await _unsent_lines(broker))
     for model in await broker.registry.pools():
         depths = await broker.queue.depths(subject_token(model.name))
         live = [worker for worker in workers if worker.model == model.name and worker.state != "silent"]
@@ -69,7 +81,20 @@ async def read_status(broker: Broker) -> Status:
         tenants = dict(+demand) if demand.keys() - {DEFAULT_NAME} else {}
         wanted = demand.total() + unsent[model.name]
         models.append(ModelRow(model.name, len(live), slots, running, queued, wanted, _hits(live), tenants))
-    return Status(models, workers)
+    return Status(models, workers, route_rows(broker.routes))
+
+
+def route_rows(routes: Routes) -> list[RouteRow]:
+    return [
+        RouteRow(name, "route" if name in routes.routes else "alias", route.fractions)
+        for name, route in sorted(routes.by_name.items())
+        if name in routes.routes or name not in route.shares  # A pool's own name is no alias.
+    ]
+
+
+def render_routes(routes: list[RouteRow]) -> str:
+    rows = [[each.name, each.kind, pool, f"{100 * part:.4g}%"] for each in routes for pool, part in each.pools.items()]
+    return table(["NAME", "KIND", "POOL", "SHARE"], rows)
 
 
 async def _unsent_lines(broker: Broker) -> Counter[str]:
@@ -91,14 +116,16 @@ def render(status: Status) -> str:
         ],
     )
     workers = table(
-        ["WORKER", "MODEL", "ENGINE", "ROLE", "STATE", "RUNNING", "PID", "PORT"],
+        ["WORKER", "MODEL", "ENGINE", "ROLE", "STATE", "RUNNING", "PID", "PORT", "REVISION"],
         [
-            [w.id, w.model, w.engine, w.role, w.state, f"{w.running}/{w.max_concurrency}", w.pid, w.port]
+            [w.id, w.model, w.engine, w.role, w.state, f"{w.running}/{w.max_concurrency}", w.pid, w.port, w.revision]
             for w in status.workers
         ],
     )
     if rows := [[m.name, *each] for m in status.models for each in m.tenants.items()]:
         models += "\n\n" + table(["MODEL", "TENANT", "DEMAND"], rows)
+    if status.routes:
+        models += "\n\n" + render_routes(status.routes)
     return f"{models if status.models else 'No models.'}\n\n{workers if status.workers else 'No workers.'}"
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -12,6 +12,7 @@ from segue_fleet.keeper import QueueKeeper
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Missing, StreamInfo
 from segue_fleet.nats.releases import check_release, is_cluster_member
+from segue_fleet.routing import with_aliases
 from segue_fleet.stores.bodies import Bodies
 from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
@@ -21,6 +22,7 @@ from segue_fleet.tasks import complain, persist
 from segue_fleet.workers import Workers
 from segue_schemas.errors import NoResponders, OverLimit, SetupError, Unavailable
 from segue_schemas.records import PoolInfo
+from segue_schemas.routes import Routes
 from segue_schemas.subjects import Subjects, subject_token
 from segue_schemas.tenants import Tenant
 
@@ -84,6 +86,10 @@ class Broker:
     def outage(self) -> str:
         """Why no work can pass through NATS, or nothing if it can."""
         return self.keeper.outage if self.bus.connected else self.bus.failure
+
+    @property
+    def routes(self) -> Routes:
+        return self.registry.routes
 
     def steady_for(self, seconds: float) -> bool:
         """Whether the connection has held for so long, so that another process's silence says something of it."""
@@ -151,7 +157,16 @@ class Broker:
         for tenant in filter(None, list(self.tenants)):
             await self.queue.ensure_lanes(subject_token(pool.name), self.options.ack_wait_s, tenant)
         await self.registry.add_pool(pool)
+        if pool.vocab_size:  # A router that only declares the pool knows none of its aliases.
+            await self._claim_names(pool.name, pool.aliases)
         return ack_wait_s
+
+    async def _claim_names(self, pool: str, aliases: Sequence[str]) -> None:
+        served = {each.pool for each in await self.registry.workers()}
+        await self.registry.change_routes(lambda table, pools: with_aliases(table, pool, aliases, pools, served))
+        for name in aliases:
+            if pool not in (others := self.routes.pools_of(name)):
+                complain(f"{name!r} still points to {', '.join(others)}: `segue route` gives this pool a share of it")
 
     async def _ensure_within_limits(self) -> None:
         try:

@@ -33,7 +33,7 @@ class Operations:
     def __init__(self, broker: Broker, observer: Observer) -> None:
         self._broker = broker
         self.replayer = Replayer(broker.bus, broker.subjects)
-        self.index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants)
+        self.index = QueueIndex(broker.queue, broker.subjects, broker.bus, broker.tenants, broker.registry)
         self.effects = SharedEffects(broker, self.index, self.replayer, observer, self.evict)
 
     async def attach(self, request_id: str, goal: Attach, within_s: float = PATIENCE_S) -> Outcome:
@@ -50,8 +50,8 @@ class Operations:
     async def promote(self, claim: Claim) -> None:
         await self._pursue(claim.id, Promote(claim.epoch), 0)
 
-    async def refile(self, work: Work) -> None:
-        await self._pursue(work.id, Refile(work), PATIENCE_S)
+    async def refile(self, work: Work, *, released: bool = False) -> None:
+        await self._pursue(work.id, Refile(work, released), PATIENCE_S)
 
     async def refuse(self, delivery: Delivery, error: RequestError) -> None:
         """For a message that waits."""

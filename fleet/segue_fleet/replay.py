@@ -49,6 +49,8 @@ def last_delta(claim: Claim, ending: Ending, start: int) -> Delta:
         stop=ending.stop,
         cached_tokens=claim.cached_tokens,
         revision_changed=claim.revision_changed,
+        pool=claim.pool if claim.owner and claim.pool else None,
+        revision=claim.revision or None,
     )
 
 

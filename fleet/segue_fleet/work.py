@@ -1,4 +1,4 @@
-"""Reads a queue message as work: a checked request, with its id, its digest and the lane that it belongs in.
+"""Reads a queue message as work: a checked request, with its id, its digest and the queue that it belongs in.
 
 Anyone who may publish can forge an envelope. So nothing in it reaches a client as output, and it is held to its
 tenant's limits like a bare request. Only a message's subject is trusted.
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from segue_fleet.routing import choose_pool, conversation_of
 from segue_schemas.checks import check
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Delivery, Envelope, HandOff, check_size
@@ -17,6 +18,7 @@ from segue_schemas.errors import InvalidField, RequestError, UnknownFormat
 from segue_schemas.formats import INTRODUCED, LATEST_FORMAT, format_of
 from segue_schemas.records import Claim, Listener
 from segue_schemas.request import Request, digest
+from segue_schemas.routes import NO_ROUTES, Routes
 from segue_schemas.subjects import Lane, Subjects, lane_for, subject_token
 from segue_schemas.tenants import Tenants, tenant_named
 
@@ -41,6 +43,8 @@ class Work(Struct, frozen=True):
     id: str
     digest: str
     envelope: Envelope
+    moves_to: str = ""
+    """The pool that its name points to, if it is in the queue of another."""
 
     @property
     def request(self) -> Request:
@@ -64,9 +68,23 @@ class Work(Struct, frozen=True):
 
     @property
     def misfiled(self) -> bool:
-        """Its publisher has put it in another tenant's lane, or in one above its tenant's ceiling."""
+        """It is not in its pool's queue, or not in its tenant's lane, or in one above its tenant's ceiling."""
         delivery, lowered = self.delivery, self.envelope.priority
-        return (lowered is not None and _is_above(delivery.lane, lowered)) or self.tenant != delivery.tenant
+        too_high = lowered is not None and _is_above(delivery.lane, lowered)
+        return bool(self.moves_to) or too_high or self.tenant != delivery.tenant
+
+    @property
+    def pool_token(self) -> str:
+        """Names the queue that it belongs in."""
+        return subject_token(self.moves_to) or self.delivery.pool
+
+    def routed(self, name: str, routes: Routes) -> "Work":
+        """As a request for that name, with the pool that a router would now choose."""
+        pool = choose_pool(routes.pools_of(name), name, conversation_of(self.request, self.envelope.caller, self.id))
+        if subject_token(pool) == self.delivery.pool:
+            return self
+        envelope = replace(self.envelope, request=replace(self.request, model=name), routed=True)
+        return replace(self, envelope=envelope, moves_to=pool)
 
     def first_claim(self) -> Claim:
         timeout_s = self.request.timeout_s
@@ -80,6 +98,7 @@ class Work(Struct, frozen=True):
             caller=self.envelope.caller,
             tenant=self.tenant,
             later_choice=self.envelope.later_choice,
+            pool=self.pool_token,
             lane=self.delivery.lane,
             echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
@@ -102,17 +121,24 @@ class Work(Struct, frozen=True):
         return replace(old, request=request, listeners=listeners, fresh=False, hand_off=hand_off, priority=None)
 
 
-def read_work(delivery: Delivery, subjects: Subjects, max_payload: int, tenants: Tenants | None = None) -> Work:
+def read_work(
+    delivery: Delivery, subjects: Subjects, max_payload: int, tenants: Tenants | None = None, routes: Routes = NO_ROUTES
+) -> Work:
     envelope = _bare(delivery, subjects, max_payload) if delivery.format is None else _wrapped(delivery, subjects)
     request = envelope.request
     if not envelope.rest:
         check(request)
-    if request.model is not None and subject_token(request.model) != delivery.pool:
-        raise RequestError("unknown_model", f"the model {request.model!r} is not served from this queue")
+    token = delivery.pool if request.model is None else subject_token(request.model)
+    if token != delivery.pool and not envelope.routed:
+        if not routes.has_reached(request.model or "", delivery.pool):
+            raise RequestError("unknown_model", f"the model {request.model!r} is not served from this queue")
+        envelope = replace(envelope, routed=True)
     if delivery.lane == "resume" and envelope.hand_off is None:
         raise RequestError("invalid_request", "the `resume` lane is the workers' own: use high, normal or low")
-    request_digest = envelope.rest.digest if envelope.rest else digest(request, delivery.pool)
+    request_digest = envelope.rest.digest if envelope.rest else digest(request, token)
     work = Work(delivery, request.id or delivery.default_id, request_digest, envelope)
+    if delivery.format is None and not envelope.routed and (name := routes.by_token.get(token)):
+        work = work.routed(name, routes)
     return _within_tenant_limits(work, tenants or {}) if tenants or request.tenant else work
 
 

@@ -94,11 +94,17 @@ pools: {}
 #    engine: tensorrt-llm
 #    gpus: 1
 
+# Points names at pools by share, as in `chat: {llama-v1: 90, llama-v2: 10}`. Pools go by their servedModelName.
+# See docs/routes.md.
+routes: {}
+
 worker:
   # A Hugging Face name, or a folder from `volumeMounts`.
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   # The name that requests use. `model` if empty.
   servedModelName: ""
+  # Further names for the same workers.
+  aliases: []
   # The branch, tag or commit of a Hugging Face model. Quote one that looks like a number.
   revision: ""
   # Most tokens of prompt and answer. 0 is the model's own limit.

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,11 @@ from aiohttp import web
 from segue_fleet.broker import Broker
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
+from segue_fleet.forwarding import Forwarder
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.process.health import Sampled, add_probes, listen, report_obstacles
+from segue_fleet.routing import with_declared
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import Tasks, persist
 from segue_fleet.usage import Usage
@@ -38,6 +41,7 @@ from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import FORMAT, PoolInfo
+from segue_schemas.routes import Route, Routes
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,7 @@ class RouterConfig:
     metrics_port: int | None = None
     api_keys: tuple[str, ...] = ()
     declared_models: tuple[str, ...] = ()
+    routes: Mapping[str, Route] | None = None
     max_queue: int = 10_000
     max_body_bytes: int = MAX_REQUEST_BYTES
     max_memory_mib: int = 1024
@@ -85,6 +90,7 @@ class RouterService:
         self._admission = Admission(
             broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, packer, self._metrics
         )
+        self._forwarder = Forwarder(broker, operations, preferred=True)
         self._relay = Relay(broker, operations, self._admission, self._errands)
         self._control = Control(broker, operations, budget, stand_in=False)
         self._gate = Gate(broker.bus, self._obstacle)
@@ -92,7 +98,7 @@ class RouterService:
         self._apis = Apis(
             broker, self._http, self._relay, self._admission, operations, self._catalog, backlog, tenancy, blobs, budget
         )
-        for part in (backlog, tenancy, quota):
+        for part in (backlog, tenancy, quota, self._catalog):
             self._metrics.registry.register(Sampled(part.sample))
         self._metrics.open_requests.set_function(lambda: len(self._http.busy))
         self._stopping, self._hurried = asyncio.Event(), asyncio.Event()
@@ -149,6 +155,7 @@ class RouterService:
         self._chores.spawn(self._catalog.run(), "listing pools")
         self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
         self._chores.spawn(self._sweeper.run(), "sweeping the queue")
+        self._chores.spawn(self._forwarder.run(), "forwarding requests")
         self._chores.spawn(Expiry(broker, preferred=True).run(), "expiring results")
         self._chores.spawn(self._http.keep_time(), "timing streams")
         self._chores.spawn(self._apis.run(), "running batches and background responses")
@@ -164,6 +171,12 @@ class RouterService:
         await broker.set_up(broker.read_tenants)
         for name in self._config.declared_models:
             await broker.set_up(partial(broker.ensure_pool, PoolInfo(FORMAT, name, int(time.time()))))
+        if self._config.routes is not None:
+            await broker.set_up(partial(broker.registry.change_routes, self._with_own_routes))
+
+    def _with_own_routes(self, table: Routes, pools: set[str]) -> Routes:
+        """Once it runs, a router only restores what NATS has lost. A newer router may have declared other routes."""
+        return table if self._ready and table.declared else with_declared(table, self._config.routes or {}, pools)
 
     def _reconnected(self) -> None:
         async def repair() -> None:

@@ -91,6 +91,9 @@ class Delta(Struct, frozen=True, omit_defaults=True, gc=False):
     """Those of the prompt that were in a prefix cache. Unlike the usage, this depends on where the request ran."""
     revision_changed: bool = False
     """The answer went on under other weights."""
+    pool: str | None = None
+    revision: str | None = None
+    """These two are of the last worker that ran the request, if any did."""
 
 
 def error_delta(request_id: str, error: RequestError) -> Delta:

@@ -56,6 +56,8 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     """With it, `request` is only an outline."""
     later_choice: bool = False
     """An earlier choice of its call has the same prompt, and is charged for that."""
+    routed: bool | None = None
+    """The request's `model` is not the name of the pool whose queue it is in, but a name that pointed there."""
 
     @property
     def owner(self) -> Owner:

@@ -31,7 +31,9 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     stop: str | None = None
     cached_tokens: int = 0
     revision_changed: bool = False
-    """These three are on the last frame only."""
+    pool: str | None = None
+    revision: str | None = None
+    """These five are on the last frame only."""
 
     @property
     def content(self) -> str:
@@ -77,7 +79,9 @@ decode_step = msgspec.msgpack.Decoder(StepMessage).decode
 def frame_of(d: Delta) -> Frame:
     ending = d.finish_reason, d.usage, d.migrations, d.error
     last = d.stop, d.cached_tokens, d.revision_changed
-    return Frame(d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, *last)
+    return Frame(
+        d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, *last, pool=d.pool, revision=d.revision
+    )
 
 
 def encode_frames(deltas: list[Delta]) -> bytes:
@@ -96,4 +100,4 @@ def is_step(data: bytes) -> bool:
 def _delta_of(f: Frame) -> Delta:
     end = f.offset + len(f.token_ids)
     last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens, f.revision_changed
-    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, *last)
+    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, *last, pool=f.pool, revision=f.revision)

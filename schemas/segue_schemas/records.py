@@ -137,6 +137,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     """These three are for its attempts' spans, and are kept only if it is traced."""
 
     # Its owner, or its last one
+    pool: str = ""
+    """That of its latest owner. Until it has one, the token of the queue that it was first put in."""
     owner: str = ""
     epoch: int = 0
     """Rises with each new owner."""
@@ -192,6 +194,11 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     """Those that are not. Each counts only until its worker turns out to be well."""
     migrations: int = 0
     cause: Cause | None = None
+
+    @property
+    def revision(self) -> str:
+        """That of its latest owner, as users see it."""
+        return self.output_revision or self.model_revision
 
     @property
     def failures(self) -> int:
@@ -268,6 +275,8 @@ class PoolInfo(Rewritable, frozen=True):
     vocab_size: int = 0
     """0, like `context_length`, until a worker has loaded the model."""
     context_length: int = 0
+    aliases: tuple[str, ...] = ()
+    """The further names that its latest worker was given."""
 
 
 class Roster(Rewritable, frozen=True):
@@ -315,6 +324,11 @@ class WorkerInfo(Record, frozen=True):
     context_length: int = 0
     revision_with_defaults: str = ""
     """Its output revision as a stored claim has it that holds no sampling defaults, but was made with the model's."""
+
+    @property
+    def revision(self) -> str:
+        """As users see it."""
+        return self.output_revision or self.model_revision
 
 
 _R = TypeVar("_R", bound=Record)

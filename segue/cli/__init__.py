@@ -2,7 +2,7 @@
 
 import click
 
-from segue.cli import batch, local, serve, steer
+from segue.cli import batch, local, route, serve, steer
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -26,6 +26,7 @@ for _command in (
     steer.explain,
     steer.drain,
     steer.cancel,
+    route.route,
     steer.retire,
 ):
     main.add_command(_command)

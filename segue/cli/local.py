@@ -52,7 +52,7 @@ def up(context: click.Context, /, ephemeral: bool, **flags: Any) -> None:
     if ephemeral and flags["data_dir"]:
         raise click.UsageError("--ephemeral keeps no store, so it cannot go with --data-dir")
     if not (ephemeral or flags["data_dir"]):
-        flags["data_dir"] = default_data_dir(flags["served_model_name"] or flags["model"])
+        flags["data_dir"] = default_data_dir((*flags["served_model_name"], flags["model"])[0])
     config = build(UpConfig, flags)
     env = {"SEGUE_MODEL": flags["model"]}
     for parameter in context.command.params:

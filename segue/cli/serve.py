@@ -23,6 +23,7 @@ from segue.cli.options import (
     run,
     split_commas,
 )
+from segue.cli.route import routes_flag
 from segue.cli.service_command import ServiceCommand
 from segue.cli.vllm_flags import vllm_flags, with_vllm_flags
 from segue.cli.worker_flags import worker_flags
@@ -85,10 +86,10 @@ def worker(context: click.Context, /, **flags: Any) -> None:
     if not flags["model"]:
         raise click.UsageError("Missing option '--model'.")
     flags["auto_concurrency"] = context.get_parameter_source("max_concurrency") == ParameterSource.DEFAULT
-    name = flags["served_model_name"] or flags["model"]
+    pool, *aliases = flags["served_model_name"] or [flags["model"]]
     kinds = {"settings": Settings, "engine_options": EngineOptions, "model_options": ModelOptions}
     parts: Flags = {field: build(kind, flags) for field, kind in kinds.items()}
-    config = build(WorkerConfig, {**flags, **parts, "served_model_name": name})
+    config = build(WorkerConfig, {**flags, **parts, "pool": pool, "aliases": tuple(aliases)})
 
     async def serve() -> None:
         status = 1
@@ -115,6 +116,7 @@ def worker(context: click.Context, /, **flags: Any) -> None:
     help="Serve /metrics only on this port. It needs no key and names tenants and keys, so do not publish it.",
 )
 @api_key_flag
+@routes_flag
 @cors_flag
 @tenants_flag
 @access_log_flag

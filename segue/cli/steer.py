@@ -17,6 +17,7 @@ from segue.status import read_status, render
 from segue_fleet.broker import Broker
 from segue_fleet.nats.bus import NatsOptions
 from segue_fleet.nats.jetstream import Missing
+from segue_fleet.routing import without_pool
 from segue_fleet.stores.batches import Batches
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.files import Files
@@ -156,6 +157,7 @@ def retire(model: str, **flags: Any) -> None:
                 raise SetupError(f"the fleet has no model {model!r}")
             if found.workers or found.demand:
                 raise SetupError(f"{model!r} still has {found.workers} workers and {found.demand} requests")
+            await broker.registry.change_routes(lambda table, _: without_pool(table, model))
             await broker.registry.remove_pool(model)
         click.echo(f"retired {model}")
 

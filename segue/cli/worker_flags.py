@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from segue.cli.options import COUNT, FILE, NOT_NEGATIVE, POSITIVE, Decorator, flag, group
+from segue.cli.options import COUNT, FILE, NOT_NEGATIVE, POSITIVE, Decorator, flag, group, split_commas
 from segue_worker.answers.formats import CALLS, THOUGHTS, names_in
 from segue_worker.engines import ENGINES, EngineOptions
 from segue_worker.model import ModelOptions
@@ -29,6 +29,11 @@ class _TokenCount(click.ParamType[int | None]):
         return int(count)
 
 
+class _Name(click.types.StringParamType):
+    name = "name"
+    envvar_list_splitter = ","  # A name may have blanks.
+
+
 def _seconds(name: str, meaning: str, kind: click.ParamType[float] = POSITIVE) -> Decorator:
     field = name.removeprefix("--").replace("-", "_") + "_s"
     return flag(name, field, type=kind, default=getattr(Settings, field), metavar="SECONDS", help=meaning)
@@ -40,7 +45,13 @@ def _engine(name: str, meaning: str, **settings: Any) -> Decorator:
 
 
 worker_flags = group(
-    flag("--served-model-name", help="The name that requests use.  [default: --model]"),
+    flag(
+        "--served-model-name",
+        multiple=True,
+        type=_Name(),
+        callback=split_commas,
+        help="The name that callers give as `model`. Any further ones are its aliases.  [default: --model]",
+    ),
     flag("--revision", help="The branch, tag or commit to load from Hugging Face.  [default: main]"),
     flag(
         "--max-model-len",

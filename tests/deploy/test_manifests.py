@@ -46,8 +46,16 @@ def test_each_selector_finds_its_own_pods_alone(example):
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_routers_declare_the_models_that_workers_serve(example):
     manifests = render(example)
-    served = {flags(manifests, name)["served_model_name"] for name in manifests.pods() if "-worker-" in name}
+    served = {flags(manifests, name)["served_model_name"][0] for name in manifests.pods() if "-worker-" in name}
     assert set(flags(manifests, "segue-router")["declared_models"]) == served != set()
+
+
+def test_routers_know_the_routes_and_the_aliases_of_a_pool_at_zero():
+    pools = {"old": {"servedModelName": "v1", "aliases": ["chat", "gpt"]}, "new": {"servedModelName": "v2"}}
+    manifests = render({"pools": pools, "routes": {"chat": {"v1": 90, "v2": 10}}})
+    assert flags(manifests, "segue-worker-old")["served_model_name"] == ("v1", "chat", "gpt")
+    routes = {name: route.shares for name, route in flags(manifests, "segue-router")["routes"].items()}
+    assert routes == {"chat": {"v1": 90, "v2": 10}, "gpt": {"v1": 100}}
 
 
 def test_the_charts_defaults_are_the_command_lines():
@@ -58,7 +66,8 @@ def test_the_charts_defaults_are_the_command_lines():
     ):
         defaults, rendered = command.make_context(name, typed).params, flags(manifests, name)
         changed = {key for key in defaults if defaults[key] != rendered[key]}
-        changed -= {"host", "port", "metrics_port"}
+        assert not rendered.get("routes")
+        changed -= {"host", "port", "metrics_port", "routes"}
         assert changed <= {"log_format", "model", "served_model_name", "engine", "declared_models"}
 
 

@@ -144,5 +144,5 @@ async def test_the_access_log_has_one_line_for_each_request_and_no_prompt(fleet,
     assert (first["id"], first["request_id"], first["tenant"]) == (events[0].data["id"], own["X-Request-Id"], "default")
     assert 0 < first["first_token_s"] <= first["total_s"]
     assert 'request_id="mine \\"x\\" status=500"' in first["message"]
-    assert worker.log.read_text().count(f"id={first['id']} tenant=default ending=length queue_s=") == 1
+    assert worker.log.read_text().count(f"id={first['id']} tenant=default key=none ending=length queue_s=") == 1
     assert SECRET.strip() not in router.log.read_text() + worker.log.read_text()

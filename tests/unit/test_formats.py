@@ -49,7 +49,7 @@ def test_a_stored_hand_off_still_matches_its_claim(version):
 def test_a_retried_call_has_the_digest_that_format_2_stored_for_it():
     body = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0.5, "cache_salt": "s"}
     neutral = {"tool_choice": "auto", "tools": [], "echo": False, "logit_bias": {}, "skip_special_tokens": True}
-    [request], _ = parse_body(json.dumps(body | neutral).encode(), Ignored(), chat=True)
+    [request], *_ = parse_body(json.dumps(body | neutral).encode(), Ignored(), chat=True)
     assert digest(request, "smol") == "2db0d24bf97efdc03088d3a0ff5def09"
 
 

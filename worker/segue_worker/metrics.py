@@ -140,6 +140,10 @@ class WorkerMetrics(ProcessMetrics):
             if tokens > 1:
                 self._token_time.observe(decode_s / (tokens - 1))
 
+    def label_with(self, revision: str) -> None:
+        """The revision is known only once the model has loaded. From then on it is on every sample."""
+        self._labels["revision"] = revision
+
     def _tokens(self) -> Iterator[Metric]:
         total = CounterMetricFamily
         yield total("segue_prompt_tokens", "Prompt tokens of requests that started here.", self.prompt_tokens)

@@ -38,7 +38,8 @@ _CLOSE_ENGINE_S = 2.0
 @dataclass(frozen=True)
 class WorkerConfig:
     model: str
-    served_model_name: str
+    pool: str
+    aliases: tuple[str, ...]
     engine: str | None
     role: Role
     host: str
@@ -57,7 +58,7 @@ class WorkerService:
         self._config = config
         self._broker = broker
         self._engine_name = choose_engine(config.engine)
-        self._metrics = WorkerMetrics(broker.bus, config.served_model_name, config.role, broker.tenants)
+        self._metrics = WorkerMetrics(broker.bus, config.pool, config.role, broker.tenants)
         self._metrics.logs_endings = config.access_log
         self._metrics.on_ending = Usage(broker, self._metrics.registry).record
         self._engine: Engine | None = None
@@ -103,7 +104,7 @@ class WorkerService:
         info = WorkerInfo(
             FORMAT,
             id=f"{subject_token(host)[-40:]}-{secrets.token_hex(4)}" + (f"{SHARD_MARK}{shard}" if shard else ""),
-            pool=config.served_model_name,
+            pool=config.pool,
             model_revision=model.revision,
             engine=self._engine_name,
             role=config.role,
@@ -118,8 +119,9 @@ class WorkerService:
             context_length=model.context_length,
             revision_with_defaults=model.revision_with_defaults,
         )
+        self._metrics.label_with(info.revision)
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
-        listing = PoolInfo(FORMAT, info.pool, int(time.time()), model.vocab_size, model.context_length)
+        listing = PoolInfo(FORMAT, info.pool, int(time.time()), model.vocab_size, model.context_length, config.aliases)
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
 
@@ -141,7 +143,7 @@ class WorkerService:
         if simulated and not config.engine_options.sim_scripted:
             model = replace(model, eos_token_ids=frozenset())
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
-        engine = create_engine(self._engine_name, model, replace(config.engine_options, pool=config.served_model_name))
+        engine = create_engine(self._engine_name, model, replace(config.engine_options, pool=config.pool))
         engine.load()
         if not simulated:
             from segue_worker.engines.grammar import preload

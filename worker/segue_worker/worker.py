@@ -8,6 +8,7 @@ from contextlib import suppress
 from segue_fleet.broker import Broker
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
+from segue_fleet.forwarding import Forwarder
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Drain, Stop
 from segue_fleet.tasks import Tasks, persist
@@ -161,6 +162,7 @@ class Worker:
         spawn(self._parts.checkpoints.run(self._lives.checkpoint), "checkpointing")
         spawn(self._parts.checkpoints.trim(), "trimming the journal")
         spawn(Expiry(broker, preferred=False).run(), "expiring results")
+        spawn(Forwarder(broker, self._parts.operations, preferred=False).run(), "forwarding requests")
         spawn(Routers(broker, self._lives, self._settings).watch(), "watching routers")
         spawn(self._checks.keep_canary(lambda: self.draining), "the engine")
         spawn(self._repair(), "repairing the streams")

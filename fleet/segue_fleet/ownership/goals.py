@@ -58,9 +58,11 @@ class Promote(Struct, frozen=True):
 
 
 class Refile(Struct, frozen=True):
-    """Moves a request that waits in another tenant's lane, or above its tenant's ceiling."""
+    """Moves a request that waits in another pool's queue or another tenant's lane, or above its tenant's ceiling."""
 
     work: Work
+    released: bool = False
+    """Also one that a worker has run and released."""
 
 
 class Refuse(Struct, frozen=True):

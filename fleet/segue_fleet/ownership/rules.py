@@ -139,6 +139,7 @@ def taken_by(worker: WorkerInfo, claim: Claim, now: float) -> Claim:
     return replace(
         with_attempt_filed(claim),
         state="running",
+        pool=worker.pool,
         owner=worker.id,
         epoch=claim.epoch + 1,
         model_revision=worker.model_revision,

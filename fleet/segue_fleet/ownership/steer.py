@@ -194,8 +194,8 @@ class Steer(Machine[Effect]):
                 return self._rescue(goal, claim)
             case Promote(epoch):
                 return [FindMessage(claim.message)] if claim and rules.may_promote(claim, epoch) else []
-            case Refile(work):
-                return self._refile(work, claim)
+            case Refile() as goal:
+                return self._refile(goal, claim)
             case Refuse() as goal:
                 return self._refuse(goal, claim)
             case Settle() as goal:
@@ -264,18 +264,18 @@ class Steer(Machine[Effect]):
             freed = rules.finished(claim, gone, self.now)
         return self._write(freed, *fx.free_cache(claim))  # The owner may have died while it was fetching the cache.
 
-    def _refile(self, work: Work, claim: Claim | None) -> list[Effect]:
+    def _refile(self, goal: Refile, claim: Claim | None) -> list[Effect]:
         """It takes three writes: the claim, which a hand-off needs; the hand-off; and its sequence into the claim."""
-        known = self.stored.claim if self.stored else None
+        work, known = goal.work, self.stored.claim if self.stored else None
         starts = rules.decide(work, known, self.now, self._retention_s) is rules.Step.START
-        if not starts or (claim and claim.state != "queued"):
+        if not starts or (claim and claim.state != "queued" and not goal.released):
             return self._end_with(Outcome.UNCHANGED)
         return self._copy_to_lane(work, claim) if claim else self._write(rules.claim_for(work, known))
 
     def _copy_to_lane(self, work: Work, claim: Claim) -> list[Effect]:
         delivery, envelope = work.delivery, work.handed_off(claim.epoch, [], claim.listeners)
         lane = delivery.lane if work.envelope.priority is None else lane_for(work.priority)
-        return [fx.Enqueue(delivery.pool, lane, envelope, work.tenant, delivery.default_id)]
+        return [fx.Enqueue(work.pool_token, lane, envelope, work.tenant, delivery.default_id)]
 
     def _refuse(self, goal: Refuse, claim: Claim | None) -> list[Effect]:
         ending = Ending.of(goal.error)

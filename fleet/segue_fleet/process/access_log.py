@@ -37,4 +37,6 @@ def log_ending(claim: Claim, ending: Ending) -> None:
         cached_tokens=cached,
         completion_tokens=completion,
         migrations=claim.migrations,
+        pool=claim.pool or None,
+        revision=claim.revision or None,
     )

@@ -192,8 +192,10 @@ class Queue:
         stored = await self._stream.at(delivery.sequence, size)
         return stored.data if stored and stored.stored_ns == delivery.stored_ns else None
 
-    async def scan(self, sequences: range, readers: int, visit: Callable[[Delivery], Awaitable[None]]) -> None:
-        subject = self._subjects.any_queue
+    async def scan(
+        self, sequences: range, readers: int, visit: Callable[[Delivery], Awaitable[None]], pool: str = ""
+    ) -> None:
+        subject = self._subjects.queue(pool, ">") if pool else self._subjects.any_queue
         await self._stream.scan(subject, sequences, readers, lambda each: visit(self._delivery(each)), BULK_BYTES)
 
     async def peek(self, pool: str, lane: Lane, after: int, tenant: str = "") -> Delivery | None:
@@ -206,6 +208,11 @@ class Queue:
             _, lane, tenant = self._lane_of(subject)
             counts[tenant, lane] += count
         return counts
+
+    async def occupancy(self) -> tuple[set[str], range]:
+        """The tokens of the queues that hold any message, and the sequences that the messages lie among."""
+        state = (await self._stream.info(self._subjects.any_queue)).state
+        return {self._lane_of(each)[0] for each in state.subjects}, range(state.first_seq, state.last_seq + 1)
 
     async def depth(self, pool: str, lane: Lane, tenant: str = "") -> LaneDepth:
         info = await self._consumer_info(pool, lane, tenant)

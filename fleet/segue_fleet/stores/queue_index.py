@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Missing
 from segue_fleet.stores.queue import Queue
+from segue_fleet.stores.registry import Registry
 from segue_fleet.tasks import in_turns, off_loop
 from segue_fleet.work import Work, address_of, read_work
 from segue_schemas.envelope import Delivery
@@ -30,7 +31,8 @@ _SEARCH_S = 5.0
 
 
 class QueueIndex:
-    def __init__(self, queue: Queue, subjects: Subjects, bus: Bus, tenants: Tenants) -> None:
+    def __init__(self, queue: Queue, subjects: Subjects, bus: Bus, tenants: Tenants, registry: Registry) -> None:
+        self._registry = registry
         self._tenants = tenants
         self._queue = queue
         self._subjects = subjects
@@ -83,17 +85,20 @@ class QueueIndex:
         return None
 
     async def work_in(self, delivery: Delivery) -> Work | None:
-        """The request in a message that was found, with a delivery count that `rules.may_begin` can go by."""
+        work = await self.parse(await self.with_count(delivery))
+        return work if isinstance(work, Work) else None
+
+    async def with_count(self, delivery: Delivery) -> Delivery:
+        """A message that was found, with a delivery count that `rules.may_begin` can go by."""
         try:
             delivered = (await self._queue.depth(delivery.pool, delivery.lane, delivery.tenant)).delivered
         except Missing:  # No worker has served the lane yet.
             delivered = 0
-        work = await self.parse(replace(delivery, count=2 if delivery.sequence <= delivered else 0))
-        return work if isinstance(work, Work) else None
+        return replace(delivery, count=2 if delivery.sequence <= delivered else 0)
 
     async def parse(self, delivery: Delivery) -> Work | RequestError | UnknownFormat:
         try:
-            setting = self._subjects, self._bus.max_payload, self._tenants
+            setting = self._subjects, self._bus.max_payload, self._tenants, self._registry.routes
             return await off_loop(len(delivery.data), read_work, delivery, *setting)
         except (RequestError, UnknownFormat) as error:
             return error

@@ -1,20 +1,25 @@
-"""The fleet's pools and workers. A pool stays listed with no workers; a dead worker until it is rescued."""
+"""The fleet's pools, routes and workers. A pool stays listed with no workers; a dead worker until it is rescued."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Stored, Stream
+from segue_fleet.routing import MAX_NAME_CHARS
+from segue_fleet.tasks import persist
 from segue_schemas.errors import SetupError, UnknownFormat
 from segue_schemas.records import FORMAT, Keyring, PoolInfo, Record, Roster, WorkerInfo, pack, unpack
+from segue_schemas.routes import NO_ROUTES, Routes
 from segue_schemas.subjects import Subjects, subject_token
 
 log = logging.getLogger(__name__)
 
-_MAX_NAME_CHARS = 200
+_CHANGE_S = 10.0
+_HEADER_BYTES = 256
 _SIZE = 16 << 20
 _R = TypeVar("_R", bound=Record)
 
@@ -26,14 +31,16 @@ class Registry:
         self._stream = Stream(bus, subjects.stream("fleet"))
         self._warned = False
         self._known: dict[str, WorkerInfo | None] = {}
-        self._listing = asyncio.Lock()
+        self._listing, self._reading_routes = asyncio.Lock(), asyncio.Lock()
+        self.routes = NO_ROUTES
+        """As `read_routes` last found them."""
 
     async def ensure(self, replicas: int | None) -> None:
         await self._stream.ensure(replicas, _SIZE, subjects=[self._subjects.fleet(">")], max_msgs_per_subject=1)
 
     async def add_pool(self, pool: PoolInfo) -> None:
-        if not 0 < len(pool.name) <= _MAX_NAME_CHARS:
-            raise SetupError(f"a model's name needs 1 to {_MAX_NAME_CHARS} characters: set --served-model-name")
+        if not 0 < len(pool.name) <= MAX_NAME_CHARS:
+            raise SetupError(f"a model's name needs 1 to {MAX_NAME_CHARS} characters: set --served-model-name")
         subject = self._pool(pool.name)
         stored = await self._stream.last(subject)
         if stored:
@@ -53,6 +60,29 @@ class Registry:
 
     async def pools(self) -> list[PoolInfo]:
         return await self._all("model", PoolInfo)
+
+    async def read_routes(self) -> None:
+        async with self._reading_routes:  # Or an earlier answer could replace a later one.
+            stored = await self._stream.last(self._subjects.fleet("routes"))
+            if (routes := self._open(stored, Routes) if stored else NO_ROUTES) and routes != self.routes:
+                self.routes = routes
+
+    async def change_routes(self, change: Callable[[Routes, set[str]], Routes]) -> None:
+        """`change` gets the table and the names of the pools. It is called again if another process was quicker."""
+        subject = self._subjects.fleet("routes")
+
+        async def attempt() -> None:
+            stored = await self._stream.last(subject)
+            if (table := self._open(stored, Routes) if stored else NO_ROUTES) is None:
+                raise SetupError("a later release has set the fleet's routes: use that release to change them")
+            if (changed := change(table, {each.name for each in await self.pools()})) != table:
+                if len(data := pack(changed)) > self._bus.max_payload - _HEADER_BYTES:
+                    raise SetupError("NATS's `max_payload` is too small for so many names: raise it")
+                await self._stream.append(subject, data, after=stored.seq if stored else 0)
+                self._announce()
+
+        await persist(attempt, within_s=_CHANGE_S)
+        await self.read_routes()
 
     async def roster(self) -> tuple[Roster, int]:
         """With its revision."""

@@ -72,3 +72,31 @@
     {{- fail (printf "pool %s: %s has only %s workers: add a pool with the other role" $name $model $pool.role) -}}
   {{- end -}}
 {{- end -}}
+
+{{- $served := include "segue.models" . | splitList "," -}}
+{{- $routes := include "segue.routes" . | fromJson -}}
+{{- range $name, $shares := $routes -}}
+  {{- $queue := regexReplaceAll "[^A-Za-z0-9_-]" $name "_" -}}
+  {{- if ne (get $queues $queue | default $name) $name -}}
+    {{- fail (printf "the names %s and %s would share one queue: change one" $name (get $queues $queue)) -}}
+  {{- end -}}
+  {{- $_ := set $queues $queue $name -}}
+  {{- $total := 0.0 -}}
+  {{- range $model, $share := $shares -}}
+    {{- $total = addf $total $share -}}
+    {{- if not (or (has $model $served) $nats.url) -}}
+      {{- fail (printf "routes.%s: no pool has the servedModelName %s" $name $model) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if not $total -}}
+    {{- fail (printf "routes.%s needs a share above 0" $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $name, $pool := $pools -}}
+  {{- range $pool.aliases -}}
+    {{- $disputed := or (and (has . $served) (ne . $pool.servedModelName)) (not (hasKey (get $routes .) $pool.servedModelName)) -}}
+    {{- if and $disputed (not (hasKey ($.Values.routes | default dict) .)) -}}
+      {{- fail (printf "pool %s: %s is also a name of another model: give their shares under routes" $name .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}

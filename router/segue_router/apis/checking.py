@@ -21,7 +21,7 @@ async def checked(admission: Admission, catalog: Catalog, request: Request, size
     clamps = bool(request.messages and request.max_tokens) and request.clamp_max_tokens is None
     if not clamps and request.thinking_token_budget is None:
         return request
-    oldest = await catalog.common_format(request.model or "")
+    oldest = await catalog.common_format(catalog.pools_of(request.model or ""))
     if request.thinking_token_budget is not None and oldest < _BUDGETS:
         ignored.withhold("thinking_token_budget")
         request = replace(request, thinking_token_budget=None)

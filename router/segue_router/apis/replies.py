@@ -43,8 +43,11 @@ def refusal(error: ErrorInfo, body: bytes) -> web.Response:
 
 
 def revision_fields(endings: Iterable[Delta | None]) -> Json:
-    """What a body, or the event that ends an answer, says if the answer went on under other weights."""
-    return {"revision_changed": True} if any(each and each.revision_changed for each in endings) else {}
+    """What a body, or the event that ends an answer, says of the weights that made it."""
+    ended = [each for each in endings if each and each.finish_reason]
+    fields: Json = {"system_fingerprint": ended[0].revision, "pool": ended[0].pool} if ended else {}
+    fields["revision_changed"] = any(each.revision_changed for each in ended)
+    return {name: value for name, value in fields.items() if value}
 
 
 def json_response(body: bytes, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

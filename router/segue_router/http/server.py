@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -98,10 +99,14 @@ class HttpServer:
                     self._relay.follow(envelope, offset, receiver, stream=call.stream, lasting=lasting)
                 )
             del envelope  # The call may wait for hours, and the queue will have its prompts.
-            await self._relay.submit(answer.subscriptions, call.size, resumes=resumes)
+            pool = await self._relay.submit(answer.subscriptions, call.size, resumes=resumes)
+            named = self.note_pool(http, pool)
             call.requests[:] = map(outline_of, call.requests)
             self.connections.settle(http, lease, choices * _CHOICE_BYTES + answer.size)
-            return await answer.respond({"X-Request-Id": call.id, **call.headers, **_own_id(http)})
+            response = await answer.respond({"X-Request-Id": call.id, **named, **call.headers, **_own_id(http)})
+            if not response.prepared:  # A worker's error names its pool too.
+                response.headers.update(named)
+            return response
         finally:
             self._end(answer)
 
@@ -121,6 +126,12 @@ class HttpServer:
         if self._visits:
             visit = self._visits[id(http)]
             visit.call, visit.answer = call, answer
+
+    def note_pool(self, http: web.Request, pool: str) -> dict[str, str]:
+        """Gives the header that names the pool which a call was queued for."""
+        if self._visits:
+            self._visits[id(http)].pool = pool
+        return {"Segue-Pool": quote(pool, safe="/:@+")}
 
     async def keep_time(self) -> None:
         """One timer serves every stream."""

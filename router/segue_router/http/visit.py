@@ -32,6 +32,7 @@ class Visit:
         self.caller: Caller | None = None
         self.call: Call | None = None
         self.answer: EventStream | WholeAnswer | None = None
+        self.pool: str | None = None
         self.error: ErrorInfo | None = None
 
     def end(self, status: int, own_id: str | None) -> None:
@@ -45,6 +46,7 @@ class Visit:
         completion = sum(each.completion_tokens for each in usages) if usages else None
         tenant = (self.caller.tenant or DEFAULT_NAME) if self.caller else None
         call_id, model = (call.id, call.requests[0].model) if call else (None, None)
+        pool, revision = (endings[0].pool or self.pool, endings[0].revision) if endings else (self.pool, None)
         if self._metrics.tracer and self.span:
             attributes: dict[str, str | int | tuple[str, ...] | None] = {
                 "http.request.method": self._method,
@@ -54,6 +56,7 @@ class Visit:
                 "gen_ai.response.id": call_id,
                 "gen_ai.response.finish_reasons": reasons or None,
                 "segue.tenant": tenant,
+                "segue.pool": pool,
                 "segue.request_id": own_id,
             }
             self._metrics.tracer.end(self.span, attributes, error.code if error else None)
@@ -74,4 +77,6 @@ class Visit:
                 cached_tokens=cached,
                 completion_tokens=completion,
                 migrations=sum(each.migrations or 0 for each in endings) if usages else None,
+                pool=pool,
+                revision=revision,
             )

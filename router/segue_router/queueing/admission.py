@@ -15,7 +15,7 @@ from segue_fleet.operations import PATIENCE_S, Operations
 from segue_fleet.ownership.events import Outcome
 from segue_fleet.ownership.goals import Attach, Review
 from segue_fleet.process.health import ProcessMetrics
-from segue_fleet.tasks import off_loop
+from segue_fleet.tasks import off_loop, persist
 from segue_fleet.traces import trace_in
 from segue_fleet.work import Work
 from segue_router.queueing.backlog import Backlog
@@ -79,14 +79,14 @@ class Admission:
         await off_loop(size, check, request)
         if not self._broker.bus.connected:
             raise Unavailable("the router is not connected to NATS")
-        pool = await self._catalog.resolve(request.model)
-        if isinstance(request.prompt, list) and pool.vocab_size and not request.truncate_prompt_tokens:
+        model = await self._catalog.resolve(request.model)
+        if isinstance(request.prompt, list) and model.vocab_size and not request.truncate_prompt_tokens:
             try:
-                _check_fits(request, request.prompt, pool)
+                _check_fits(request, request.prompt, model)
             except ContextOverflow:  # A worker with a longer context may have just come.
                 await self._catalog.refresh()
-                _check_fits(request, request.prompt, await self._catalog.resolve(pool.name))
-        return replace(request, model=pool.name, stream=None, reply_to=None, tenant=None)
+                _check_fits(request, request.prompt, await self._catalog.resolve(model.name))
+        return replace(request, model=model.name, stream=None, reply_to=None, tenant=None)
 
     async def admit(
         self,
@@ -97,8 +97,8 @@ class Admission:
         resumes: bool = False,
         stored: Body | None = None,
         on_sending: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Queues the requests of one call together, or joins each to the same one that came before.
+    ) -> str:
+        """Queues the requests of one call together, or joins each to the same one that came before. Gives their pool.
 
         `size` is roughly that of the body that they came in, and `stored` is where its sender has put that body.
         With `may_wait` they may be in the queue already, with no claim. A caller that `resumes` has some of the answer,
@@ -107,18 +107,30 @@ class Admission:
         A message is stored before any claim, so a claim always means that the request is in the queue.
         """
         first = envelopes[0]
-        tenant, pool = self._tenancy.stored(first.owner.tenant), first.request.model or ""
+        tenant, pool = self._tenancy.stored(first.owner.tenant), self._catalog.choose(first)
         hashes = [""] * len(envelopes) if first.fresh else await digests([each.request for each in envelopes], size)
         new = list(zip(envelopes, hashes, strict=True))
         if not first.fresh:
             joined = await _all(self._join(*each, may_wait=may_wait, resumes=resumes) for each in new)
+            if any(joined):
+                pool = await self._pool_of(envelopes[joined.index(True)].request) or pool
             if not (new := [each for each, known in zip(new, joined, strict=True) if not known]):
-                return
-        envelopes, hashes = [each for each, _ in new], [digest for _, digest in new]
+                return pool
+        routed = pool != first.request.model or None
+        envelopes, hashes = [replace(each, routed=routed) for each, _ in new], [digest for _, digest in new]
         async with self._quota.take(tenant, pool, envelopes, size):
             packed = await self._packer.pack(pool, envelopes, size, stored)
             on_sending()
             await _all(self._queue(pool, tenant, *each) for each in zip(packed, hashes, strict=True))
+        return pool
+
+    async def _pool_of(self, request: Request) -> str | None:
+        """That of a request that came before, when its name may have pointed elsewhere."""
+        if request.model not in self._broker.routes.reached:
+            return None
+        stored = await persist(lambda: self._broker.claims.read(request.id or ""), within_s=PATIENCE_S)
+        pool = self._catalog.pool_at(subject_token(stored.claim.pool)) if stored else None
+        return pool if pool in self._catalog.pools else None
 
     async def _take(self, message: Message, request: Request, stored: Body | None) -> None:
         if request.reply_to is not None:
@@ -156,8 +168,8 @@ class Admission:
         return outcome is Outcome.KNOWN
 
 
-def _check_fits(request: Request, prompt: list[int], pool: PoolInfo) -> None:
-    check_fits(request, prompt, vocab_size=pool.vocab_size, context_length=pool.context_length)
+def _check_fits(request: Request, prompt: list[int], model: PoolInfo) -> None:
+    check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
 
 
 async def _all(calls: Iterable[Awaitable[_T]]) -> list[_T]:

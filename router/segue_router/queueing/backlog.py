@@ -53,7 +53,7 @@ class Backlog:
         """That of the whole queue, under the key `BYTES`."""
         self.max_bytes = _NO_LIMIT
         self.unsent: Counter[str] = Counter()
-        """By pool, the lines of batches that have yet to enter the `low` lane."""
+        """By the name that they ask for, the lines of batches that have yet to enter the `low` lane."""
 
     def waiting(self, name: str) -> Tally[str]:
         return self._pool(name).waiting
@@ -94,10 +94,11 @@ class Backlog:
         queued = GaugeMetricFamily("segue_queued_requests", "Requests that no worker has taken.", labels=by_lane)
         oldest = GaugeMetricFamily("segue_oldest_waiting_seconds", "How long the oldest has waited.", labels=by_lane)
         tenants = GaugeMetricFamily("segue_tenant_demand_requests", "Queued plus running.", labels=["model", "tenant"])
+        unsent = self._broker.routes.by_pool(self.unsent)
         for name, pool in self._pools.items():
             if self._broker.clock() - pool.waiting.counted_at > _STALE_S:
                 continue
-            wanted, waiting = Counter[str](low=self.unsent[name]), Counter[str]()
+            wanted, waiting = Counter[str](low=unsent[name]), Counter[str]()
             by_tenant = dict.fromkeys(self._broker.tenants, 0)
             for (tenant, lane), depth in pool.lanes.items():
                 wanted[lane] += depth.waiting + depth.taken

@@ -37,7 +37,7 @@ class Packer:
             for _, choices in groupby(envelopes, lambda each: _prompt_identity(each.request)):
                 packed += await self._pack_choices(list(choices), size, stored)
         needed = max(each.format for each in packed)
-        if needed > FIRST_FORMAT and needed > await self._catalog.common_format(pool):
+        if needed > FIRST_FORMAT and needed > await self._catalog.common_format([pool]):
             raise Unavailable(_OLDER_WORKERS)
         return packed
 

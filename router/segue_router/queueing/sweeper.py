@@ -102,7 +102,7 @@ class Sweeper:
         if isinstance(work, RequestError):
             self._later(f"{delivery.sequence} {request_id}", _HEAD_START_S, self._refuse)
         elif isinstance(work, Work):
-            self._backlog.note(work.request.model or "", delivery, work.envelope.caller)
+            self._backlog.note(self._catalog.pool_at(delivery.pool), delivery, work.envelope.caller)
             timeout_s, hand_off = work.request.timeout_s, work.envelope.hand_off
             if timeout_s and hand_off:
                 self._urgent.add(request_id, self._expire)  # Only its claim knows when it was first queued.

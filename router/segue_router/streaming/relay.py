@@ -70,8 +70,8 @@ class Relay:
 
     async def submit(
         self, subscriptions: Sequence[Subscription], size: int, *, may_wait: bool = False, resumes: bool = False
-    ) -> None:
-        """Queues the requests of one call together. `Admission.admit` explains the other arguments."""
+    ) -> str:
+        """Queues the requests of one call together, and gives their pool. `Admission.admit` explains the arguments."""
 
         def on_sending() -> None:
             for subscription in subscriptions:
@@ -83,12 +83,15 @@ class Relay:
             if each.envelope
         ]
         try:
-            await self._admission.admit(envelopes, size, may_wait=may_wait, resumes=resumes, on_sending=on_sending)
+            pool = await self._admission.admit(
+                envelopes, size, may_wait=may_wait, resumes=resumes, on_sending=on_sending
+            )
         except RequestError:
             subscriptions[0].sent &= len(subscriptions) > 1  # Of several, some may have been stored.
             raise
         for subscription in subscriptions:
             subscription.admitted, subscription.envelope = True, None
+        return pool
 
     def leave(self, subscription: Subscription) -> None:
         """Stops following. A request that nobody can come back for is cancelled."""

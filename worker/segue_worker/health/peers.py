@@ -103,6 +103,7 @@ class Peers:
     async def _follow_membership(self) -> None:
         me, registry = self._info, self._broker.registry
         await self._broker.read_tenants()
+        await registry.read_routes()
         self._on_change()
         others = await registry.worker_ids()
         if me.id in others:

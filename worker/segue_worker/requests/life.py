@@ -69,7 +69,7 @@ class Lives:
         return True
 
     def turn_back(self, delivery: Delivery, *, refile: bool) -> None:
-        """With `refile`, a publisher's message that belongs in a tenant's lane is moved there. That takes no slot."""
+        """With `refile`, a publisher's message that belongs in another lane is moved there. That takes no slot."""
         if refile and delivery.format is None and not delivery.tenant:
             self._parts.tasks.spawn(self._refile(delivery), "moving a queue message")
         else:
@@ -120,7 +120,7 @@ class Lives:
     def _work_in(self, delivery: Delivery) -> Work:
         broker = self._parts.broker
         with FailingAlone("reading a queue message"):
-            return read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants)
+            return read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants, broker.routes)
 
     async def _generate(self, prepared: Prepared, begin: Begin, reconnects: int) -> None:
         claim, revision = begin.stored

@@ -224,7 +224,8 @@ class Intake:
             lane.empty = not delivery.pending
             self._wake.set()
         if self._closed or self._slots.free + lane.borrowing <= 0:
-            self._taker.turn_back(delivery, refile=bool(self._broker.tenants) and not self._closed)
+            may_be_misfiled = bool(self._broker.tenants) or delivery.pool in self._broker.routes.by_token
+            self._taker.turn_back(delivery, refile=may_be_misfiled and not self._closed)
             return
         self._taker.admit(delivery, Admission(self._slots.free <= 0, lane.giver, lane.out_of_turn))
         if self._broker.tenants:

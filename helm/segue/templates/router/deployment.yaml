@@ -27,6 +27,7 @@ spec:
             - router
             {{- /* A pool at zero has no worker to list its model and create its queue. */}}
             - {{ print "--declare-model=" (include "segue.models" .) | quote }}
+            - {{ print "--routes=" (include "segue.routes" .) | quote }}
             {{- /* Metrics need no key and name tenants, so they get a port that nothing publishes. */}}
             - --metrics-port=9090
             - --max-queue={{ toJson $router.maxQueue }}

@@ -40,6 +40,19 @@
 {{- set $resources "requests" $requests | toYaml -}}
 {{- end -}}
 
+{{/* The routes, as JSON. Aliases are among them, as a pool at zero has no worker to list those. */}}
+{{- define "segue.routes" -}}
+{{- $routes := deepCopy (.Values.routes | default dict) -}}
+{{- range $pool := include "segue.pools" . | fromYaml -}}
+{{- range $pool.aliases -}}
+{{- if not (hasKey $routes .) -}}
+{{- $_ := set $routes . (dict $pool.servedModelName 100) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $routes -}}
+{{- end -}}
+
 {{- define "segue.workerImage" -}}
 {{- if .settings.image -}}
 {{- .settings.image -}}

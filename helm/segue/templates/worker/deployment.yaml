@@ -60,6 +60,9 @@ spec:
             - worker
             - {{ print "--model=" $pool.model | quote }}
             - {{ print "--served-model-name=" $pool.servedModelName | quote }}
+            {{- range $pool.aliases }}
+            - {{ print "--served-model-name=" . | quote }}
+            {{- end }}
             - --engine={{ $pool.engine }}
             - --role={{ $pool.role }}
             {{- with $pool.maxConcurrency }}

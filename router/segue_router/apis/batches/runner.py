@@ -111,8 +111,9 @@ class Runner:
     async def _fit_window(self) -> None:
         """For each slot, one line runs and one waits. Until its lines have named a model, all workers count."""
         with suppress(Unavailable):
-            models, workers = self._server.models, await self._catalog.workers()
-            slots = sum(each.max_concurrency for each in workers if each.pool in models or not models)
+            workers = await self._catalog.workers()
+            pools = {pool for name in self._server.models for pool in self._catalog.pools_of(name)}
+            slots = sum(each.max_concurrency for each in workers if each.pool in pools or not pools)
             self._window = min(_MOST_WINDOW, _LEAST_WINDOW + 2 * slots)
         self._room.set()
 

@@ -63,7 +63,7 @@ class OpenAiApi:
     async def _models(self, http: web.Request, _: Caller) -> web.StreamResponse:
         with suppress(Unavailable):
             await self._catalog.refresh()
-        cards = [_card(each) for each in self._catalog.pools.values()]
+        cards = [_card(each) for each in self._catalog.models.values()]
         return json_response(encode({"object": "list", "data": cards}))
 
     async def _model(self, http: web.Request, _: Caller) -> web.StreamResponse:

@@ -91,8 +91,8 @@ class OpenAiEncoder:
         if self._cursor.past_usage or not self._with_usage:
             return _DONE
         self._cursor.past_usage = True
-        usage = self._usage([delta for _, delta in sorted(self._endings.items())])
-        summary = b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": usage})
+        usage = self._usage(endings := [delta for _, delta in sorted(self._endings.items())])
+        summary = b"data: %b\n\n" % encode({**self._head, "choices": [], "usage": usage, **revision_fields(endings)})
         return (self._cursor.line() if self._with_ids else b"") + summary + _DONE
 
     def error_event(self, error: ErrorInfo) -> bytes:
