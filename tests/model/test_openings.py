@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from segue_schemas.decoding import convert
+from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import Tenant
 from segue_worker.model import openings
@@ -73,7 +74,12 @@ class Chats:
         tenants = {name: Tenant(name, private_cache=False) for name in ("open", "another")} | {
             "private": Tenant("private")
         }
-        self.preparer = Preparer(Only(context_length=4096), Only(tenants=tenants), self.prompts, None)
+        self.preparer = Preparer(
+            WorkerInfo(1, "w", "m", "r", "sim", "both", 1, context_length=4096),
+            Only(tenants=tenants),
+            self.prompts,
+            None,
+        )
         encode = Encoder.encode
         monkeypatch.setattr(Encoder, "encode", lambda *a, **named: self.read.append(a[1]) or encode(*a, **named))
 
@@ -86,9 +92,7 @@ class Chats:
         assert system in self.read.pop(), "counting tokens knows no tenant, so it shares nothing"
         self.read.clear()
         work = Only(request=request, tenant=tenant, envelope=Only(rest=None), delivery=Only(data=b""))
-        claim = Only(
-            prompt=b"", prompt_tokens=0, queued_at=0, output=Only(tokens=[]), echo=False, context_length=0, caller=""
-        )
+        claim = Claim(v=1, id="r", state="queued")
         arrival = Only(work=work, slot=Only(admission=Only(passed=None)))
         assert (await self.preparer.prepare(arrival, claim, claim.output.tokens, None)).inputs.tokens == whole
         return any(system in text for text in self.read)
