@@ -114,7 +114,7 @@ tests:
   # One poisoned request.
   - interval: 1m
     input_series:
-      - series: segue_poisoned_requests_total{namespace="llm",fleet="segue"}
+      - series: segue_requests_finished_total{reason="too_many_crashes",namespace="llm",fleet="segue"}
         values: 0x5 1x10
     alert_rule_test:
       - {alertname: SeguePoisonedRequests, eval_time: 5m}

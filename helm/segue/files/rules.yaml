@@ -58,7 +58,9 @@ groups:
           runbook_url: docs/monitoring.md#seguerequestsfailing
 
       - alert: SeguePoisonedRequests
-        expr: sum by (namespace, fleet) (increase(segue_poisoned_requests_total{fleet!=""}[15m])) > 0
+        expr: >-
+          sum by (namespace, fleet)
+          (increase(segue_requests_finished_total{fleet!="", reason="too_many_crashes"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A request was ended because three workers failed while they ran it.
