@@ -56,7 +56,6 @@ class ProcessMetrics(Observer, Collector):
             reason=("stop", "length", "tool_calls", "cancelled", *get_args(ErrorCode)),
         )
         self._endings = cache(endings.labels)
-        self._poisoned = self.counter("poisoned_requests", "Requests ended because workers kept failing under them.")
         self._cancels = self.counter(
             "cancels",
             "Cancels that this process recorded, by the state of the request.",
@@ -78,8 +77,6 @@ class ProcessMetrics(Observer, Collector):
 
     def ended(self, ending: Ending) -> None:
         self._endings(ending.name).inc()
-        if ending.error and ending.error.code == "too_many_crashes":
-            self._poisoned.inc()
 
     def cancelled(self, state: str) -> None:
         self._cancels.labels(state).inc()
