@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Constraint, Sampling
+from segue_worker.engines.base import Constraint, Inputs, Job, Sampling
 from segue_worker.engines.grammar import Grammars
 from tests.engines.harness import LocalKv, greedy, prompt_of
 from tests.engines.test_contract import ENDLESS, PROMPT, prefilled
@@ -143,3 +143,13 @@ async def test_a_decoder_recomputes_when_the_prefill_engine_has_died(driver, sta
     rest = await decoder.generate(PROMPT, greedy(4), prefix=first, kv=kv)
     assert (first + rest, kv.closes) == (await driver.generate(PROMPT, greedy(4)), [False])
     assert decoder.engine.stats().prefilled_tokens == len(PROMPT) + 1
+
+
+async def test_the_engine_asks_for_no_more_jobs_than_its_kv_memory_holds(driver):
+    capacity = driver.engine._library.kv_capacity_tokens
+    assert driver.engine.stats().job_limit == capacity // driver.engine.context_length
+    driver.engine.submit(job := Job(Inputs(prompt_of(8000)), greedy(1)))
+    stats = driver.engine.stats()
+    assert stats.job_limit == stats.fitting_jobs == pytest.approx(0.95 * capacity / 8000, abs=1)
+    driver.engine.abort(job)
+    assert driver.engine.stats().fitting_jobs is None
