@@ -126,17 +126,10 @@ class Fleet:
             "kinds": ("stream", "nats") if real else EVERY_KIND,
             "real": real,
         }
+        # Over a WebSocket, kubectl's pings fail and end the command when its input has been idle for long.
+        kubectl = ("env", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false", "kubectl", f"--namespace={NAMESPACE}")
         program = ("python", "-c", Path(__file__).with_name("load.py").read_text())
-        line = [
-            *self.cluster.prefix,
-            "kubectl",
-            f"--namespace={NAMESPACE}",
-            "exec",
-            "--stdin",
-            "caller",
-            "--",
-            *program,
-        ]
+        line = [*self.cluster.prefix, *kubectl, "exec", "--stdin", "caller", "--", *program]
         report = {}
         with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load:
             print(json.dumps(settings), file=load.stdin, flush=True)

@@ -5,6 +5,7 @@ It prints a line once each kind has had a whole answer, and at the end a report 
 
 import asyncio
 import json
+import logging
 import os
 import random
 import secrets
@@ -171,4 +172,5 @@ async def main(settings):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.ERROR)
     asyncio.run(main(json.loads(sys.stdin.readline())))
