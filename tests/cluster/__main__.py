@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from tests.cluster import images
 from tests.cluster.fleet import NAMESPACE, Fleet
 from tests.cluster.given import GivenCluster
 from tests.cluster.node import Node
@@ -52,6 +53,9 @@ def main(names, registry, load_with, values):
 
 
 def operate(fleet, names):
+    if "real-model" in names:
+        images.router()  # It comes first, as both may need the same base.
+        fleet.worker_image  # noqa: B018
     for name in names:
         try:
             if OPERATIONS[name] not in (install, upgrade) and not fleet.is_installed():

@@ -4,7 +4,9 @@ import base64
 import json
 import secrets
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -18,6 +20,7 @@ from tests.deploy.chart import overlay
 NAMESPACE = "segue-cluster-test"
 SERVICE = "http://segue-router:8000"
 EVERY_KIND = ("stream", "whole", "keyed", "nats", "nats", "nats")
+_LOAD = Path(__file__).with_name("load.py").read_text()
 _VALUES = Path(__file__).with_name("values.yaml")
 
 
@@ -26,6 +29,15 @@ class Fleet:
         """`cluster` is a `Node` or a `GivenCluster`. `values` is a file to lay over the test's own."""
         self.cluster = cluster
         self._own_values = yaml.safe_load(values.read_text()) if values else {}
+
+    @cached_property
+    def worker_image(self):
+        """A future of its name. It is large, so it is built while the operations that do not need it run."""
+        return ThreadPoolExecutor(1).submit(lambda: self.cluster.offer(images.worker()))
+
+    @cached_property
+    def _chart(self):
+        return self.cluster.share(ROOT / "helm/segue")
 
     def kubectl(self, *arguments, stdin=""):
         return run(*self.cluster.prefix, "kubectl", f"--namespace={NAMESPACE}", *arguments, stdin=stdin)
@@ -83,12 +95,11 @@ class Fleet:
         if self.cluster.is_offline:
             values["nats"]["builtin"]["image"] = self.cluster.offer(images.nats())
         values = overlay(overlay(yaml.safe_load(_VALUES.read_text()), values), self._own_values)
-        chart = self.cluster.share((images.released_source() if released else ROOT) / "helm/segue")
+        chart = self.cluster.share(images.released_source() / "helm/segue") if released else self._chart
         self.helm("upgrade", "--install", "segue", chart, "--values=-", stdin=json.dumps(values))
 
     def change(self, values):
-        chart = self.cluster.share(ROOT / "helm/segue")
-        self.helm("upgrade", "segue", chart, "--reset-then-reuse-values", "--values=-", stdin=json.dumps(values))
+        self.helm("upgrade", "segue", self._chart, "--reset-then-reuse-values", "--values=-", stdin=json.dumps(values))
 
     def settle(self):
         """Waits until every rollout is complete, every pod is ready and the old ones have gone."""
@@ -128,7 +139,7 @@ class Fleet:
         }
         # Over a WebSocket, kubectl's pings fail and end the command when its input has been idle for long.
         kubectl = ("env", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false", "kubectl", f"--namespace={NAMESPACE}")
-        program = ("python", "-c", Path(__file__).with_name("load.py").read_text())
+        program = ("python", "-c", _LOAD)
         line = [*self.cluster.prefix, *kubectl, "exec", "--stdin", "caller", "--", *program]
         report = {}
         with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load:

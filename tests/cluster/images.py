@@ -105,7 +105,7 @@ def _build(name, context, dockerfile, base, *options):
     say(f"building {name}")
     (wheels := CACHE / "wheels").mkdir(exist_ok=True)
     # During the build, pip trusts what this machine trusts, as a mirror may need.
-    (settings := CACHE / "pip.conf").write_text("[global]\ncert = /run/trusted.crt\nfind-links = /run/wheels\n")
+    (settings := CACHE / f"{name}.pip.conf").write_text("[global]\ncert = /run/trusted.crt\nfind-links = /run/wheels\n")
     mounts = {settings: "/etc/pip.conf", _CERTIFICATES: "/run/trusted.crt", wheels: "/run/wheels"}
     options += tuple(f"--volume={source}:{target}:ro" for source, target in mounts.items())
     options += ("--isolation=chroot", "--pull=never", "--layers", f"--build-arg=BASE={base}", f"--tag={name}")

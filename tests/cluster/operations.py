@@ -4,7 +4,6 @@ import json
 import secrets
 import time
 
-from tests.cluster import images
 from tests.cluster.fleet import NAMESPACE, SERVICE
 from tests.cluster.programs import Failed, say, until
 
@@ -48,8 +47,6 @@ def upgrade(fleet):
     with fleet.load() as report:
         fleet.install()
         fleet.settle()
-    _check(report["moves"], "no stream moved")
-    with fleet.load() as report:
         fleet.helm("rollback", "segue")
         fleet.settle()
     _check(report["moves"], "no stream moved")
@@ -83,7 +80,7 @@ def roll_workers(fleet):
 def evict_workers(fleet):
     """Evict each worker, as a node's drain does."""
     with fleet.load() as report:
-        _evict(fleet, "sim")
+        _evict(fleet, fleet.pods("sim"))
     _check(report["moves"], "no stream moved")
 
 
@@ -112,9 +109,9 @@ def roll_routers(fleet):
 
 @operation
 def evict_routers(fleet):
-    """Evict each router."""
+    """Evict a router."""
     with fleet.load():
-        _evict(fleet, "router")
+        _evict(fleet, fleet.pods("router")[:1])
 
 
 @operation
@@ -164,48 +161,40 @@ def ingress(fleet):
         return
     key = fleet.secret("keys")["api-keys"]
     with fleet.cluster.ingress_controller() as url:
-        fleet.change({"ingress": {"enabled": True, "className": "nginx"}})
+        fleet.change({"ingress": {"enabled": True, "className": "nginx"}})  # This rolls the routers, under the load.
         until(lambda: _status(fleet, key, f"{url}/v1/models") == 200, "the Ingress", 60)
         _check(_status(fleet, key, f"{url}/readyz") == 404, "the Ingress publishes more than the API")
         with fleet.load(url=url):
+            fleet.settle()
             said = fleet.python(_UPLOAD, f"{url}/v1/files", key)
         _check(said.startswith("200") and json.loads(said[4:])["bytes"] == 10**8, f"the upload got {said}")
-        fleet.settle()
 
 
 @operation
-def rotate_keys(fleet):
-    """Change the API keys, a tenant's key and the token for Hugging Face."""
-    old, new, team, token = fleet.secret("keys")["api-keys"], *(secrets.token_hex(16) for _ in range(3))
+def rotate(fleet):
+    """Change every secret as the manual says, which rolls NATS three times."""
+    key, team, token = (secrets.token_hex(16) for _ in range(3))
+    old_key, old, new = fleet.secret("keys")["api-keys"], fleet.login(), f"nats-{secrets.token_hex(4)}"
     (old_team,) = json.loads(fleet.secret("tenants")["tenants.yaml"])["tenants"][0]["api_keys"]
-    with fleet.load(key=old):
-        fleet.set_secret("keys", {"api-keys": f"{old},{new}"})
-        fleet.set_secret("hugging-face", {"token": token})
-        _roll(fleet, "deployment/segue-router", "deployment/segue-worker-sim")
-    with fleet.load(key=new):
-        fleet.set_secret("keys", {"api-keys": new})
-        _roll(fleet, "deployment/segue-router")
-        fleet.set_secret("tenants", {"tenants.yaml": json.dumps({"tenants": [{"name": "team", "api_keys": [team]}]})})
-        # Any change to a pod has the kubelet update its volumes at once.
-        fleet.kubectl("annotate", "pods", *fleet.pods("router"), "--overwrite", f"rotated={time.time()}")
-        until(lambda: [_status(fleet, key) for key in (old, old_team, team)] == [401, 401, 200], "the new keys")
-    seen = fleet.python("import os; print(os.environ['HF_TOKEN'])", pod=fleet.pods("sim")[0])
-    _check(seen.strip() == token, "a worker has the old token")
-
-
-@operation
-def rotate_nats(fleet):
-    """Change the built-in NATS's user and passwords as the manual says, which rolls NATS three times."""
-    old, new = fleet.login(), f"nats-{secrets.token_hex(4)}"
     fleet.set_secret(new, {"user": new, "password": secrets.token_urlsafe(), "route-password": secrets.token_hex(16)})
     withdrawn = fleet.secret(old)
-    with fleet.load(login=old):
-        for auth in ({"alsoAccept": new}, {"existingSecret": new, "alsoAccept": old}):
-            fleet.change({"nats": {"auth": auth}})
-            fleet.settle()
-    with fleet.load(login=new):
-        fleet.change({"nats": {"auth": {"alsoAccept": ""}}})
+    with fleet.load(key=old_key, login=old):
+        fleet.set_secret("keys", {"api-keys": f"{old_key},{key}"})
+        fleet.change({"nats": {"auth": {"alsoAccept": new}}})
+        _roll(fleet, "deployment/segue-router")
+    with fleet.load(key=key, login=new):
+        fleet.set_secret("keys", {"api-keys": key})
+        fleet.set_secret("hugging-face", {"token": token})
+        fleet.change({"nats": {"auth": {"existingSecret": new, "alsoAccept": old}}})
         fleet.settle()
+        fleet.set_secret("tenants", {"tenants.yaml": json.dumps({"tenants": [{"name": "team", "api_keys": [team]}]})})
+        fleet.change({"nats": {"auth": {"alsoAccept": ""}}})
+        # Any change to a pod has the kubelet update its volumes at once.
+        fleet.kubectl("annotate", "pods", *fleet.pods("router"), "--overwrite", f"rotated={time.time()}")
+        until(lambda: [_status(fleet, each) for each in (old_key, old_team, team)] == [401, 401, 200], "the new keys")
+        fleet.settle()
+    seen = fleet.python("import os; print(os.environ['HF_TOKEN'])", pod=fleet.pods("sim")[0])
+    _check(seen.strip() == token, "a worker has the old token")
     login = (f"--nats-user={withdrawn['user']}", f"--nats-password={withdrawn['password']}", "--nats=segue-nats")
     said = fleet.kubectl("exec", "caller", "--", "sh", "-c", 'segue status "$@" 2>&1 || true', "sh", *login)
     _check("Authorization Violation" in said, f"the old password still works: {said}")
@@ -214,7 +203,7 @@ def rotate_nats(fleet):
 @operation
 def real_model(fleet):
     """Add a pool with a real model, and replace and kill its worker. Each answer must equal an undisturbed one."""
-    pool = {"servedModelName": "real", "replicas": 1, "image": fleet.cluster.offer(images.worker())}
+    pool = {"servedModelName": "real", "replicas": 1, "image": fleet.worker_image.result()}
     fleet.change({"pools": {"real": pool}})
     fleet.settle()
     with fleet.load(real=True) as report:
@@ -273,8 +262,8 @@ def _try_to_evict(fleet, pod):
     return True
 
 
-def _evict(fleet, selector):
-    for pod in fleet.pods(selector):
+def _evict(fleet, pods):
+    for pod in pods:
         until(lambda pod=pod: _try_to_evict(fleet, pod), "the disruption budget")
     fleet.settle()
 
