@@ -57,8 +57,8 @@ router:
   corsOrigins: []
   # Requests that may wait for one model, for each tenant.
   maxQueue: 10000
-  # A draining router refuses new requests, so it first waits this long to leave the load balancers.
-  preStopDelay: 5
+  # A router that is stopping fails its probe but takes calls for this long, so that load balancers can drop it.
+  preStopDelay: 10
   # How long open streams then get to finish. The grace period follows from these two.
   drainTimeout: 300
   service:

@@ -21,7 +21,7 @@ from segue_fleet.operations import Operations
 from segue_fleet.process.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.routing import with_declared
 from segue_fleet.stores.blobs import Blobs
-from segue_fleet.tasks import Tasks, persist
+from segue_fleet.tasks import Tasks, persist, wait_for_event
 from segue_fleet.usage import Usage
 from segue_router.apis.all import Apis
 from segue_router.http.connections import Runner
@@ -60,6 +60,7 @@ class RouterConfig:
     max_body_bytes: int = MAX_REQUEST_BYTES
     max_memory_mib: int = 1024
     keep_alive_s: float = 10.0
+    drain_delay_s: float = 0.0
     drain_timeout_s: float = 300.0
     drain_linger_s: float = 6.0
     """The SDKs of OpenAI and Anthropic reuse no connection that has been idle for 5 s."""
@@ -111,6 +112,7 @@ class RouterService:
         app = web.Application(client_max_size=config.max_body_bytes)
         scraped = web.AppRunner(web.Application(), access_log=None, shutdown_timeout=0.1)
         add_probes(app, self._metrics, self._gate.obstacle, None if config.metrics_port is None else scraped.app)
+        app.router.add_get("/servingz", self._gate.servingz)
         app.on_response_prepare.append(self._gate.mark_last_response)
         allow_origins(app, config.cors_origins)
         self._apis.add_routes(app)
@@ -198,6 +200,9 @@ class RouterService:
 
     async def _drain(self, runner: web.AppRunner) -> None:
         config, busy = self._config, self._http.busy
+        self._gate.stopping = True
+        if config.drain_delay_s and self._ready and not self._failure:
+            await wait_for_event(self._hurried, config.drain_delay_s)
         log.info("draining %d open requests", len(busy))
         self._gate.begin_drain(runner.server.connections if runner.server else [], config.drain_timeout_s)
         if self._ready:

@@ -155,6 +155,13 @@ def worker(context: click.Context, /, **flags: Any) -> None:
     help="How many seconds open calls get to finish after SIGTERM.",
 )
 @flag(
+    "--drain-delay",
+    "drain_delay_s",
+    type=NOT_NEGATIVE,
+    default=RouterConfig.drain_delay_s,
+    help="For how many seconds after SIGTERM it fails /readyz but still takes calls, while load balancers react.",
+)
+@flag(
     "--drain-linger",
     "drain_linger_s",
     type=NOT_NEGATIVE,

@@ -67,7 +67,7 @@ def test_the_charts_defaults_are_the_command_lines():
         defaults, rendered = command.make_context(name, typed).params, flags(manifests, name)
         changed = {key for key in defaults if defaults[key] != rendered[key]}
         assert not rendered.get("routes")
-        changed -= {"host", "port", "metrics_port", "routes"}
+        changed -= {"host", "port", "metrics_port", "drain_delay_s", "routes"}
         assert changed <= {"log_format", "model", "served_model_name", "engine", "declared_models"}
 
 
@@ -83,7 +83,7 @@ def test_grace_periods_follow_the_drain_timeouts():
     manifests = render({"worker": {"drainTimeout": 100.5}, "router": {"drainTimeout": 600, "preStopDelay": 20}})
     grace = {name: pod["spec"].get("terminationGracePeriodSeconds") for name, pod in manifests.pods().items()}
     assert (grace["segue-worker-default"], grace["segue-router"]) == (104, 630)
-    assert manifests.container("segue-router")["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "20"]
+    assert flags(manifests, "segue-router")["drain_delay_s"] == 20
 
 
 def test_probes_outlast_a_slow_load_and_the_workers_own_watchdog():

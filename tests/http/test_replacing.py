@@ -31,6 +31,18 @@ async def test_a_stopping_router_answers_one_more_call_on_each_connection(shared
     assert await router.exited() == 0
 
 
+async def test_during_its_drain_delay_a_router_fails_its_probes_and_serves_new_connections(shared, callers):
+    router = await shared.fleet.router("--drain-delay", 60)
+    assert (await router.get("/servingz"))[0] == 200
+    router.signal(signal.SIGTERM)
+    await until_unready(router)
+    assert await router.get("/servingz") == (503, "draining\n")
+    call = await callers.post(router, greedy(5))
+    assert (await call.head(), call.headers["connection"]) == (200, "close")
+    router.signal(signal.SIGTERM)
+    assert await router.exited() == 0
+
+
 async def test_a_call_waits_for_a_router_that_is_changing_its_nats_server(fleet, callers):
     router = await fleet.router("--declare-model", "smol")
     fleet.servers[0].kill()
@@ -59,6 +71,7 @@ async def test_a_router_whose_password_was_withdrawn_ends_its_calls_and_asks_for
     (*_, last), (status, reason) = await stream.events(), await router.get("/healthz")
     assert (last.data["error"]["code"], "login" in last.data["error"]["message"]) == ("unavailable", True)
     assert (status, "Authorization Violation" in reason) == (503, True)
+    assert (await router.get("/servingz"))[0] == 503
 
     settings.write_text(settings.read_text().replace("second", "first"))
     bare_fleet.servers[0].signal(signal.SIGHUP)

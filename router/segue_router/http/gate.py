@@ -24,6 +24,8 @@ class Gate:
         """`obstacle` says why the router could not serve a call, whether or not it is stopping."""
         self._bus = bus
         self._obstacle = obstacle
+        self.stopping = False
+        """From then on it sends callers elsewhere, but it refuses no call until the drain begins."""
         self._draining = False
         self._lingering: dict[web.RequestHandler, float] = {}
         """The connections that were open when the drain began, and when each was last seen with a call."""
@@ -31,7 +33,13 @@ class Gate:
 
     def obstacle(self) -> str | None:
         """Says why load balancers should send calls elsewhere, if they should."""
-        return "draining" if self._draining else self._obstacle()
+        return "draining" if self.stopping else self._obstacle()
+
+    async def servingz(self, _: web.Request) -> web.Response:
+        """This probe passes without NATS. Otherwise all routers would leave their Service, and nobody send the 503."""
+        if self.stopping or self._bus.locked_out:
+            return web.Response(text=f"{self.obstacle()}\n", status=503)
+        return web.Response(text="serving\n")
 
     async def admit(self, connection: web.RequestHandler) -> None:
         """Raises `Unavailable` if the router takes no call on this connection."""

@@ -30,6 +30,8 @@ spec:
             - {{ print "--routes=" (include "segue.routes" .) | quote }}
             {{- /* Metrics need no key and name tenants, so they get a port that nothing publishes. */}}
             - --metrics-port=9090
+            {{- /* Some controllers send to a terminating pod until its probe fails, which a preStop hook would put off. */}}
+            - --drain-delay={{ $router.preStopDelay }}
             - --max-queue={{ toJson $router.maxQueue }}
             {{- with .Values.streams.storageDays }}
             - --storage-days={{ toJson . }}
@@ -63,12 +65,6 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9090}
-          {{- with $router.preStopDelay }}
-          lifecycle:
-            preStop:
-              exec:
-                command: [sleep, {{ quote . }}]
-          {{- end }}
           {{- /* A new router gets no calls until it can serve them, however long NATS takes to start. */}}
           startupProbe:
             httpGet: {path: /readyz, port: http}
@@ -77,9 +73,9 @@ spec:
             failureThreshold: 1800
           {{- /* On /readyz, all routers would leave the Service when NATS is down, and callers would get no 503. */}}
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 2
-            timeoutSeconds: 2
+            httpGet: {path: /servingz, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 3
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 10
