@@ -44,7 +44,7 @@ class SharedEffects:
         self.broker, self.index, self.replayer, self.observer = broker, index, replayer, observer
         self._evict = evict
         self._rescued: dict[str, Versioned] = {}
-        """Each spares one read, as a watcher is often the successor too. If it is out of date, the next write fails."""
+        """Each spares one read, as a monitor is often the successor too. If it is out of date, the next write fails."""
 
     def perform(self, effect: fx.Shared) -> Result:
         match effect:
