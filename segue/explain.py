@@ -51,6 +51,8 @@ class Story(Struct):
     omitted_attempts: int
     prompt_tokens: int
     cached_tokens: int
+    fetched_tokens: int
+    recomputed_tokens: int
     completion_tokens: int
     revision_changed: bool
     finish_reason: str | None
@@ -94,9 +96,11 @@ def tell(story: Story) -> str:
     events.append(
         (story.total_s, f"{f'ended with {ending}' if ending else now}: {story.completion_tokens} tokens{changed}")
     )
+    cost = f"{story.fetched_tokens} tokens of its context were fetched, and {story.recomputed_tokens} computed again"
+    costs = [cost] if story.fetched_tokens or story.recomputed_tokens else []
     lines = (f"{'?' if at is None else f'{at:.3f} s':>11}  {event}" for at, event in events)
     where = f", in the pool {story.pool}" * bool(story.pool) + f", revision {story.revision}" * bool(story.revision)
-    return "\n".join([f"request {story.id} of the tenant {story.tenant}{where}", *lines])
+    return "\n".join([f"request {story.id} of the tenant {story.tenant}{where}", *lines, *costs])
 
 
 async def _read_claim(broker: Broker, request_id: str) -> Claim | None:
@@ -136,6 +140,8 @@ def _story(claim: Claim, now: float) -> Story:
         claim.epoch - len(steps),
         claim.prompt_tokens,
         claim.cached_tokens,
+        claim.fetched_tokens,
+        claim.recomputed_tokens,
         len(claim.generated),
         claim.revision_changed,
         ending.reason if ending else None,

@@ -16,6 +16,8 @@ from segue_schemas.routes import Routes
 from segue_schemas.subjects import LANES, subject_token
 from segue_schemas.tenants import DEFAULT_NAME
 
+_CACHE_COLUMNS = "CACHE HITS", "FETCHED", "RECOMPUTED"
+
 
 class ModelRow(Struct):
     name: str
@@ -28,6 +30,9 @@ class ModelRow(Struct):
     """Of the context tokens that its live workers were given."""
     tenants: dict[str, int] = {}
     """Each one's demand."""
+    fetched_tokens: int = 0
+    recomputed_tokens: int = 0
+    """Context tokens that its live workers have fetched from others, and have computed again after a move."""
 
 
 class WorkerRow(Struct):
@@ -45,6 +50,8 @@ class WorkerRow(Struct):
     context_tokens: int = 0
     cached_tokens: int = 0
     revision: str = ""
+    fetched_tokens: int = 0
+    recomputed_tokens: int = 0
 
 
 class RouteRow(Struct):
@@ -66,8 +73,9 @@ async def read_status(broker: Broker) -> Status:
         info = each.info
         identity = info.id, info.pool, info.engine, info.role
         load = each.state, each.running, info.max_concurrency
-        more = each.context_tokens, each.cached_tokens, info.revision
-        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, each.requests, *more))
+        more = each.requests, each.context_tokens, each.cached_tokens, info.revision
+        moved = each.fetched_tokens, each.recomputed_tokens
+        workers.append(WorkerRow(*identity, *load, info.host, info.pid, info.port, *more, *moved))
     await broker.registry.read_routes()
     models, unsent = [], broker.routes.by_pool(await _unsent_lines(broker))
     for model in await broker.registry.pools():
@@ -80,7 +88,8 @@ async def read_status(broker: Broker) -> Status:
             demand[tenant or DEFAULT_NAME] += depth.waiting + depth.taken
         tenants = dict(+demand) if demand.keys() - {DEFAULT_NAME} else {}
         wanted = demand.total() + unsent[model.name]
-        models.append(ModelRow(model.name, len(live), slots, running, queued, wanted, _hits(live), tenants))
+        moved = sum(each.fetched_tokens for each in live), sum(each.recomputed_tokens for each in live)
+        models.append(ModelRow(model.name, len(live), slots, running, queued, wanted, _hits(live), tenants, *moved))
     return Status(models, workers, route_rows(broker.routes))
 
 
@@ -109,9 +118,9 @@ async def _unsent_lines(broker: Broker) -> Counter[str]:
 
 def render(status: Status) -> str:
     models = table(
-        ["MODEL", "WORKERS", "RUNNING", *(f"QUEUED {lane}" for lane in LANES), "DEMAND", "CACHE HITS"],
+        ["MODEL", "WORKERS", "RUNNING", *(f"QUEUED {lane}" for lane in LANES), "DEMAND", *_CACHE_COLUMNS],
         [
-            [m.name, m.workers, f"{m.running}/{m.slots}", *m.queued.values(), m.demand, _percent(m.cache_hit_rate)]
+            [m.name, m.workers, f"{m.running}/{m.slots}", *m.queued.values(), m.demand, *_cache_cells(m)]
             for m in status.models
         ],
     )
@@ -132,6 +141,10 @@ def render(status: Status) -> str:
 def _hits(workers: list[WorkerRow]) -> float | None:
     tokens = sum(each.context_tokens for each in workers)
     return sum(each.cached_tokens for each in workers) / tokens if tokens else None
+
+
+def _cache_cells(model: ModelRow) -> tuple[str, int, int]:
+    return _percent(model.cache_hit_rate), model.fetched_tokens, model.recomputed_tokens
 
 
 def _percent(share: float | None) -> str:

@@ -53,6 +53,32 @@ class Pass(Struct, frozen=True, tag=True):
     """Its token ids, if they are few."""
 
 
+class ExportKv(Struct, frozen=True, tag=True):
+    """Give me your cache for these tokens, if you still have it. The answer has a ticket, and the next token."""
+
+    id: str
+    """What I will call the cache when I read and free it."""
+    kind: str
+    """See `Load.cache_kind`."""
+    tokens: bytes
+    salt: str | None
+    within_s: float
+    """I will not want it after that."""
+    request: str = ""
+    """Set if more than tokens and a salt went into the cache. Take the rest from this request of yours."""
+
+
+class KeepKv(Struct, frozen=True, tag=True):
+    """Fetch my cache for these tokens, if you have room."""
+
+    holder: str
+    tokens: bytes
+    salt: str | None
+    within_s: float
+    age_s: float | None = None
+    """How long ago a finished context was of use. None for one that is still running."""
+
+
 class ReadKv(Struct, frozen=True, tag=True):
     id: str
     epoch: int
@@ -72,7 +98,7 @@ class Describe(Struct, frozen=True, tag=True):
     pass
 
 
-Call = Sync | Offer | Release | Pass | ReadKv | FreeKv | Drain | Describe
+Call = Sync | Offer | Release | Pass | ExportKv | KeepKv | ReadKv | FreeKv | Drain | Describe
 decode_call = msgspec.msgpack.Decoder(Call).decode
 
 
@@ -123,6 +149,9 @@ class WorkerStatus(Struct, frozen=True):
     """Of those that its engine was given since it started, how many were in the prefix cache."""
     blocked_at: float = 0.0
     """When its event loop last came back from being blocked by the process's own work."""
+    fetched_tokens: int = 0
+    recomputed_tokens: int = 0
+    """Since it started: context tokens that came from other workers, and those of moved requests that it computed."""
 
 
 class Charge(Struct, frozen=True, omit_defaults=True):
@@ -158,6 +187,13 @@ class Load(Struct, frozen=True, omit_defaults=True):
     open: bool = True
     """It takes passed requests."""
     leaving: bool = False
+    leaves_in_s: float = 0.0
+    """How much longer it may go on generating, once it is leaving."""
+    cache_kind: str = ""
+    """Its revision and its engine's transport, if it has one. Caches move only between workers with the same."""
+    prefill_token_s: float = 0.0
+    fetch_token_s: float = 0.0
+    """What it has measured for computing a token, and for fetching one. 0 if it has not."""
 
 
 decode_load = msgspec.msgpack.Decoder(Load).decode

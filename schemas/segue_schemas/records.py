@@ -193,6 +193,9 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     silences: tuple[Silence, ...] = ()
     """Those that are not. Each counts only until its worker turns out to be well."""
     migrations: int = 0
+    fetched_tokens: int = 0
+    recomputed_tokens: int = 0
+    """Of its context, over all owners: those that came from another's cache, and those computed again after a move."""
     cause: Cause | None = None
 
     @property

@@ -91,6 +91,12 @@ worker_flags = group(
         default=Settings.placement,
         help="With cache, a request goes to the worker that has its prompt cached. With any, to any free one.",
     ),
+    flag(
+        "--standby-tokens",
+        type=COUNT,
+        help="A request with a longer context keeps a copy of its KV cache on another worker, so that a crash costs "
+        "only its latest tokens.  [default: off]",
+    ),
     click.option(
         "--resume-across-revisions/--no-resume-across-revisions",
         default=True,
@@ -117,7 +123,7 @@ worker_flags = group(
     _seconds("--hang-timeout", "Take over the requests of another worker that is silent for so long."),
     _seconds("--orphan-timeout", "Cancel an HTTP call with no Idempotency-Key if its router is silent for so long."),
     _seconds("--canary-interval", "Test the engine when no tokens have flowed for so long."),
-    _seconds("--transfer-timeout", "How long a KV cache waits for a decode worker, and may take to fetch."),
+    _seconds("--transfer-timeout", "The longest that a KV cache waits for another worker, or may take to fetch."),
     _engine("--device", "The device for transformers: auto, cpu, cuda, cuda:N or mps."),
     _engine(
         "--dtype", "The precision for transformers and vllm. auto is the model's, or float32 for transformers on a CPU."
@@ -129,6 +135,11 @@ worker_flags = group(
     _engine("--engine-telemetry", "Let tensorrt-llm or vllm report usage to its makers.", is_flag=True),
     _engine("--sim-step-ms", "How long sim takes to make one token for every request.", type=NOT_NEGATIVE),
     _engine("--sim-prefill-ms-per-1k", "How long sim takes to read 1,000 uncached tokens.", type=NOT_NEGATIVE),
+    _engine(
+        "--sim-transfer-ms-per-1k",
+        "How long sim takes to fetch 1,000 tokens of another worker's cache.  [default: a quarter of its prefill]",
+        type=NOT_NEGATIVE,
+    ),
     _engine("--sim-prefill-blocks", "Make a prefill of sim hold up the whole batch, as on a GPU.", is_flag=True),
     _engine(
         "--sim-cache-tokens",

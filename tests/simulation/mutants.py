@@ -16,6 +16,8 @@ from segue_fleet.ownership.steer import Steer
 from segue_fleet.stores.claims import Claims
 from segue_fleet.stores.journals import Journals
 from segue_fleet.stores.queue import Queue
+from segue_worker.caches.transfers import Transfers
+from segue_worker.engines.sim import SimEngine
 from segue_worker.tokens.journal import JournalWriter
 
 
@@ -127,6 +129,10 @@ PLACING_MUTANTS = {
         "may_begin", lambda _, work, *__: work.envelope.hand_off is None
     ),
     "16: a passed message counts as a first delivery": rule("as_passed", lambda _, delivery: delivery),
+}
+CACHING_MUTANTS = {
+    "an evicted context is computed to be lent": rule("_require_cached", lambda *_: None, SimEngine),
+    "a loan that is not collected never expires": rule("_expire", lambda *_: None, Transfers),
 }
 WAITING_MUTANTS = {
     "13: a message is removed by its sequence alone": rule("is_message_of", lambda *_: True),

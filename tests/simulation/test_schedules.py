@@ -5,14 +5,21 @@ import os
 
 import pytest
 
-from tests.simulation.mutants import MUTANTS, PLACING_MUTANTS, WAITING_MUTANTS
+from tests.simulation.caching import CachingWorld
+from tests.simulation.mutants import CACHING_MUTANTS, MUTANTS, PLACING_MUTANTS, WAITING_MUTANTS
 from tests.simulation.placing import PlacingWorld
 from tests.simulation.promises import Violation
 from tests.simulation.waiting import WaitingWorld
 from tests.simulation.world import World
 
 TIMES = int(os.environ.get("SEGUE_TEST_SCHEDULES_TIMES", 1))
-SCHEDULES = {World: 800 * TIMES, WaitingWorld: 100 * TIMES, PlacingWorld: 300 * TIMES}
+SCHEDULES = {World: 800 * TIMES, WaitingWorld: 100 * TIMES, PlacingWorld: 300 * TIMES, CachingWorld: 100 * TIMES}
+MUTANTS_OF = {
+    World: MUTANTS,
+    WaitingWorld: WAITING_MUTANTS,
+    PlacingWorld: PLACING_MUTANTS,
+    CachingWorld: CACHING_MUTANTS,
+}
 A_SHARE = 100
 MOST_FOR_A_MUTANT = 3000
 
@@ -58,7 +65,7 @@ def test_a_seed_replays():
     ("world", "name", "mutant"),
     [
         pytest.param(world, name, mutant, id=name)
-        for world, mutants in {World: MUTANTS, WaitingWorld: WAITING_MUTANTS, PlacingWorld: PLACING_MUTANTS}.items()
+        for world, mutants in MUTANTS_OF.items()
         for name, mutant in mutants.items()
     ],
 )

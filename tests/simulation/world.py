@@ -142,14 +142,18 @@ class World:
         """The end of a request's subject, and more fields for it."""
         return self.rng.choice(["high", "normal", "normal", "low"]), {}
 
+    def _configure(self, options, settings):
+        return options, settings
+
     def _start_worker(self, role):
         rng, name = self.rng, self._worker_name()
         broker, slots = self._connect(name), rng.randint(1, 3)
         options = EngineOptions(
             slots, sim_step_ms=rng.choice([10, 60, 150]), sim_prefill_ms_per_1k=rng.choice([0, self.prefill_ms_per_1k])
         )
-        engine = SimEngine(Model(Path(), 50000, 1000, frozenset(), ""), options)
         settings = Settings(drain_timeout_s=rng.choice([0.3, 3]), placement=self.placement, **SETTINGS)
+        options, settings = self._configure(options, settings)
+        engine = SimEngine(Model(Path(), 50000, 1000, frozenset(), ""), options)
         info = WorkerInfo(FORMAT, name, "m", "r", "sim", role, slots)
         worker = Worker(info, MODEL, settings, broker, engine, Prompts(), WorkerMetrics(broker.bus, "m", role))
         self.workers.append((worker, broker.bus))

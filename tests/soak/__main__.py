@@ -44,7 +44,8 @@ _SETTINGS = {
     "SEGUE_JOURNAL_SHARDS": "3",
     "SEGUE_RETENTION": "45",  # Short enough for claims and dead workers' journals to age out within the run.
 }
-_FLAGS = {PLAIN: (), MIXED: (), SCRIPTED: ("--sim-say", SCRIPT, "--reasoning-parser", "qwen3")}
+_STANDBY = "--standby-tokens", 550
+_FLAGS = {PLAIN: _STANDBY, MIXED: (), SCRIPTED: ("--sim-say", SCRIPT, "--reasoning-parser", "qwen3")}
 
 
 @click.command()
@@ -98,7 +99,7 @@ async def _soak(streams, faults, kinds, seed, release, *, cluster):
         await _play(clients, traffic, blows, gauges, streams, faults)
         print(f"{time.monotonic() - began:.0f} s, {blows.counts.total()} faults: {dict(blows.counts)}")
         await _tell(traffic, stored, greedy, keys, steady)
-        harms = traffic.harms or await _unsettled(fleet, gauges)
+        harms = traffic.harms or await _unsettled(fleet, gauges) or await _unfreed([steady, *links])
         for process in fleet.processes if harms else ():
             print(f"--- {process.name}\n{process.log.read_text()[-3000:]}")
         print(f"{len(harms)} harmed {harms[:5] or ''}")
@@ -114,6 +115,8 @@ async def _tell(traffic, stored, greedy, keys, steady):
     passes = await total([steady], "segue_passes_total", result="taken")
     displaced = await total([steady], "segue_num_preemptions_total")
     print(f"the worker that was never struck passed on {passes:.0f} and displaced {displaced:.0f}")
+    fetched, failed = [await total([steady], "segue_kv_transfers_total", result=each) for each in ("ok", "failed")]
+    print(f"it fetched {fetched:.0f} caches, and failed to fetch {failed:.0f}")
 
 
 def _long_model(folder):
@@ -160,6 +163,16 @@ async def _unsettled(fleet, gauges):
         return [f"{left} messages are left in the queue or the store of large requests"]
     diverged = await diverged_streams(fleet.servers)
     return [f"NATS's replicas end at different sequences: {diverged}"] if diverged else []
+
+
+async def _unfreed(workers):
+    """An idle worker holds no KV memory once its uncollected tickets have expired."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SETTLE_S):
+            while await total(workers, "segue_kv_cache_usage_perc"):  # noqa: ASYNC110
+                await asyncio.sleep(1)
+            return []
+    return ["a worker still holds a KV cache"]
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class Rig:
         broker = SimpleNamespace(bus=bus, subjects=Subjects(), clock=self.clock, now=lambda: 0.0, tenants={})
         broker.workers, broker.claims = SimpleNamespace(ask=self._ask), SimpleNamespace(retention_s=600)
         self.slots, self.prompts = Slots(32), {}
-        self.placer = Placer(INFO, broker, self.slots, WorkerMetrics(bus, "m", "both"), enabled=True)
+        self.placer = Placer(INFO, broker, self.slots, WorkerMetrics(bus, "m", "both"), enabled=True, transport="")
         self.directory, self.reports = self.placer.directory, self.placer.reports
 
     def hear(self, worker, prompt=(), **fields):

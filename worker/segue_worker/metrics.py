@@ -14,7 +14,7 @@ from segue_fleet.nats.bus import Bus
 from segue_fleet.process.health import ProcessMetrics, Sampled
 from segue_schemas.records import Cause, Claim
 from segue_schemas.tenants import DEFAULT_NAME, Tenants
-from segue_worker.engines.base import Engine, Job
+from segue_worker.engines.base import Engine
 
 # fmt: off
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
@@ -78,16 +78,17 @@ class WorkerMetrics(ProcessMetrics):
         super().__init__(bus, "segue-worker", model=model, role=role)
         self.tenants = TenantMetrics(self.registry, {} if tenants is None else tenants)
         counter, histogram = self.counter, self._histogram
-        self.prompt_tokens = self.generation_tokens = 0
+        self.prompt_tokens = self.generation_tokens = self.fetched_tokens = self.recomputed_tokens = 0
         """Plain numbers, as they change at every step or request."""
         self.registry.register(Sampled(self._tokens))
-        self.recomputed_tokens = counter("recomputed_tokens", "Context tokens of requests resumed without their KV.")
         self.handoffs = counter("handoffs", "Requests resumed here, by why they moved.", cause=get_args(Cause))
         self.preemptions = counter("num_preemptions", "Requests displaced from here by more urgent ones.")
         self.stale_appends = counter("stale_appends", "Journal appends refused because of a revoke.")
         self.rescues = counter("rescues", "Dead or hung workers whose requests this one took away.")
         self.kv_transfers = counter(
-            "kv_transfers", "KV caches fetched, not fetched, or never collected.", result=("ok", "failed", "expired")
+            "kv_transfers",
+            "KV caches fetched, refused by their holder, lost on the way, or never collected.",
+            result=("ok", "refused", "failed", "expired"),
         )
         self.passes = counter(
             "passes",
@@ -108,14 +109,13 @@ class WorkerMetrics(ProcessMetrics):
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
 
-    def started(self, claim: Claim, job: Job, now: float) -> None:
+    def started(self, claim: Claim, now: float) -> None:
         if claim.cause is None:
             self.prompt_tokens += claim.prompt_tokens
             self.queue_time.observe(now - claim.queued_at)
             self.tenants.started(claim, now - claim.queued_at)
         else:
             self.handoffs.labels(claim.cause).inc()
-            self.recomputed_tokens.inc(0 if job.kv else job.context_tokens)
 
     def spoke(self, claim: Claim, now: float) -> None:
         """For an owner's first token, with the claim that it began from."""
@@ -148,6 +148,8 @@ class WorkerMetrics(ProcessMetrics):
         total = CounterMetricFamily
         yield total("segue_prompt_tokens", "Prompt tokens of requests that started here.", self.prompt_tokens)
         yield total("segue_generation_tokens", "Tokens generated here and kept.", self.generation_tokens)
+        yield total("segue_kv_transferred_tokens", "Context tokens fetched from other workers.", self.fetched_tokens)
+        yield total("segue_recomputed_tokens", "Context tokens computed again after a move.", self.recomputed_tokens)
 
     def watch(self, engine: Engine, capacity: int, count: Callable[[], tuple[int, int]]) -> None:
         """`count` gives the requests that run, and those that have a slot."""

@@ -18,6 +18,7 @@ from aiohttp import web
 from segue_fleet.broker import Broker
 from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
+from segue_schemas.errors import SetupError
 from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
@@ -57,6 +58,8 @@ class WorkerService:
     def __init__(self, config: WorkerConfig, broker: Broker) -> None:
         self._config = config
         self._broker = broker
+        if config.settings.standby_tokens and config.settings.placement != "cache":
+            raise SetupError("--standby-tokens needs --placement cache, which sends a request to its standby")
         self._engine_name = choose_engine(config.engine)
         self._metrics = WorkerMetrics(broker.bus, config.pool, config.role, broker.tenants)
         self._metrics.logs_endings = config.access_log
@@ -150,6 +153,8 @@ class WorkerService:
 
             preload(model)
         self._engine = engine
+        if config.settings.standby_tokens and not engine.stats().kv_transport:
+            raise SetupError("--standby-tokens needs an engine that moves its KV cache: see docs/caches.md")
         prompts.limit_context(engine.context_length)
         return replace(model, context_length=engine.context_length), prompts, engine
 

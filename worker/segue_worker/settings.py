@@ -16,6 +16,7 @@ class Settings:
     """How long a router may be silent before calls that depend on it are cancelled."""
 
     placement: Literal["cache", "any"] = "cache"
+    standby_tokens: int | None = None
     probe_interval_s: float = 0.1
     gone_after_s: float = 15.0
     """A worker's silence can end a request only if it lasts this long, or if the worker had blocked itself."""

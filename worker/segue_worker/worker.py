@@ -14,6 +14,11 @@ from segue_fleet.ownership.events import Drain, Stop
 from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import SetupError, Unavailable
 from segue_schemas.records import Cause, PoolInfo, WorkerInfo
+from segue_worker.caches.bequest import Bequest
+from segue_worker.caches.fetcher import Fetcher
+from segue_worker.caches.lender import Lender
+from segue_worker.caches.standby import Standby
+from segue_worker.caches.transfers import Transfers
 from segue_worker.engines.base import Engine
 from segue_worker.health.engine import EngineChecks, EngineFailure
 from segue_worker.health.peers import Peers
@@ -23,7 +28,6 @@ from segue_worker.health.watchdog import Watchdog
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
 from segue_worker.requests.held import Held
-from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.life import Lives
 from segue_worker.requests.parts import Parts
 from segue_worker.requests.preparer import Preparer
@@ -42,6 +46,10 @@ log = logging.getLogger(__name__)
 
 RELEASE_S = 2.0
 """The end of a drain that is kept for releasing what is left, and the time allowed for that."""
+_EXIT_S = 0.5
+"""The very end of a drain, which is kept for exiting. Caches may go to other workers until then."""
+_STREAMS_FIRST_S = 0.5
+"""For so long, the caches of running requests have the link to themselves."""
 _POLL_S = 0.02
 _CUTOVERS_AT_ONCE = 8
 """Few enough that each is quick. The rest lose nothing by waiting, as their owner goes on generating."""
@@ -62,13 +70,18 @@ class Worker:
         self.ready = self.failed = self.draining = False
         self._hurried = False
         """The drain has run out of time, or the engine has failed: no request may start or go on."""
+        self._cut_short = False
+        """By a second signal or a failure: no cache is handed on either."""
+        self._release_at = self._exit_at = 0.0
         self._model, self._settings, self._broker, self._metrics = model, settings, broker, metrics
         self._chores, self._requests = Tasks(self.fail), Tasks(self.fail)
         self._stopping, self._repair_due, self._roster_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
         self.slots, self._held = slots, held = Slots(info.max_concurrency, engine.stats), Held()
         batch, operations = Batch(engine, self.fail), Operations(broker, metrics)
-        placer = Placer(info, broker, slots, metrics, enabled=settings.placement == "cache")
+        transport = engine.stats().kv_transport
+        placer = Placer(info, broker, slots, metrics, enabled=settings.placement == "cache", transport=transport)
+        transfers = Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s)
         self._journal = JournalWriter(info.id, broker, batch, metrics, placer.reports.step, held.revoke)
         self._peers = Peers(info, broker, operations, settings, metrics, self._chores, self._roster_read.set)
         self._parts = Parts(
@@ -85,7 +98,10 @@ class Worker:
             placer=placer,
             batch=batch,
             checkpoints=Checkpoints(broker, self._journal, settings),
-            transfers=Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s),
+            transfers=transfers,
+            fetcher=Fetcher(broker, batch, placer, metrics, settings, self._chores),
+            lender=Lender(placer.sources.kind, slots.capacity, batch, transfers),
+            bequest=Bequest(info.id, broker, placer, self._chores),
             cutovers=asyncio.Semaphore(max(_CUTOVERS_AT_ONCE, slots.capacity // 16)),
             investigate=self._peers.investigate,
             screen=Suspects(info, broker, settings).screen,
@@ -104,17 +120,17 @@ class Worker:
         self.draining = True
         self._metrics.draining.set(1)
         self._intake.close()
-        self._parts.placer.leave()
+        timeout_s, now = self._settings.drain_timeout_s, self._broker.clock()
+        self._release_at, self._exit_at = now + timeout_s - min(RELEASE_S, timeout_s / 2), now + timeout_s - _EXIT_S
+        self._parts.placer.leave(self._release_at)
         self._stopping.set()
         log.info("draining %d requests", sum(1 for _ in self.slots.running()))
-        self._held.signal(Drain())
+        self._hand_off()
 
     def hurry(self, cause: Cause = "drain") -> None:
-        """Releases every request now."""
-        self._hurried = True
-        self._peers.stay_unlisted()
-        self._held.signal(Stop(cause))
-        self.drain()
+        """Releases every request now, and leaves."""
+        self._cut_short = True
+        self._release(cause)
 
     def fail(self, what: str, error: BaseException) -> None:
         """Anything that a task did not expect is fatal. Releasing needs no help from the engine."""
@@ -132,10 +148,10 @@ class Worker:
             starting = self._chores.spawn(self._start(), "starting")
             await self._stopping.wait()
             starting.cancel()
-            self._chores.spawn(self._retry_hand_offs(), "handing off")
-            timeout_s = self._settings.drain_timeout_s
-            await self._until(lambda: self._idle() or self._hurried, timeout_s - min(RELEASE_S, timeout_s / 2))
-            self.hurry()
+            self._chores.spawn(self._keep_handing_off(), "handing off")
+            self._chores.spawn(self._bequeath(), "handing on caches")
+            await self._until(lambda: self._idle() or self._hurried, self._release_at - self._broker.clock())
+            self._release("drain")
             await self._leave()
         finally:
             await self._control.close(0)
@@ -170,20 +186,46 @@ class Worker:
         spawn(self.slots.follow_engine(), "the engine")
         spawn(self._intake.follow_tenants(self._roster_read), "opening lanes")
         spawn(self._intake.run(), "pulling from the queue")
+        if least_tokens := self._settings.standby_tokens:
+            standby = Standby(info.id, broker, self._parts.placer, self._settings, self._chores)
+            spawn(standby.run(least_tokens, self._lives.running), "keeping standbys")
         self.ready = True
         log.info("worker %s is ready: %s on %s", info.id, info.pool, info.engine)
 
-    async def _retry_hand_offs(self) -> None:
-        """For those that the broker could not store at once."""
+    def _hand_off(self) -> None:
+        sizes = {each.slot.number: each.size for each in self._lives.running()}
+        left_s = self._release_at - self._broker.clock() - self._settings.tick_s
+        staying = self._parts.placer.sources.staying(sizes, left_s)
+        for holder in self._held:
+            if holder.slot.number not in staying:
+                holder.feed(Drain())
+
+    async def _keep_handing_off(self) -> None:
+        """For the streams that have stayed so far, and the hand-offs that the broker could not store at once."""
         while True:
             await asyncio.sleep(self._settings.tick_s)
-            self._held.signal(Drain())
+            self._hand_off()
+
+    async def _bequeath(self) -> None:
+        await self._until(lambda: not self.slots, _STREAMS_FIRST_S)
+        if not self._cut_short:
+            await self._parts.bequest.run(self._exit_at)
+
+    def _release(self, cause: Cause) -> None:
+        self._hurried = True
+        self._peers.stay_unlisted()
+        self._held.signal(Stop(cause))
+        self.drain()
 
     async def _leave(self) -> None:
         await self._until(lambda: not self._requests and not self._intake.pulling, RELEASE_S)
         if self.slots:
             log.warning("could not release %d requests; other workers will recover them", len(self.slots))
             return
+        lender, bequest = self._parts.lender, self._parts.bequest
+        await self._until(
+            lambda: self._cut_short or not (lender.busy or bequest.busy), self._exit_at - self._broker.clock()
+        )
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(RELEASE_S / 4):
                 await self._broker.registry.remove_worker(self.info.id)

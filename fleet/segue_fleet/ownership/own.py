@@ -100,6 +100,9 @@ class Progress(e.Event, frozen=True):
     cached_tokens: int = 0
     """Of the prompt, if this owner began the answer."""
     first_token_at: float = 0.0
+    fetched_tokens: int = 0
+    recomputed_tokens: int = 0
+    """These two include those of earlier owners."""
 
 
 class Sealed(e.Event, frozen=True):
@@ -182,6 +185,8 @@ class Own(Machine[Effect]):
             listeners=event.listeners,
             cached_tokens=event.cached_tokens or claim.cached_tokens,
             first_token_at=event.first_token_at,
+            fetched_tokens=event.fetched_tokens,
+            recomputed_tokens=event.recomputed_tokens,
             crashes=0 if event.progressed else claim.crashes,
             silences=() if event.progressed else claim.silences,
         )

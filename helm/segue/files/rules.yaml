@@ -98,12 +98,12 @@ groups:
 
       - alert: SegueKvTransfersFailing
         expr: >-
-          sum by (namespace, fleet, model) (rate(segue_kv_transfers_total{fleet!="",result!="ok"}[5m]))
+          sum by (namespace, fleet, model) (rate(segue_kv_transfers_total{fleet!="",result=~"failed|expired"}[5m]))
           / sum by (namespace, fleet, model) (rate(segue_kv_transfers_total{fleet!=""}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Decode workers for {{ $labels.model }} recompute prompts that were already prefilled."
+          summary: "Workers for {{ $labels.model }} compute contexts again that they fail to fetch."
           runbook_url: docs/monitoring.md#seguekvtransfersfailing
 
       - alert: SegueTenantsFileInvalid

@@ -40,6 +40,7 @@ class EngineOptions:
     # sim
     sim_step_ms: float = 20.0
     sim_prefill_ms_per_1k: float = 0.0
+    sim_transfer_ms_per_1k: float | None = None
     sim_prefill_blocks: bool = False
     sim_cache_tokens: int | None = None
     sim_faults: bool = False

@@ -15,6 +15,8 @@ from prometheus_client.core import Metric
 from segue_schemas.errors import RequestError
 
 MAX_TICKET_BYTES = 64 << 10
+MOST_UNCACHED_TOKENS = 128
+"""What a `cached_only` job may compute, since engines cache only whole blocks."""
 _GREEDY_BELOW = 1e-6
 # Engines sample in float32, and one NaN can kill them. Within these bounds a logit that is scaled by both the
 # penalty and the temperature stays finite, and a value beyond one picks the same tokens as the bound does.
@@ -110,8 +112,13 @@ class TransferError(Exception):
     """A KV cache cannot be had: it was cancelled, it expired, or its holder is gone."""
 
 
+def not_cached() -> RequestError:
+    """How a `cached_only` job ends if its context is not to be had."""
+    return RequestError("unavailable", "the context is not in the cache")
+
+
 class KvSource(Protocol):
-    """The KV cache that a prefill worker holds for a job."""
+    """The KV cache that another worker holds for a job."""
 
     @property
     def ticket(self) -> bytes:
@@ -147,6 +154,8 @@ class Job:
     """A health check: it goes ahead of everything, shares no cache with users and stays out of `EngineStats` counts."""
     prefill_only: bool = False
     """Make one token, keep the KV cache for another engine to fetch, and set `ticket`."""
+    cached_only: bool = False
+    """It only moves a cache, out with `prefill_only` or in with `kv`. End it with an error rather than compute that."""
     score_prompt: bool = False
     """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
     kv: KvSource | None = None
@@ -170,6 +179,11 @@ class Job:
     @property
     def prompt(self) -> list[int]:
         return self.inputs.tokens
+
+    @property
+    def counts(self) -> bool:
+        """Whether its context belongs in the hit rate."""
+        return not (self.canary or self.cached_only)
 
     @property
     def context_tokens(self) -> int:
@@ -204,13 +218,15 @@ class EngineStats:
     """How many jobs like its present ones it could run at once in its KV memory. None if that sets no limit."""
     job_limit: int | None = None
     """How many jobs it should have just now, which may be fewer than it has. None if `max_jobs` is the limit."""
+    kv_transport: str = ""
+    """How the loaded engine moves a cache to others that have the same. Empty if it takes no `cached_only` job."""
     own_metrics: Callable[[], Iterable[Metric]] = tuple
     """The library's metrics, which the worker serves beside its own."""
 
     def count_prefill(self, job: Job, context_tokens: int, cached_tokens: int) -> None:
         if not job.canary:
             job.cached_tokens = cached_tokens
-            self.cached_tokens += cached_tokens
+            self.cached_tokens += cached_tokens * job.counts
             self.prefilled_tokens += context_tokens - cached_tokens
 
 

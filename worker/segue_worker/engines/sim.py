@@ -8,24 +8,35 @@ import asyncio
 import math
 import random
 import secrets
-from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, Scores, TransferError
+from segue_worker.engines.base import (
+    MOST_UNCACHED_TOKENS,
+    EngineStats,
+    Job,
+    KvSource,
+    Report,
+    Sampling,
+    Scores,
+    TransferError,
+    not_cached,
+)
 from segue_worker.engines.script import Script, Turn, read_turns, resumed
+from segue_worker.engines.sim_cache import BLOCK_TOKENS, Chain, SimCache
 from segue_worker.model import Model
 
 FAULT_REQUEST, FAULT_FATAL, FAULT_STALL = 11, 12, 13
 _TOKENS_BEFORE_FAULT = 3
-_BLOCK_TOKENS = 16
 _MAX_CACHE_BLOCKS = 1 << 17
 _KV_BYTES_PER_TOKEN = 64
 _CHOICES = 4
 _CHUNK_TOKENS = 2048
+_TRANSFER_SHARE = 1 / 4
 
 
 def fold(tokens: Iterable[int], state: int = 0) -> int:
@@ -73,11 +84,13 @@ class _Sequence:
     cached: int = 0
     previous: int = 0
     script: list[int] | None = None
-    blocks: dict[int, int] = field(default_factory=dict)
-    """Those of its context, until they are in the cache."""
+    chain: Chain | None = None
+    """Its context and its output, if the engine has a cache."""
 
 
 class SimEngine:
+    _report: Report
+
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.context_length = model.context_length
         self._model = model
@@ -87,13 +100,14 @@ class SimEngine:
         self._running: dict[Job, _Sequence] = {}
         self._fetches: dict[Job, asyncio.Task[None]] = {}
         self._held: dict[bytes, int] = {}
-        self._cache: OrderedDict[int, int] = OrderedDict()
-        """By the hash of a context that ends with a whole block, its state."""
-        self._cache_blocks = min(_MAX_CACHE_BLOCKS, options.max_concurrency * model.context_length // _BLOCK_TOKENS)
+        blocks = min(_MAX_CACHE_BLOCKS, options.max_concurrency * model.context_length // BLOCK_TOKENS)
         if options.sim_cache_tokens is not None:
-            self._cache_blocks = options.sim_cache_tokens // _BLOCK_TOKENS
+            blocks = options.sim_cache_tokens // BLOCK_TOKENS
+        self._cache = SimCache(blocks)
         self._caches = bool(options.sim_prefill_ms_per_1k or options.sim_cache_tokens)
-        self._stats = EngineStats()
+        self._link = asyncio.Lock() if options.sim_prefill_blocks else nullcontext()
+        """Where prefills take turns, so do transfers."""
+        self._stats = EngineStats(kv_transport="sim" if self._caches and blocks else "")
         self._work = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._fault = 0
@@ -106,7 +120,7 @@ class SimEngine:
             self._script = Script(self._model, turns)
 
     def close(self) -> None:
-        self._cache.clear()
+        self._cache.states.clear()
 
     def resumes_exactly(self, sampling: Sampling) -> bool:
         return True
@@ -118,7 +132,7 @@ class SimEngine:
 
     def submit(self, job: Job) -> None:
         sampling = job.sampling
-        scripted = self._script is not None
+        scripted = self._script is not None and not job.cached_only
         if sampling.constraint and not scripted:
             unable = "does not support `response_format`, `structured_outputs` or enforced calls without --sim-say"
             raise RequestError("invalid_request", f"the sim engine {unable}", "response_format")
@@ -128,11 +142,14 @@ class SimEngine:
         plain = sampling.temperature == 0 and not sampling.stop_token_ids and not self._fault_of(job)
         plain = plain and not (scripted or sampling.logit_bias) and sampling.logprobs is None
         limit = made + 1 if job.prefill_only else sampling.max_tokens
-        sequence = self._waiting[job] = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
-        if self._script and not job.canary:
+        sequence = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
+        if self._script and job.counts:
             sequence.script = resumed(self._script.answer(job.prompt), job.prefix)
         self._read_context(sequence)
-        if not job.canary:
+        if job.cached_only and job.kv is None:
+            self._require_cached(sequence)
+        self._waiting[job] = sequence
+        if job.counts:
             self._stats.context_tokens += job.context_tokens
         if job.kv is None:
             self._prefill(sequence)
@@ -143,7 +160,8 @@ class SimEngine:
 
     def abort(self, job: Job) -> None:
         self._waiting.pop(job, None)
-        self._running.pop(job, None)
+        if sequence := self._running.pop(job, None):
+            self._store(sequence)
         if (fetch := self._fetches.pop(job, None)) and job.kv:
             fetch.cancel()
             job.kv.close(used=False)
@@ -157,6 +175,7 @@ class SimEngine:
         self._held.pop(ticket, None)
 
     async def run(self, report: Report) -> None:
+        self._report = report
         async with self._tasks:
             await self._run_steps(report)
             if self._fault == FAULT_STALL:
@@ -196,12 +215,12 @@ class SimEngine:
     def _admit(self, now: float) -> None:
         for sequence in [each for each in self._waiting.values() if each.ready_at <= now and not each.owed_s]:
             self._running[sequence.job] = self._waiting.pop(sequence.job)
-            self._cache.update(sequence.blocks)
-            for block in reversed(sequence.blocks):  # A context is evicted from its end.
-                self._cache.move_to_end(block)
-            sequence.blocks = {}
-        while len(self._cache) > self._cache_blocks:
-            self._cache.popitem(last=False)
+            self._store(sequence)
+
+    def _store(self, sequence: _Sequence) -> None:
+        if sequence.chain:
+            sequence.chain.grow({}, fold)
+            self._cache.store(sequence.chain)
 
     def _step(self, report: Report) -> None:
         jobs = list(self._running)
@@ -213,10 +232,12 @@ class SimEngine:
                 job.tokens.append(token)
                 sequence.state = (state * 1000003 + token + 1) % 2147483647
                 sequence.made += 1
+                if sequence.chain:
+                    sequence.chain.tail.append(token)
             if sequence.made >= sequence.limit:
                 ended.append(job)
         for job in ended:
-            del self._running[job]
+            self._store(self._running.pop(job))
             job.done = True
             if job.prefill_only and job.error is None:
                 job.ticket = secrets.token_bytes(8)
@@ -269,7 +290,7 @@ class SimEngine:
         job, cached = sequence.job, sequence.cached
         missing = job.context_tokens - cached
         delay_s = missing * self._options.sim_prefill_ms_per_1k / 1e6
-        if self._options.sim_prefill_blocks:
+        if self._options.sim_prefill_blocks and not job.cached_only:  # Its few tokens go ahead of the prefills.
             sequence.owed_s, delay_s = delay_s, 0.0
         sequence.ready_at = asyncio.get_running_loop().time() + delay_s if delay_s else 0.0
         self._stats.count_prefill(job, job.context_tokens, cached)
@@ -277,23 +298,39 @@ class SimEngine:
     def _read_context(self, sequence: _Sequence) -> None:
         """Finds the state, and how much of the context is cached. A free prefill needs no cache."""
         job = sequence.job
-        context, block, state, done = job.prompt + job.prefix, hash(job.cache_salt), 0, 0
+        chain = Chain(hash(job.cache_salt), tail=(context := job.prompt + job.prefix))
         if self._caches and not job.canary:
-            for tokens in zip(*[iter(context)] * _BLOCK_TOKENS, strict=False):
-                block, done = hash((block, tokens)), done + _BLOCK_TOKENS
-                known = self._cache.get(block)
-                sequence.cached += _BLOCK_TOKENS * (known is not None)
-                state = sequence.blocks[block] = fold(tokens, state) if known is None else known
-        sequence.state = fold(context[done:], state)
+            sequence.chain, sequence.cached = chain, chain.grow(self._cache.states, fold)
+        sequence.state = fold(context, chain.state)
+
+    def _require_cached(self, sequence: _Sequence) -> None:
+        """The blocks of a running job count too, whether or not the prefix cache has them."""
+        wanted = list(sequence.chain.blocks) if sequence.chain else []
+        for other in self._running.values():
+            if other.chain and wanted[(found := sequence.cached // BLOCK_TOKENS) :]:
+                other.chain.grow({}, fold)
+                if wanted[found] in other.chain.blocks:
+                    sequence.cached = BLOCK_TOKENS * sum(block in other.chain.blocks for block in wanted)
+        if sequence.job.context_tokens - sequence.cached > MOST_UNCACHED_TOKENS:
+            raise not_cached()
 
     async def _fetch(self, sequence: _Sequence, source: KvSource) -> None:
-        offset, used = 0, True
+        job, options, offset, used = sequence.job, self._options, 0, True
+        if (ms_per_1k := options.sim_transfer_ms_per_1k) is None:
+            ms_per_1k = options.sim_prefill_ms_per_1k * _TRANSFER_SHARE
         try:
+            async with asyncio.timeout(options.transfer_timeout_s), self._link:
+                await asyncio.sleep((job.context_tokens - sequence.cached) * ms_per_1k / 1e6)
             while chunk := await source.read(offset):
                 offset += len(chunk)
             sequence.ready_at = 0.0
-        except TransferError:
+        except (TransferError, TimeoutError):
             used = False
-            self._prefill(sequence)
-        del self._fetches[sequence.job]
+        del self._fetches[job]
         source.close(used=used)
+        if not used and job.cached_only:
+            del self._waiting[job]
+            job.error, job.done = not_cached(), True
+            self._report([job])
+        elif not used:
+            self._prefill(sequence)

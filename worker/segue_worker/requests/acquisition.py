@@ -12,6 +12,8 @@ from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Release
 from segue_schemas.errors import Conflict, Unavailable
 from segue_schemas.records import Claim
+from segue_worker.caches.context import Context
+from segue_worker.caches.fetcher import Tally
 from segue_worker.engines.base import Job, Sampling
 from segue_worker.requests.held import hold_of
 from segue_worker.requests.parts import Parts
@@ -34,6 +36,7 @@ class Acquisition(Driver[acquire.Effect]):
         memory_s = claims.retention_s if passed else claims.memory_s
         self.machine = Acquire(slot.delivery, parts.info, memory_s, passed.sender if passed else "")
         self.slot, self.reconnects = slot, parts.broker.bus.reconnects
+        self.tally = Tally()
         self._parts, self._interrupt = parts, interrupt
         self._verdict: acquire.Prepare | acquire.Begin | None = None
 
@@ -98,12 +101,17 @@ class Acquisition(Driver[acquire.Effect]):
         parts, prepared, claim = self._parts, self._prepared, self._prepared.claim
         prefix = parts.preparer.checked(prefix, claim)
         generated = generated_in(prefix, claim, prepared.prompt)
+        await parts.fetcher.from_owner(Context.of(prepared, generated), claim.owner, self.tally)
         job = Job(prepared.inputs, Sampling(len(generated) + 1, temperature=0), generated, self.machine.work.priority)
         with parts.batch.trial(job) as done:
             while not await wait_for_event(done, _LOOK_AGAIN_S):
                 stored = await parts.broker.claims.read(claim.id, claim)
                 if stored is None or stored.claim.state == "finished":
                     raise Conflict
+        if job.error is None:
+            computed = job.context_tokens - job.cached_tokens
+            parts.metrics.recomputed_tokens += computed
+            self.tally.recomputed, self.tally.warm = self.tally.recomputed + computed, job.context_tokens
         return Warm(prefix)
 
     async def _ask(self, effect: acquire.Ask) -> Answered:

@@ -6,6 +6,7 @@ from segue_fleet.isolation import FailingAlone
 from segue_fleet.ownership import rules
 from segue_schemas.errors import RequestError
 from segue_schemas.records import Claim, Ending
+from segue_worker.caches.transfers import RemoteKv
 from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.requests.listeners import Listeners
@@ -23,6 +24,8 @@ class Generation(Struct, frozen=True):
     listeners: Listeners
     movable: bool
     """Another worker could go on from any of its tokens."""
+    source: RemoteKv | None
+    """The cache of its prefill worker."""
 
 
 def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
@@ -32,8 +35,9 @@ def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
     # A grammar that another engine would take up only slowly, or not at all, is finished where it begins.
     passes_on = prefills and (sampling.constraint is None or resumable)
     job.prefill_only = passes_on and len(job.prefix) + 1 < sampling.max_tokens
+    source = None
     if claim.transfer and not prefills:
-        job.kv = parts.transfers.source(claim.id, claim.transfer)
+        source = job.kv = parts.transfers.source(claim.id, claim.transfer, job.context_tokens - 1)
     try:
         with FailingAlone("setting up an answer"):
             stream = stream_for(claim, job, prepared.request, prepared.prompt.layout, vocabulary)
@@ -41,4 +45,4 @@ def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
         stream = Stream(claim, job, Transcript(vocabulary, sampling, []))
         stream.ending = Ending.of(error)
     listeners = Listeners(stream, parts.operations.replayer, claim)
-    return Generation(prepared, claim, stream, listeners, resumable and not job.prefill_only)
+    return Generation(prepared, claim, stream, listeners, resumable and not job.prefill_only, source)

@@ -32,7 +32,7 @@ class Lives:
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     async def _live(self, acquisition: Acquisition) -> None:
-        """Prepare, place, claim, generate. Whenever the claim turns out to have changed, it begins again."""
+        """Prepare, place, fetch, claim, generate. Whenever the claim turns out to have changed, it begins again."""
         if (arrival := await self._arrive(acquisition)) is None:
             await acquisition.run()
             return
@@ -43,13 +43,14 @@ class Lives:
                 if elsewhere := await parts.placer.place(prepared, may_pass=not acquisition.machine.epoch):
                     acquisition.feed(elsewhere)
                 else:
+                    await parts.fetcher.before_claiming(prepared, acquisition.tally)
                     await acquisition.claim(prepared)
             except RequestError as error:
                 acquisition.feed(Rejected(error))
             except (Conflict, Unavailable, UnknownFormat) as error:
                 await acquisition.fail(error)
         if step and prepared:
-            await self._generate(prepared, step, acquisition.reconnects)
+            await self._generate(prepared, step, acquisition)
         self._collect_body(arrival)
 
     def admit(self, delivery: Delivery, admission: Admission) -> Slot:
@@ -122,9 +123,10 @@ class Lives:
         with FailingAlone("reading a queue message"):
             return read_work(delivery, broker.subjects, broker.bus.max_payload, broker.tenants, broker.routes)
 
-    async def _generate(self, prepared: Prepared, begin: Begin, reconnects: int) -> None:
+    async def _generate(self, prepared: Prepared, begin: Begin, acquisition: Acquisition) -> None:
         claim, revision = begin.stored
-        ownership = Ownership(set_up(prepared, claim, self._parts), revision, self._parts, reconnects)
+        generation = set_up(prepared, claim, self._parts)
+        ownership = Ownership(generation, revision, self._parts, acquisition.reconnects, acquisition.tally)
         self._parts.held.put(ownership)
         try:
             ownership.feed(own.Start(begin.early))

@@ -12,9 +12,13 @@ from segue_fleet.ownership.own import Own, Progress, Sealed
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Answer
 from segue_schemas.records import Cause, Claim, Ending, Versioned
+from segue_worker.caches.context import Context
+from segue_worker.caches.fetcher import Tally
 from segue_worker.requests.generation import Generation
 from segue_worker.requests.held import hold_of
 from segue_worker.requests.parts import Parts
+from segue_worker.requests.preparer import generated_in
+from segue_worker.scheduling.prefixes import LEAST_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +31,15 @@ _MAX_CATCH_UP_TOKENS = 8192
 class Ownership(Driver[own.Effect]):
     machine: Own
 
-    def __init__(self, generation: Generation, revision: int, parts: Parts, reconnects: int) -> None:
+    def __init__(self, generation: Generation, revision: int, parts: Parts, reconnects: int, tally: Tally) -> None:
         super().__init__(parts.broker.now)
         arrival, claim = generation.prepared.arrival, generation.claim
         self.machine = Own(arrival.work, Versioned(claim, revision), movable=generation.movable)
         self.generation, self.slot, self.priority = generation, arrival.slot, generation.stream.job.priority
         self._parts, self._reconnects, self._stream = parts, reconnects, generation.stream
         self._first_offset, self._first_token_at = self._stream.sent, 0.0
+        self._tally, self._uncounted = tally, self._stream.job if claim.cause else None
+        """The first job of a request that has moved here, until its prefill has been counted."""
         self._closed = asyncio.Event()
         self._spoke: asyncio.Event | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -41,6 +47,22 @@ class Ownership(Driver[own.Effect]):
     @property
     def sent(self) -> int:
         return self._stream.sent
+
+    @property
+    def size(self) -> int:
+        """The tokens of its context."""
+        claim = self.generation.claim
+        return max(claim.prompt_tokens, self._stream.made + claim.prompt_tokens * (not claim.echo))
+
+    @property
+    def cached_size(self) -> int:
+        return self.size if self._stream.made > self._first_offset else 0
+
+    @property
+    def context(self) -> Context:
+        """As far as the engine has its cache, which lacks the last token."""
+        prepared = self.generation.prepared
+        return Context.of(prepared, generated_in(self._stream.output.tokens, prepared.claim, prepared.prompt)[:-1])
 
     @property
     def displaceable(self) -> bool:
@@ -103,7 +125,7 @@ class Ownership(Driver[own.Effect]):
         stream.on_done, stream.on_sent = self._on_done, self._on_sent
         parts.slots.start(self)
         parts.checkpoints.move(number, min(parts.checkpoints.position(number), claim.position))
-        parts.metrics.started(claim, stream.job, parts.broker.now())
+        parts.metrics.started(claim, parts.broker.now())
         if claim.cause:
             log.debug("resuming request %s at token %d (%s)", claim.id, len(stream.job.prefix), claim.cause)
         if stream.ending or not start:
@@ -115,6 +137,7 @@ class Ownership(Driver[own.Effect]):
             self._deadline = asyncio.get_running_loop().call_later(left_s, self.feed, Stop(late))
         parts.slots.make_room(self.slot)
         parts.placer.began(self.slot)
+        parts.lender.began(Context.of(self.generation.prepared, []))
         parts.batch.start(stream)
         return None
 
@@ -138,7 +161,19 @@ class Ownership(Driver[own.Effect]):
         cached = stream.cached_tokens
         # An answer's only frame leaves after this.
         first_at = self._first_token_at or (broker.now() if stream.made > self._first_offset else 0.0)
-        return Progress(stream.output, stream.sent, spoke_at, listeners, position, self._progressed, cached, first_at)
+        self._count_recomputed()
+        claim, tally = self.generation.claim, self._tally
+        costs = cached, first_at, claim.fetched_tokens + tally.fetched, claim.recomputed_tokens + tally.recomputed
+        return Progress(stream.output, stream.sent, spoke_at, listeners, position, self._progressed, *costs)
+
+    def _count_recomputed(self) -> None:
+        if (job := self._uncounted) and self._stream.made > self._first_offset:
+            self._uncounted, source = None, self.generation.source
+            if source and source.used:
+                self._tally.fetched += source.tokens
+            else:
+                self._tally.recomputed += job.context_tokens - job.cached_tokens
+                self._parts.metrics.recomputed_tokens += job.context_tokens - job.cached_tokens
 
     async def _seal(self, why: Ending | Cause) -> Sealed:
         stream, transfer = self._stream, None
@@ -166,6 +201,10 @@ class Ownership(Driver[own.Effect]):
 
     def _close(self, claim: Claim | None) -> None:
         self._closed.set()
+        self._parts.lender.ended(Context.of(self.generation.prepared, []).request, moves=not (claim and claim.ending))
+        if self.cached_size >= LEAST_TOKENS:
+            job = self._stream.job
+            self._parts.bequest.note(self.context, reused=2 * job.cached_tokens > job.context_tokens)
         if claim is None:
             return
         self._parts.metrics.generation_tokens += max(0, len(claim.output.tokens) - self.sent)
@@ -186,6 +225,7 @@ class Ownership(Driver[own.Effect]):
         """So many tokens have gone out in all."""
         if not self._first_token_at and tokens > self._first_offset:
             self._first_token_at = self._parts.broker.now()
+            self._count_recomputed()
             self._parts.placer.spoke(self.slot, self._stream.job)
             self._parts.metrics.spoke(self.generation.claim, self._first_token_at)
 

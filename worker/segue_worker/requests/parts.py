@@ -10,10 +10,13 @@ from segue_fleet.operations import Operations
 from segue_fleet.tasks import Tasks
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import Claim, Silence, WorkerInfo
+from segue_worker.caches.bequest import Bequest
+from segue_worker.caches.fetcher import Fetcher
+from segue_worker.caches.lender import Lender
+from segue_worker.caches.transfers import Transfers
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
 from segue_worker.requests.held import Held
-from segue_worker.requests.kv_transfer import Transfers
 from segue_worker.requests.preparer import Preparer
 from segue_worker.scheduling.placer import Placer
 from segue_worker.scheduling.slots import Slots
@@ -38,6 +41,9 @@ class Parts:
     batch: Batch
     checkpoints: Checkpoints
     transfers: Transfers
+    fetcher: Fetcher
+    lender: Lender
+    bequest: Bequest
     cutovers: asyncio.Semaphore
     investigate: Callable[[str], Awaitable[bool]]
     """Says whether a worker that has just failed to answer is dead or hung."""

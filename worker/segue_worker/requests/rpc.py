@@ -68,10 +68,14 @@ class Rpc:
                 return owner.release(call.have) if isinstance(owner, Ownership) else Answer(owner is not None)
             case calls.Pass():
                 return Answer(self._lives.take_pass(call))
+            case calls.ExportKv():
+                return self._parts.lender.export(call)
+            case calls.KeepKv():
+                return self._keep(call)
             case calls.ReadKv():
                 return self._parts.transfers.read(call)
             case calls.FreeKv():
-                self._parts.transfers.free(call.id, call.epoch)
+                self._parts.lender.free(call.id, call.epoch)
                 return Answer(False)
             case calls.Drain():
                 self._drain()
@@ -80,7 +84,13 @@ class Rpc:
                 ids, stats = [each.machine.id for each in self._lives.running()], self._parts.batch.engine.stats()
                 state: Literal["ready", "draining"] = "draining" if self._draining() else "ready"
                 load = len(ids), ids[:_LISTED_REQUESTS], stats.context_tokens, stats.cached_tokens
-                return WorkerStatus(self._parts.info, state, *load, self._blocked_at())
+                moved = self._parts.metrics.fetched_tokens, self._parts.metrics.recomputed_tokens
+                return WorkerStatus(self._parts.info, state, *load, self._blocked_at(), *moved)
+
+    async def _keep(self, call: calls.KeepKv) -> Answer:
+        if (answer := await self._parts.fetcher.keep(call)).held:
+            self._parts.bequest.inherit(call)
+        return answer
 
     async def _reply_later(self, message: Message, answer: Awaitable[Answer]) -> None:
         self._reply(message, pack(await answer))

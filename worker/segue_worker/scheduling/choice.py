@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from segue_worker.scheduling.directory import Peer
 
-_PREFILL_WEIGHT = 4
+PREFILL_WEIGHT = 4
 """A token to prefill counts as so many to wait behind, as it also delays every other request."""
 _PASS_TOKENS = 128
 _PASS_SHARE = 64
@@ -19,6 +19,7 @@ class Here(NamedTuple):
     """Without the request in hand."""
     backlog_tokens: int
     cached_tokens: int
+    """With those that it could fetch, less what that would cost."""
 
 
 class Choice(NamedTuple):
@@ -41,7 +42,7 @@ def choose(tokens: int, here: Here, peers: Collection[Peer], longer: Mapping[str
         most = min(
             _LOAD_FACTOR * busy * slots + room_for_waiting(slots), slots + (room_for_waiting(slots) if cached else 0)
         )
-        worth = _PREFILL_WEIGHT * (cached - here.cached_tokens) + here.backlog_tokens
+        worth = PREFILL_WEIGHT * (cached - here.cached_tokens) + here.backlog_tokens
         worth -= max(_PASS_TOKENS, tokens // _PASS_SHARE)
         gain = worth - peer.backlog_tokens
         better = gain > margin or (best and gain == margin and peer.held < best.peer.held)

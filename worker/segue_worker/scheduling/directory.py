@@ -44,6 +44,11 @@ class Peer:
     """These three also count what this worker has done since the report."""
     backlog_at: float
 
+    @property
+    def cache_tokens(self) -> int:
+        """How many its cache holds. 0 until it has seen an eviction."""
+        return self.load.evicted_until and self.load.cache_clock - self.load.evicted_until
+
 
 class _Holder(NamedTuple):
     worker: str
@@ -53,16 +58,20 @@ class _Holder(NamedTuple):
 class Directory:
     def __init__(self) -> None:
         self.peers: dict[str, Peer] = {}
+        self._leavers: dict[str, Peer] = {}
+        """They take no more work, but their caches can still be fetched."""
         self.held = Counter[tuple[str, str, str]]()
         """By role, tenant and lane."""
         self.holders = Recent[tuple[_Holder, ...]](MAX_PREFIXES)
 
+    def get(self, worker: str) -> Peer | None:
+        return self.peers.get(worker) or self._leavers.get(worker)
+
     def hear(self, load: Load, now: float) -> None:
         self.forget(load.worker)
-        if load.leaving:
-            return
-        self.peers[load.worker] = Peer(load, now, load.held, load.backlog_tokens, load.open, now)
-        for tenant, lane, count in load.lanes:
+        peer = Peer(load, now, load.held, load.backlog_tokens, load.open, now)
+        (self._leavers if load.leaving else self.peers)[load.worker] = peer
+        for tenant, lane, count in () if load.leaving else load.lanes:
             self.held[load.role, tenant, lane] += count
         holders, alone = self.holders, (_Holder(sys.intern(load.worker), load.cache_clock),)
         for prefix in array("Q", load.prefixes):
@@ -70,12 +79,13 @@ class Directory:
             holders.put(prefix, (*alone, *others[: _MAX_HOLDERS - 1]) if others else alone)
 
     def forget(self, worker: str) -> None:
+        self._leavers.pop(worker, None)
         if peer := self.peers.pop(worker, None):
             for tenant, lane, count in peer.load.lanes:
                 self.held[peer.load.role, tenant, lane] -= count
 
     def forget_silent(self, since: float) -> None:
-        for worker in [worker for worker, peer in self.peers.items() if peer.heard_at < since]:
+        for worker in [worker for worker, peer in (self.peers | self._leavers).items() if peer.heard_at < since]:
             self.forget(worker)
 
     def longer(self, hashes: list[int], than_tokens: int) -> dict[str, int]:
@@ -83,6 +93,6 @@ class Directory:
         found: dict[str, int] = {}
         for blocks in range(len(hashes), than_tokens // BLOCK_TOKENS, -1):
             for worker, cache_clock in self.holders.get(hashes[blocks - 1]) or ():
-                if (peer := self.peers.get(worker)) and cache_clock > peer.load.evicted_until:
+                if (peer := self.get(worker)) and cache_clock > peer.load.evicted_until:
                     found.setdefault(worker, blocks * BLOCK_TOKENS)
         return found

@@ -5,7 +5,7 @@ A claim's compare-and-set still picks the one owner, so a pass that is lost, lat
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -20,13 +20,14 @@ from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.scheduling.choice import Here, choose, room_for_waiting
+from segue_worker.scheduling.choice import PREFILL_WEIGHT, Here, choose, room_for_waiting
 from segue_worker.scheduling.directory import Directory, Peer, Recent
 from segue_worker.scheduling.own_cache import Match, OwnCache
 from segue_worker.scheduling.pace import Pace
 from segue_worker.scheduling.prefixes import BLOCK_TOKENS, LEAST_TOKENS, landmarks, prefix_hashes
 from segue_worker.scheduling.reports import Reports
 from segue_worker.scheduling.slots import Slots
+from segue_worker.scheduling.sources import Sources
 from segue_worker.steps import Prepared, Slot
 
 _ANSWER_S = (0.05, 0.25)
@@ -61,6 +62,9 @@ class _Stay:
     began_at: float = 0.0
     spoke: bool = False
     unannounced: Prepared | None = None
+    cached_tokens: int = 0
+    longer: dict[str, int] = field(default_factory=dict)
+    """The workers that have more of it cached, with their tokens."""
 
 
 def _hashes_of(prepared: Prepared) -> list[int]:
@@ -69,8 +73,9 @@ def _hashes_of(prepared: Prepared) -> list[int]:
 
 class Placer:
     def __init__(
-        self, info: WorkerInfo, broker: Broker, slots: Slots, metrics: WorkerMetrics, *, enabled: bool
+        self, info: WorkerInfo, broker: Broker, slots: Slots, metrics: WorkerMetrics, *, enabled: bool, transport: str
     ) -> None:
+        """`transport` is the engine's, for moving caches."""
         self._info = info
         self._revision = f"{info.output_revision or info.model_revision}/{info.context_length}"
         self._broker = broker
@@ -78,8 +83,10 @@ class Placer:
         self.directory = Directory()
         self.reports = Reports(info, broker, self.directory, self._describe)
         self._metrics = metrics
-        self._enabled = enabled
-        self._pace = Pace()
+        self.enabled = enabled
+        self.pace = Pace()
+        kind = transport and f"{info.output_revision or info.model_revision}/{transport}"
+        self.sources = Sources(kind, self.directory, self.pace, broker.clock, slots.__len__)
         self._cache = OwnCache()
         self._prefilled_at = 0.0
         self._prefills: dict[int, _Prefill] = {}
@@ -88,23 +95,24 @@ class Placer:
         self._passes = Recent[int](_REMEMBERED)
         self._crowded_out = Recent[bool](_REMEMBERED)
         """The messages that have waited here in vain."""
-        self._leaving = False
+        self.leaving, self._leaves_at = False, 0.0
 
-    def leave(self) -> None:
-        self._leaving = True
+    def leave(self, at: float) -> None:
+        self.leaving, self._leaves_at = True, at
         self.reports.soon()
 
     async def place(self, prepared: Prepared, *, may_pass: bool) -> Passed | Crowded | None:
         """None if the request is to run here, and has a slot."""
         slot, tokens = prepared.arrival.slot, len(prepared.inputs.tokens) + len(prepared.generated)
-        if self._enabled and tokens >= LEAST_TOKENS and not (stay := self._stays[slot.number]).placed:
+        if self.enabled and tokens >= LEAST_TOKENS and not (stay := self._stays[slot.number]).placed:
             stay.placed = True
             if prepared.claim.cause == "crash" and tokens <= _LATER_TOKENS and not any(self._peers_for(prepared)):
                 stay.unannounced = prepared
                 return None if await self._seated(slot) else Crowded()
             hashes = await off_loop(_BYTES_A_TOKEN * tokens, _hashes_of, prepared)
             cached, match = self._cache.match(hashes)
-            if may_pass and self._may_pass(prepared) and await self._pass(prepared, hashes, cached):
+            stay.cached_tokens, stay.longer = cached, self.directory.longer(hashes, cached)
+            if may_pass and self._may_pass(prepared) and await self._pass(prepared, hashes, cached, stay.longer):
                 return Passed()
             self._prefills.pop(slot.number, None)
             computed = all(match.used_at <= each.asked_at for each in self._prefills.values())
@@ -114,6 +122,24 @@ class Placer:
             self._announce(hashes, tokens - cached)
         return None if await self._seated(slot) else Crowded()
 
+    def found(self, slot: Slot) -> tuple[int, dict[str, int]]:
+        """How much of a placed request is cached here, and who has more. Each holder is named only once."""
+        stay = self._stays[slot.number]
+        longer, stay.longer = stay.longer, {}
+        return stay.cached_tokens, longer
+
+    def fetched(self, slot: Slot, tokens: int) -> None:
+        if tokens and (prefill := self._prefills.get(slot.number)):
+            prefill.tokens, prefill.match = max(0, prefill.tokens - tokens), None
+
+    def cached_tokens(self, hashes: list[int]) -> int:
+        return self._cache.match(hashes)[0]
+
+    def kept(self, hashes: list[int], tokens: int, new_tokens: int) -> None:
+        """For a context that has been fetched with no request."""
+        self._announce(hashes[: tokens // BLOCK_TOKENS], new_tokens)
+        self.reports.soon()
+
     async def pass_to(self, slot: Slot, worker: str) -> Passed | Crowded:
         """For a request that needs such a worker. One that was passed here is not passed again, or it might circle."""
         taken = not slot.admission.passed and await self._ask(worker, self._call(slot, 0, 0), 1.0)
@@ -122,16 +148,16 @@ class Placer:
     def wait_s(self, call: Pass) -> float | None:
         """How long a passed request may wait for a slot. None declines it."""
         slots = self._slots
-        if self._leaving or call.delivery.lane not in ROLE_LANES[self._info.role]:
+        if self.leaving or call.delivery.lane not in ROLE_LANES[self._info.role]:
             return None
         if call.worth_tokens is not None and self._backlog_tokens() > call.worth_tokens:
             return None
         if slots.free > 0:
             return 0.0
-        saved_s, ahead = self._pace.prefill_s(call.saved_tokens), len(slots.waiting)
+        saved_s, ahead = self.pace.prefill_s(call.saved_tokens), len(slots.waiting)
         if saved_s and call.delivery.pending:
             saved_s += min(_MOST_EXTRA_S, _EXTRA_SHARE * max(0, self._broker.now() - call.delivery.stored_at))
-        hopeless = saved_s <= self._pace.wait_s(ahead, slots.capacity) or self._crowded_out.get(call.delivery.sequence)
+        hopeless = saved_s <= self.pace.wait_s(ahead, slots.capacity) or self._crowded_out.get(call.delivery.sequence)
         return None if hopeless or ahead >= room_for_waiting(slots.capacity) else saved_s
 
     def received(self, slot: Slot, call: Pass) -> None:
@@ -146,24 +172,25 @@ class Placer:
     def spoke(self, slot: Slot, job: Job) -> None:
         """For a request's first token here."""
         stay = self._stays[slot.number]
-        stay.spoke = True
+        stay.spoke, now = True, self._broker.clock()
+        if job.kv is None:
+            self.pace.prefilled(job.context_tokens - job.cached_tokens, now - stay.began_at)
         if prefill := self._prefills.pop(slot.number, None):
-            now = self._prefilled_at = self._broker.clock()
-            self._pace.prefilled(job.context_tokens - job.cached_tokens, now - stay.began_at)
+            self._prefilled_at = now
             if prefill.match and not (job.prefix or job.score_prompt):  # A warm-up or scoring would mislead.
                 self._cache.learn(prefill.match, prefill.asked_at, job.cached_tokens)
             self.reports.with_a_step()
 
     def displaced(self, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
-        if self._enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
+        if self.enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
             self._announce(prefix_hashes(job.prompt + output, job.cache_salt), 0)
             self.reports.soon()
 
     def vacated(self, slot: Slot) -> None:
         stay = self._stays.pop(slot.number, None) or _Stay()
         if stay.began_at:
-            self._pace.finished(self._broker.clock() - stay.began_at)
+            self.pace.finished(self._broker.clock() - stay.began_at)
         if (prepared := stay.unannounced) and stay.spoke:
             self._announce(_hashes_of(prepared), len(prepared.inputs.tokens) + len(prepared.generated))
         last_word = stay.placed and (not self._slots or self.reports.owes_prefixes)
@@ -178,12 +205,16 @@ class Placer:
             return False
         return rules.may_pass(prepared.arrival.work, broker.now(), broker.claims.retention_s)
 
-    async def _pass(self, prepared: Prepared, hashes: list[int], cached: int) -> bool:
+    async def _pass(self, prepared: Prepared, hashes: list[int], cached: int, longer: dict[str, int]) -> bool:
         if not (peers := list(self._peers_for(prepared))):
             return False
         slots, tokens = self._slots, len(hashes) * BLOCK_TOKENS
-        here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), cached)
-        choice = choose(tokens, here, peers, self.directory.longer(hashes, cached))
+        at_hand, fetch_tokens = cached, tokens
+        if source := self.sources.best(longer, cached):
+            fetch_tokens = self.sources.cost_tokens(source[1] - cached)
+            at_hand = source[1] - fetch_tokens // PREFILL_WEIGHT
+        here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), at_hand)
+        choice = choose(tokens, here, peers, longer)
         if choice is None:
             return False
         peer, theirs = choice.peer, choice.cached_tokens
@@ -194,8 +225,8 @@ class Placer:
             self._passes.put(prefix, passes + 1)
         peer.held += 1
         peer.backlog_tokens += tokens - theirs
-        saved = max(0, theirs - cached)
-        timeout_s = max(_ANSWER_S[0], min(self._pace.prefill_s(saved), _ANSWER_S[1]))
+        saved = min(max(0, theirs - cached), fetch_tokens)
+        timeout_s = max(_ANSWER_S[0], min(self.pace.prefill_s(saved), _ANSWER_S[1]))
         ids = prepared.prompt.packed(prepared.request, self._pass_bytes)
         call = self._call(prepared.arrival.slot, tokens - theirs, saved, choice.worth_tokens, ids)
         return await self._ask(peer.load.worker, call, timeout_s)
@@ -206,7 +237,7 @@ class Placer:
         failed = claim.owner if claim.cause in ("crash", "fatal") else ""  # The directory would offer it its own again.
         for worker, peer in self.directory.peers.items():
             if worker != failed and peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
-                peer.backlog_tokens, peer.backlog_at = self._pace.left(peer.backlog_tokens, now - peer.backlog_at), now
+                peer.backlog_tokens, peer.backlog_at = self.pace.left(peer.backlog_tokens, now - peer.backlog_at), now
                 yield peer
 
     @property
@@ -249,11 +280,11 @@ class Placer:
         since = max(self._prefilled_at, min(begun.values(), default=0.0))
         waiting = sum(each.tokens for slot, each in self._prefills.items() if slot not in begun)
         under_way = sum(self._prefills[slot].tokens for slot in begun)
-        return waiting + self._pace.left(under_way, self._broker.clock() - since)
+        return waiting + self.pace.left(under_way, self._broker.clock() - since)
 
     def _describe(self) -> Load | None:
         info, slots, tenants = self._info, self._slots, self._broker.tenants
-        if not (self._enabled or tenants):
+        if not (self.enabled or tenants or self.sources.kind):
             return None
         return Load(
             info.id,
@@ -266,6 +297,10 @@ class Placer:
             slots.displaceable() if tenants else {},
             cache_clock=self._cache.clock,
             evicted_until=self._cache.evicted_until,
-            open=self._enabled,
-            leaving=self._leaving,
+            open=self.enabled,
+            leaving=self.leaving,
+            leaves_in_s=self.leaving * max(0.0, self._leaves_at - self._broker.clock()),
+            cache_kind=self.sources.kind,
+            prefill_token_s=self.pace.token_s,
+            fetch_token_s=self.pace.fetch_token_s,
         )

@@ -27,7 +27,7 @@ class Batch:
     def busy(self) -> bool:
         """Whether the engine owes progress. A job that awaits its KV cache has a time limit of its own."""
         owed = (job for job, stream in self.streams.items() if job.kv is None or stream.spoke_at)
-        return bool(self._trials) or any(not job.done for job in owed)
+        return any(job.kv is None for job in self._trials) or any(not job.done for job in owed)
 
     async def run(self) -> None:
         await self.engine.run(self._report)
@@ -50,7 +50,7 @@ class Batch:
 
     @contextmanager
     def trial(self, job: Job) -> Iterator[asyncio.Event]:
-        """Runs a job whose tokens nobody wants, a warm-up or a canary. The event is set when it is done."""
+        """Runs a job whose tokens nobody wants, such as a warm-up or a canary. The event is set when it is done."""
         done = self._trials[job] = asyncio.Event()
         try:
             self._submit(job)

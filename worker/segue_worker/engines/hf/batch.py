@@ -5,13 +5,14 @@ slows running streams but never stops them. All of it runs on the engine's threa
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import EngineStats, Job, Scores
+from segue_worker.engines.base import MOST_UNCACHED_TOKENS, EngineStats, Job, Scores, not_cached
 from segue_worker.engines.grammar import Guide
 from segue_worker.engines.hf.attention import KvBuffer, Network, Span
 from segue_worker.engines.hf.prefix_cache import PrefixCache
@@ -101,10 +102,10 @@ class Batch:
         kv = KvBuffer(self._network.layout, len(tokens) + room)
         transferred, request.transferred = request.transferred, None
         sequence = self._sequences[request] = _Sequence(request, tokens, kv, sampler, transferred is None)
-        if transferred is None:
-            self._allocating(sequence, lambda: self._restore(sequence))
-        else:
+        if transferred is not None:
             self._allocating(sequence, lambda: kv.append(transferred))
+        elif self._allocating(sequence, lambda: self._restore(sequence)) and job.cached_only:
+            self._restore_from_running(sequence)
 
     def remove(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
@@ -184,7 +185,20 @@ class Batch:
         if not (sequence.request.job.canary or sequence.scoring):
             gained = self._cache.restore(sequence.tokens, sequence.kv, sequence.request.job.cache_salt)
             sequence.request.cached_tokens += gained
-            self._stats.cached_tokens += gained
+            self._stats.cached_tokens += gained * sequence.request.job.counts
+
+    def _restore_from_running(self, sequence: _Sequence) -> None:
+        """Or ends the job. A running sequence's output reaches the prefix cache only when it ends."""
+        job, kv, tokens = sequence.request.job, sequence.kv, sequence.tokens
+        for other in self._sequences.values():
+            end, same = min(other.kv.length, len(tokens) - 1), replace(other.request.job.inputs, tokens=job.prompt)
+            if end <= kv.length or same != job.inputs or other.tokens[:end] != tokens[:end]:
+                continue
+            if not self._allocating(sequence, partial(kv.append, other.kv.view(kv.length, end))):
+                return
+        if sequence.pending > MOST_UNCACHED_TOKENS:
+            del self._sequences[sequence.request]
+            self._outcomes.append(Outcome(sequence.request, error=not_cached()))
 
     def _store(self, sequence: _Sequence) -> None:
         try:

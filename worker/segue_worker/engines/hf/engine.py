@@ -20,7 +20,7 @@ import torch
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.hf.attention import KvLayout
 from segue_worker.engines.hf.batch import Batch, Outcome, Request
@@ -68,6 +68,7 @@ class TransformersEngine:
         cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
         self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
         self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._stats)
+        self._stats.kv_transport = f"transformers/{layout.dtype}" if cache_tokens else ""
         log.info("running on %s in %s, with a prefix cache of %d tokens", layout.device, layout.dtype, cache_tokens)
 
     def close(self) -> None:
@@ -94,7 +95,7 @@ class TransformersEngine:
             raise RequestError("invalid_request", problem)
         request = Request(replace(job, prefix=job.prefix[:]))
         self._requests[job], self._jobs[request] = request, job
-        if not job.canary:
+        if job.counts:
             self._stats.context_tokens += job.context_tokens
         if job.kv is not None:
             self._sources[job] = job.kv
@@ -197,6 +198,8 @@ class TransformersEngine:
                 request.guide = await loop.run_in_executor(self._compiler, self._grammars.start, constraint, job.prefix)
             if job.kv is not None:
                 request.transferred = await self._fetch(request, job.kv)
+                if job.cached_only and request.transferred is None:
+                    raise not_cached()
         except RequestError as error:
             self._results.put_nowait([Outcome(request, error=error)])
             self._close_source(job, used=False)
@@ -216,7 +219,7 @@ class TransformersEngine:
             async with asyncio.timeout(self._options.transfer_timeout_s):
                 return await receive(read, header, self._layout)
         except Exception as error:
-            log.warning("a KV transfer failed, so its context is computed here: %r", error)
+            log.warning("a KV transfer failed: %r", error)
             return None
 
     def _close_source(self, job: Job, *, used: bool) -> None:

@@ -51,6 +51,7 @@ class Capabilities:
     chunk_tokens: int
     """The most of a prompt that one step takes."""
     transfers_kv: bool
+    kv_transport: str
     transfer_timeout_s: float
 
 
@@ -79,6 +80,9 @@ def read_capabilities(
         overlaps=not args.disable_overlap_scheduler,
         chunk_tokens=args.max_num_tokens or model.context_length,
         transfers_kv=transfers,
+        kv_transport=f"tensorrt-llm/{release}/{_setting(transceiver, 'backend')}"
+        if transfers and reuses_blocks
+        else "",
         transfer_timeout_s=timeout_ms / 1000 if timeout_ms else options.transfer_timeout_s,
     )
 

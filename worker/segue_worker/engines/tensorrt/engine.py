@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.tensorrt import request, slices
 from segue_worker.engines.tensorrt.attempt import Attempt, add_scores
 from segue_worker.engines.tensorrt.backlog import Backlog
+from segue_worker.engines.tensorrt.resident import Resident
 from segue_worker.engines.tensorrt.runner import Runner, Sample, Stream, Update
 from segue_worker.engines.tensorrt.ticket import Handle, decode_ticket, encode_ticket
 from segue_worker.model import Model
@@ -48,7 +49,7 @@ class TensorRtEngine:
         self._transfers: dict[Stream, Job] = {}
         """Unlike `_jobs`, it keeps an aborted job until its transfer is over."""
         self._ticket_deadlines: dict[bytes, float] = {}
-        self._backlog = Backlog()
+        self._backlog, self._resident = Backlog(), Resident()
         self._stats = EngineStats()
         self._sampled_kv_usage = 0.0
 
@@ -61,6 +62,7 @@ class TensorRtEngine:
         except ImportError as error:
             raise SetupError(f"TensorRT-LLM cannot be imported: {error}") from error
         self._library = Library(self._model, self._options)
+        self._stats.kv_transport = self._library.capabilities.kv_transport
         capacity_tokens = self._library.kv_capacity_tokens
         self._budget = KvBudget(self._library.capabilities.max_jobs, self.context_length, capacity_tokens)
 
@@ -107,13 +109,16 @@ class TensorRtEngine:
         except RequestError:
             self._close_kv(job, used=False)
             raise
+        running = ((other, each.output) for other, each in self._attempts.items() if each.counted)
+        if job.cached_only and job.kv is None and not self._resident.holds(job, running):
+            raise not_cached()
         if self._fatal.done():
             # The job waits to be handed off with the others. Failing it would lose it.
             self._close_kv(job, used=False)
             return
         attempt = self._attempts[job] = Attempt(job.prefix[:])
         self._budget.add(job, len(job.prompt) + self._slice_end(job, len(job.prefix)))
-        if not job.canary:
+        if job.counts:
             self._stats.context_tokens += job.context_tokens
         if request.can_replay(job, self._library.capabilities, 0):
             self._close_kv(job, used=False)
@@ -171,6 +176,11 @@ class TensorRtEngine:
     def _start(self, job: Job, handle: Handle | None) -> None:
         """Withdraws the job's earlier stream, if it has one."""
         attempt = self._attempts[job]
+        if job.cached_only and job.kv and handle is None:
+            self._close_kv(job, used=False)
+            self._end(job, not_cached())
+            self._report([job])
+            return
         if attempt.stream and self._runner:
             del self._jobs[attempt.stream]
             self._runner.abort(attempt.stream)
@@ -207,6 +217,7 @@ class TensorRtEngine:
         # The engine's usage leaves out the blocks that it has reserved.
         reserved = sum(attempt.reserved_tokens for attempt in self._attempts.values())
         self._budget.sample(sample.kv_usage + reserved / sample.kv_capacity_tokens)
+        self._resident.shrink(self._budget.free_tokens)
         # A transfer is never withdrawn, as an abort can wedge it.
         waiting = [s for s, job in self._jobs.items() if not (self._attempts[job].answered or s.request.handle)]
         for stream in self._backlog.to_resubmit(waiting, prefilling=sample.prefill_steps > 0):
@@ -301,6 +312,8 @@ class TensorRtEngine:
         self._budget.remove(job)
         if attempt and attempt.stream:
             del self._jobs[attempt.stream]
+        if attempt and attempt.counted and self._stats.kv_transport and not (job.canary or job.score_prompt):
+            self._resident.note(job, attempt.output, self._budget.free_tokens)
         return attempt
 
     def _close_kv(self, job: Job, *, used: bool) -> None:

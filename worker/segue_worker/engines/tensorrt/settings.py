@@ -25,7 +25,7 @@ def engine_arguments(model: Model, options: EngineOptions) -> list[dict[str, Any
     """
     typed = read_options(options.engine_options) if options.engine_options else {}
     _check(typed, options)
-    arguments = _overlaid(_defaults(model, options), typed, options)
+    arguments = _overlaid(_defaults(model, options, typed), typed, options)
     if options.role != "prefill":
         arguments["cuda_graph_config"] = _cuda_graphs(arguments)
     cache = arguments["kv_cache_config"]
@@ -55,7 +55,7 @@ def _overlaid(arguments: dict[str, Any], typed: dict[str, Any], options: EngineO
     return {key: value for key, value in arguments.items() if key not in _FIXED}
 
 
-def _defaults(model: Model, options: EngineOptions) -> dict[str, Any]:
+def _defaults(model: Model, options: EngineOptions, typed: dict[str, Any]) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "tensor_parallel_size": options.tensor_parallel_size,
         "max_seq_len": model.context_length,
@@ -69,7 +69,7 @@ def _defaults(model: Model, options: EngineOptions) -> dict[str, Any]:
     if options.role != "prefill" and not options.auto_concurrency:
         # One more for the canary. A prefill engine also needs places for the caches that wait to be fetched.
         arguments["max_batch_size"] = options.max_concurrency + 1
-    if options.role != "both":
+    if options.role != "both" or typed.get("cache_transceiver_config"):
         arguments["cache_transceiver_config"] = {
             "backend": "DEFAULT",
             "kv_transfer_timeout_ms": max(1, round(options.transfer_timeout_s * 1000)),

@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY, Metric
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError
+from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.logprobs import prompt_scores, scores_of
@@ -88,6 +88,7 @@ class VllmEngine:
     def stats(self) -> EngineStats:
         # The connector keeps a withdrawn cache until its lease ends, but that is no longer anyone's.
         self._stats.kv_usage = max(self._kv_usage, _MIN_KV_USAGE) if self._attempts or self._tickets else 0.0
+        self._stats.kv_transport = self._library.kv_transport
         self._budget.fill_in(self._stats)
         return self._stats
 
@@ -106,7 +107,7 @@ class VllmEngine:
                 _close_kv(attempt, used=False)
 
     def submit(self, job: Job) -> None:
-        if not job.canary:
+        if job.counts:
             self._stats.context_tokens += job.context_tokens
         self._budget.add(job, job.context_tokens)
         self._begin(job, _Attempt(list(job.prefix), job.kv))
@@ -161,6 +162,8 @@ class VllmEngine:
         if attempt.kv:
             if params := await transfer.redeem(attempt.kv, connector, len(job.prompt) + len(attempt.output) - 1):
                 return params
+            if job.cached_only:
+                raise not_cached()
             _close_kv(attempt, used=False)
         return transfer.KEEP_FOR_DECODER if job.prefill_only and connector else None
 
@@ -208,7 +211,7 @@ class VllmEngine:
         _close_kv(attempt, used=fetched)
 
     def _fail(self, job: Job, attempt: _Attempt, error: RequestError) -> bool:
-        if attempt.kv is None:
+        if attempt.kv is None or job.cached_only:
             self._end(job, error)
             return True
         log.warning("recomputing a KV cache that vLLM could not fetch")

@@ -8,6 +8,8 @@ scheduler here, which runs in vLLM's engine process, does the rest:
   frequency penalties, as it does after one of vLLM's own pre-emptions. The scheduler's own books are left alone.
 - It gives a request Segue's grammar, standing after the prefix. Documents are then laid out as on other engines, and
   a failing grammar does not quote the answer in a log.
+
+It also fails a request that is only to export a cache, if that cache has been evicted.
 """
 
 import copy
@@ -16,7 +18,7 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +36,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_LOGIT_BIAS_TOKENS, MAX_NUM_STOP_TOKEN_IDS
 
 from segue_schemas.errors import RequestError, SetupError
-from segue_worker.engines.base import Constraint
+from segue_worker.engines.base import MOST_UNCACHED_TOKENS, Constraint, not_cached
 from segue_worker.engines.grammar import Grammars, Guide
 from segue_worker.engines.vllm.processes import die_with_children, die_with_parent
 from segue_worker.model import Model
@@ -48,6 +50,7 @@ MAX_BANNED_STOPS: int = MAX_NUM_STOP_TOKEN_IDS
 """With `min_tokens`, one stop token more than this kills the engine."""
 MAX_BIASED_TOKENS: int = MAX_NUM_LOGIT_BIAS_TOKENS
 WORKER_EXTENSION = "segue_worker.engines.vllm.raw_logprobs.Extension"
+CACHED_ONLY = "segue_cached_only"
 
 _PREFIX, _GRAMMAR = "segue_prefix_tokens", "segue_grammar"
 _GRAMMAR_THREADS = 4
@@ -118,6 +121,10 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
         # It is taken out because vLLM logs a batch's parameters when a step fails.
         if grammar := request.sampling_params.extra_args.pop(_GRAMMAR):
             self._constrain(request, *grammar)
+        if request.sampling_params.extra_args[CACHED_ONLY]:
+            uncached = request.num_prompt_tokens - self.kv_cache_manager.get_computed_blocks(request)[1]
+            if uncached > max(MOST_UNCACHED_TOKENS, self.block_size):
+                _refuse(request)
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +147,15 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
 
 class ResumingAsyncScheduler(ResumingScheduler, AsyncScheduler):  # type: ignore[misc]
     pass
+
+
+def _refuse(request: Any) -> None:
+    """A grammar that has failed is the scheduler's one way to fail a single request before it has run."""
+    structured = StructuredOutputRequest(StructuredOutputsParams(json_object=True), reasoning_ended=True)
+    structured.grammar = failed = Future[None]()
+    failed.set_exception(not_cached())
+    request.structured_output_request = structured
+    request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
 
 def _count_prefix_as_output(request: Any) -> None:

@@ -16,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import Job
-from segue_worker.engines.vllm import internals
+from segue_worker.engines.vllm import internals, transfer
 from segue_worker.engines.vllm.processes import children_ignore_signals
 from segue_worker.engines.vllm.settings import engine_arguments
 from segue_worker.model import Model
@@ -62,6 +62,7 @@ class Library:
         # vLLM settles a `max_model_len` of -1 as it loads.
         self.context_length: int = min(model.context_length, config.model_config.max_model_len)
         self.connector: str | None = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+        self.kv_transport = transfer.transport_of(config)
         self.speculates = config.speculative_config is not None
         self.kv_capacity_tokens: int | None = config.cache_config.kv_cache_size_tokens
         seats = config.scheduler_config.max_num_active_seqs or config.scheduler_config.max_num_seqs
@@ -97,6 +98,7 @@ class Library:
     def _sampling_params(self, job: Job, prefix_tokens: int, kv_params: dict[str, Any] | None) -> Any:
         sampling, (coldest, hottest) = job.sampling, _TEMPERATURES
         extra_args = internals.extra_args(prefix_tokens, sampling.constraint, self._model.eos_token_ids)
+        extra_args[internals.CACHED_ONLY] = job.cached_only and job.prefill_only
         return SamplingParams(
             **self._limits(job, prefix_tokens),
             temperature=0.0 if sampling.greedy else min(max(sampling.temperature, coldest), hottest),

@@ -11,12 +11,25 @@ log = logging.getLogger(__name__)
 
 KEEP_FOR_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
 """The `kv_transfer_params` of a prefill."""
+_PULLING_CONNECTORS = frozenset({"NixlConnector", "NixlPullConnector"})
 
 
 class _Ticket(msgspec.Struct, frozen=True):
     vllm_connector: str
     context_tokens: int
     params: dict[str, Any]
+
+
+def transport_of(config: Any) -> str:
+    """Other connectors give no tickets. They offload to a store, or must be told of the receiver beforehand."""
+    transfer = config.kv_transfer_config
+    if not (transfer and config.cache_config.enable_prefix_caching):
+        return ""
+    inner = [each.get("kv_connector") for each in transfer.kv_connector_extra_config.get("connectors", ())]
+    pulls = _PULLING_CONNECTORS.intersection([transfer.kv_connector, *inner])
+    return (
+        f"vllm/{transfer.kv_connector}/{config.model_config.dtype}/{config.cache_config.cache_dtype}" if pulls else ""
+    )
 
 
 def make_ticket(connector: str, context_tokens: int, params: dict[str, Any]) -> bytes | None:

@@ -1,6 +1,6 @@
-"""KV caches on their way from a prefill worker to a decode worker.
+"""KV caches that have a ticket: a prefill worker's for its decoder, and those that are lent to another worker.
 
-The decoder pulls. Each read is answered with data or with word that the cache is gone, and has a time limit, so
+The receiver pulls. Each read is answered with data or with word that the cache is gone, and has a time limit, so
 neither side can hang. A cache is freed when it is collected, when its request ends, or when it expires.
 """
 
@@ -15,6 +15,8 @@ from segue_worker.engines.base import Engine, TransferError
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.scheduling.slots import Slots
 
+LOAN = 0
+"""In place of an epoch, for a cache that belongs to no request. No owner has this one."""
 _CHUNK_BYTES = 512 << 10
 _READ_TIMEOUT_S = 2.0
 
@@ -32,19 +34,23 @@ class Transfers:
         self._metrics = metrics
         self._timeout_s = timeout_s
         self._held: dict[tuple[str, int], tuple[bytes, asyncio.TimerHandle]] = {}
+        self.loans = 0
 
     def __len__(self) -> int:
         return len(self._held)
 
     def offer(self, request_id: str, epoch: int, ticket: bytes) -> Transfer:
-        self.free(request_id, epoch)
-        expiry = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, request_id, epoch)
-        self._held[request_id, epoch] = ticket, expiry
+        self._hold(request_id, epoch, ticket, self._timeout_s)
         self._slots.lend(1)
         return Transfer(self._worker, epoch, ticket)
 
-    def source(self, request_id: str, transfer: Transfer) -> "RemoteKv":
-        return RemoteKv(self._broker, self._metrics, transfer, request_id, self._timeout_s)
+    def lend(self, name: str, ticket: bytes, within_s: float) -> None:
+        """A loan takes no slot, as its tokens were in the cache already."""
+        self._hold(name, LOAN, ticket, min(within_s, self._timeout_s))
+        self.loans += 1
+
+    def source(self, request_id: str, transfer: Transfer, tokens: int) -> "RemoteKv":
+        return RemoteKv(self._broker, self._metrics, transfer, request_id, self._timeout_s, tokens)
 
     async def read(self, call: ReadKv) -> Answer:
         held = self._held.get((call.id, call.epoch))
@@ -61,7 +67,14 @@ class Transfers:
             ticket, expiry = held
             expiry.cancel()
             self._engine.free_kv(ticket)
-            self._slots.lend(-1)
+            if epoch == LOAN:
+                self.loans -= 1
+            else:
+                self._slots.lend(-1)
+
+    def _hold(self, name: str, epoch: int, ticket: bytes, timeout_s: float) -> None:
+        self.free(name, epoch)
+        self._held[name, epoch] = ticket, asyncio.get_running_loop().call_later(timeout_s, self._expire, name, epoch)
 
     def _expire(self, request_id: str, epoch: int) -> None:
         self._metrics.kv_transfers.labels("expired").inc()
@@ -72,15 +85,18 @@ class RemoteKv:
     """The receiving side, as an engine's `KvSource`."""
 
     def __init__(
-        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, request_id: str, timeout_s: float
+        self, broker: Broker, metrics: WorkerMetrics, transfer: Transfer, name: str, timeout_s: float, tokens: int
     ) -> None:
         self._broker = broker
         self._metrics = metrics
         self._worker = transfer.worker
-        self._key = request_id, transfer.epoch
+        self._key = name, transfer.epoch
         self._deadline = broker.clock() + timeout_s
         self._open = True
         self.ticket = transfer.ticket
+        self.tokens = tokens
+        """How many it spares this worker."""
+        self.used = False
 
     async def read(self, offset: int) -> bytes:
         if self._broker.clock() > self._deadline:
@@ -89,13 +105,19 @@ class RemoteKv:
             call = ReadKv(*self._key, offset)
             answer = await self._broker.workers.ask(self._worker, call, _READ_TIMEOUT_S, BULK_BYTES)
         except Unavailable as error:
-            raise TransferError(f"the prefill worker does not answer: {error}") from None
+            raise TransferError(f"its holder does not answer: {error}") from None
         if not answer.held:
-            raise TransferError("the prefill worker no longer has the cache")
+            raise TransferError("its holder no longer has the cache")
         return answer.data
+
+    def refused(self) -> None:
+        """In place of `close`, if the holder gives no ticket. That is no fault, as it may have evicted the cache."""
+        self._open = False
+        self._metrics.kv_transfers.labels("refused").inc()
 
     def close(self, *, used: bool) -> None:
         if self._open:
-            self._open = False
+            self._open, self.used = False, used
+            self._metrics.fetched_tokens += self.tokens * used
             self._metrics.kv_transfers.labels("ok" if used else "failed").inc()
             self._broker.workers.tell(self._worker, FreeKv(*self._key))
