@@ -16,7 +16,7 @@ from benchmarks.machine import Machine, describe_machine
 from benchmarks.model import MODEL
 from benchmarks.peer.install import install_peer
 from benchmarks.report import Section, Table, number
-from benchmarks.scenarios import ON_REQUEST, SCENARIOS, WITH_PEER
+from benchmarks.scenarios import ON_REQUEST, SCENARIOS, WITH_PEER, WITH_TRACE
 from benchmarks.systems import Dynamo, Segue
 from benchmarks.workload import Workload
 from segue.cli.options import FILE, run
@@ -35,7 +35,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--quick", is_flag=True, help="Small loads and one round: shows that it works, and measures little.")
 @click.option("--json", "results", type=_FILE, default=_ROOT / "build/benchmark.json", help="[build/benchmark.json]")
 @click.option("--chart", type=_FILE, help="Where to draw the chart.  [docs/performance.svg on a full run]")
-@click.option("--trace", type=FILE, help="A trace in Mooncake's format, for the scenario `trace`.")
+@click.option("--trace", type=FILE, help="A trace in Mooncake's format, for `trace` and `replacing`.")
 def main(
     names: tuple[str, ...], no_peer: bool, quick: bool, results: Path, chart: Path | None, trace: Path | None
 ) -> None:
@@ -45,9 +45,9 @@ def main(
     """
     if not (names or no_peer or quick):
         chart = chart or _ROOT / "docs/performance.svg"
-    if "trace" in names and not trace:
-        raise click.UsageError("the scenario `trace` needs --trace FILE")
-    left_out = ON_REQUEST if trace else ON_REQUEST | {"trace"}
+    if not trace and (needy := WITH_TRACE.intersection(names)):
+        raise click.UsageError(f"the scenario `{min(needy)}` needs --trace FILE")
+    left_out = ON_REQUEST if trace else ON_REQUEST | WITH_TRACE
     names = tuple(dict.fromkeys(names or (name for name in SCENARIOS if name not in left_out)))
     if chart and not set(_CHARTED) <= set(names):
         raise click.UsageError(f"--chart needs the scenarios {' and '.join(_CHARTED)}")

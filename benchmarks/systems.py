@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -22,6 +22,9 @@ from segue_schemas.errors import SetupError
 
 _DISCOVERY_S = 60.0
 _PEER_HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
+_PEER_EXIT_S = 0.5
+"""The end of its notice, in which it moves its streams. Segue keeps as much for exiting."""
+_FOLLOW_S = 0.2
 LOADING_S = 900
 """A GPU engine compiles its kernels as it starts."""
 
@@ -40,6 +43,8 @@ class Setup:
     tenants: str = ""
     """The text of Segue's --tenants."""
     sync_each_write: bool = False
+    notice_s: float = 0.0
+    """How long after SIGTERM a worker is killed, which both systems are told. 0 leaves each at its default."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Segue:
         flags += ["--max-concurrency", setup.slots] if setup.slots else []
         flags += ["--sim-step-ms", setup.step_ms, "--sim-prefill-ms-per-1k", setup.prefill_ms_per_1k]
         flags += ["--sim-prefill-blocks", "--sim-cache-tokens", setup.cache_tokens] if setup.like_a_gpu else []
+        flags += ["--drain-timeout", setup.notice_s] if setup.notice_s else []
         with LocalFleet() as fleet:
             await fleet.start_nats(setup.nats_nodes, jetstream=SYNC_EACH_WRITE if setup.sync_each_write else "")
             (file := fleet.folder / "tenants.yaml").write_text(setup.tenants)
@@ -103,8 +109,10 @@ class Dynamo:
         frontend += ["--http-host", "127.0.0.1", "--http-port"]
         with LocalFleet() as fleet:
             await fleet.start_nats()
-            router = self._launch(fleet, "dynamo-frontend", *frontend)
-            workers = [self._launch(fleet, f"dynamo-worker-{number}", *worker) for number in range(setup.workers)]
+            router = self._launch(fleet, setup, "dynamo-frontend", *frontend)
+            workers = [
+                self._launch(fleet, setup, f"dynamo-worker-{number}", *worker) for number in range(setup.workers)
+            ]
             for process in (router, *workers):
                 await process.ready("/health")
             await _discovered(router, setup.workers)
@@ -112,11 +120,14 @@ class Dynamo:
                 _require_loopback(process)
             yield Deployment(fleet, router, workers)
 
-    def _launch(self, fleet: LocalFleet, name: str, *arguments: object) -> Process:
+    def _launch(self, fleet: LocalFleet, setup: Setup, name: str, *arguments: object) -> Process:
         """The last argument is the flag that takes the port."""
         port = free_port()
         command = [str(each) for each in (self.python, *arguments, port)]
-        fleet.processes.append(Process(name, command, port, fleet.folder / f"{name}.log", self._environment(fleet)))
+        environment = self._environment(fleet)
+        if setup.notice_s:
+            environment["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] = str(setup.notice_s - _PEER_EXIT_S)
+        fleet.processes.append(Process(name, command, port, fleet.folder / f"{name}.log", environment))
         return fleet.processes[-1]
 
     def _environment(self, fleet: LocalFleet) -> dict[str, str]:
@@ -147,6 +158,31 @@ async def metric(worker: Process, name: str) -> float:
     """The name may lack its prefix."""
     _, metrics = await worker.get("/metrics")
     return sum(map(float, re.findall(rf"^(?:segue_)?{name}\S* (\S+)$", metrics, re.M)))
+
+
+class Prefills:
+    """Counts the tokens that a deployment's workers have computed, also those of workers that have gone since."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._workers = deployment.workers
+        self._by_pid: dict[int, float] = {}
+
+    async def total(self) -> float:
+        for worker in self._workers:
+            await self._read(worker)
+        return sum(self._by_pid.values())
+
+    async def follow(self, worker: Process, seconds: float) -> None:
+        """Keeps reading a worker that may exit at any moment."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    await self._read(worker)
+                    await asyncio.sleep(_FOLLOW_S)
+
+    async def _read(self, worker: Process) -> None:
+        pid, tokens = worker.pid, await metric(worker, "prefill_tokens_total")
+        self._by_pid[pid] = max(self._by_pid.get(pid, 0), tokens)
 
 
 async def running_requests(worker: Process) -> int:

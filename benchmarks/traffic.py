@@ -34,14 +34,16 @@ class Traffic(NamedTuple):
         return self.prompt_tokens - cached
 
 
-def read_trace(file: Path, workload: Workload, requests: int, seconds: float) -> Traffic:
+def read_trace(
+    file: Path, workload: Workload, requests: int, seconds: float, *, whole_answers: bool = False
+) -> Traffic:
     with file.open(encoding="utf-8-sig") as lines:
         rows = [json.loads(line) for line in islice(filter(str.strip, lines), requests)]
     questions = []
     for row in rows:
         blocks = (workload.words(block, _TRACE_BLOCK_TOKENS // SHRINK) for block in row["hash_ids"][:MOST_BLOCKS])
         prompt = [token for block in blocks for token in block][: max(1, row["input_length"] // SHRINK)]
-        questions.append(workload.question(prompt, max(1, row["output_length"] // SHRINK)))
+        questions.append(workload.question(prompt, max(1, row["output_length"] // (1 if whole_answers else SHRINK))))
     first, span = rows[0]["timestamp"], max(1, rows[-1]["timestamp"] - rows[0]["timestamp"])
     return Traffic(questions, [seconds * (row["timestamp"] - first) / span for row in rows])
 

@@ -9,6 +9,7 @@ from benchmarks.scenarios import (
     builds,
     growth,
     headline,
+    moving,
     pauses,
     placement,
     profile,
@@ -36,7 +37,9 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "sync": sync.sync,
     "shards": shards.shards,
     "pauses": pauses.pauses,
+    "moving": moving.moving,
     "trace": placement.trace,
+    "replacing": placement.replacing,
     "chats": placement.chats,
     "placing": builds.placing,
     "directory": placement.directory,
@@ -52,4 +55,5 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
 }
 ON_REQUEST = frozenset({"vllm"})
 """A full run leaves these out."""
-WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses", "trace", "chats"})
+WITH_TRACE = frozenset({"trace", "replacing"})
+WITH_PEER = frozenset({"paced", "saturated", "crowd", "first-token", "pauses", "moving", "chats"} | WITH_TRACE)

@@ -14,7 +14,7 @@ from benchmarks.client import HttpClient
 from benchmarks.measurement import Measurement, summarize
 from benchmarks.meter import collector_paused, metered
 from benchmarks.report import Section, Table, Target, number
-from benchmarks.systems import Deployment, Setup, System, metric
+from benchmarks.systems import Deployment, Prefills, Setup, System, metric
 from benchmarks.traffic import MOST_BLOCKS, SHRINK, Traffic, make_chats, read_trace
 from benchmarks.workload import Load
 from segue_schemas.calls import Load as Report
@@ -26,7 +26,8 @@ from segue_worker.scheduling.directory import Directory
 _GPU = Setup(64, step_ms=20, prefill_ms_per_1k=50, workers=4, like_a_gpu=True)
 _FILLING = replace(_GPU, cache_tokens=120_000)
 _REQUESTS, _SECONDS = 1500, 70.0
-_REPLACE_EVERY_S = 4.0
+_REPLACED = replace(_GPU, notice_s=4.0)
+"""One worker has its notice for so long, and all are there for as long again, less the newcomer's start."""
 _HEAD = ["Load", "System", "Hits, %", "Busiest / mean", "First token, p50, ms", "p99, ms", "Failed"]
 
 
@@ -44,9 +45,7 @@ class _Run:
 
 
 async def trace(bench: Bench) -> Section:
-    if bench.trace is None:
-        raise SetupError("this scenario needs --trace")
-    traffic = read_trace(bench.trace, bench.workload, bench.scaled(_REQUESTS), bench.scaled(int(_SECONDS)))
+    traffic = _trace_of(bench)
     limit = 1 - traffic.least_prefill() / traffic.prompt_tokens
     method = (
         f"The trace's first {len(traffic.questions):,} requests in {traffic.times_s[-1]:g} s, "
@@ -55,13 +54,38 @@ async def trace(bench: Bench) -> Section:
         f"One cache for the whole fleet would hit {100 * limit:.1f}%."
     )
     section = Section("Placement on a trace", method, [table := Table(_HEAD, [])])
-    loads = {"Moderate": _GPU, "Caches fill": _FILLING, "Slots full": replace(_GPU, slots=7), "Replacing": _GPU}
+    loads = {"Moderate": _GPU, "Caches fill": _FILLING, "Slots full": replace(_GPU, slots=7)}
     for name, setup in loads.items():
-        runs = [await _replay(bench, each, setup, traffic, churn=name == "Replacing") for each in _systems(bench)]
+        runs = [await _replay(bench, each, setup, traffic) for each in _systems(bench)]
         for system, run in zip(_systems(bench), runs, strict=True):
             table.rows.append([name, system.name, *run.cells()])
             section.measurements[f"{name}: {system.name}"] = [run.measured]
         section.targets += _targets(name, runs, limit)
+    return section
+
+
+async def replacing(bench: Bench) -> Section:
+    method = (
+        f"The load of `trace`, while one worker after another gets SIGTERM, every {2 * _REPLACED.notice_s:g} s. It is "
+        f"killed and started afresh {_REPLACED.notice_s:g} s later, and both systems are told that notice."
+    )
+    section = Section("Replacing workers", method, [table := Table([*_HEAD, "Prefilled tokens"], [])])
+    for name, whole_answers in (("Short answers", False), ("Answers of their real length", True)):
+        traffic = _trace_of(bench, whole_answers=whole_answers)
+        ours, *others = runs = [await _replay(bench, each, _REPLACED, traffic) for each in _systems(bench)]
+        for system, run in zip(_systems(bench), runs, strict=True):
+            table.rows.append([name, system.name, *run.cells(), number(run.prefilled)])
+            section.measurements[f"{name}: {system.name}"] = [run.measured]
+        if whole_answers:
+            ratios = (ours.prefilled / theirs.prefilled for theirs in others)
+            section.targets += [Target.at_most(f"{name}: prefill, Segue / Dynamo", each, 1) for each in ratios]
+            continue
+        limit = 1 - traffic.least_prefill() / traffic.prompt_tokens
+        section.targets.append(Target.at_least(f"{name}: hits / those of one lasting cache", ours.hits / limit, 0.7))
+        for theirs in others:
+            p99 = ours.measured.first_token_p99_ms / theirs.measured.first_token_p99_ms
+            section.targets.append(Target.at_least(f"{name}: hits, Segue / Dynamo", ours.hits / theirs.hits, 1.5))
+            section.targets.append(Target.at_most(f"{name}: first token, p99, Segue / Dynamo", p99, 1))
     return section
 
 
@@ -122,6 +146,13 @@ def _directory_cost(workers: int, reports: int, prefixes: int) -> tuple[float, f
     return cpu_s, size / len(heard.holders)
 
 
+def _trace_of(bench: Bench, *, whole_answers: bool = False) -> Traffic:
+    if bench.trace is None:
+        raise SetupError("this scenario needs --trace")
+    requests, seconds = bench.scaled(_REQUESTS), bench.scaled(int(_SECONDS))
+    return read_trace(bench.trace, bench.workload, requests, seconds, whole_answers=whole_answers)
+
+
 def _systems(bench: Bench) -> list[System]:
     return [bench.segue, replace(bench.peer, kv_router=True)] if bench.peer else [bench.segue]
 
@@ -138,7 +169,7 @@ def _targets(name: str, runs: list[_Run], limit: float) -> list[Target]:
     if name == "Moderate":
         targets.append(Target.at_least(f"{name}: hits / those of one cache", ours.hits / limit, 0.9))
         targets.append(Target.at_most(f"{name}: busiest worker / mean", ours.skew, 1.5))
-    for theirs in runs[1:] if name != "Replacing" else ():
+    for theirs in runs[1:]:
         targets.append(Target.at_least(f"{name}: hits, Segue / Dynamo", ours.hits / theirs.hits, 1))
         if name != "Moderate":
             p50 = ours.measured.first_token_ms / theirs.measured.first_token_ms
@@ -148,19 +179,20 @@ def _targets(name: str, runs: list[_Run], limit: float) -> list[Target]:
     return targets
 
 
-async def _replay(bench: Bench, system: System, setup: Setup, traffic: Traffic, *, churn: bool = False) -> _Run:
+async def _replay(bench: Bench, system: System, setup: Setup, traffic: Traffic) -> _Run:
+    churn = setup.notice_s > 0
     print(f"  {system.name}", file=sys.stderr)
     async with system.deploy(setup) as deployment:
         await bench.burst(system, deployment, Load(16, prompt_tokens=8, max_tokens=4), seed="warm-up")
-        client, replaced = HttpClient(deployment.router.port, traffic.questions), list[float]()
+        client, prefills = HttpClient(deployment.router.port, traffic.questions), Prefills(deployment)
         await client.connect(128)
         with collector_paused():
             async with metered({}) as window, asyncio.TaskGroup() as tasks:
-                replacing = tasks.create_task(_replace_in_turn(deployment, replaced)) if churn else None
+                turns = tasks.create_task(_replace_in_turn(deployment, prefills, setup.notice_s)) if churn else None
                 await client.replay(traffic.times_s)
-                if replacing:
-                    replacing.cancel()
-        prefilled = sum([*replaced, *[await metric(each, "prefill_tokens_total") for each in deployment.workers]])
+                if turns:
+                    turns.cancel()
+        prefilled = await prefills.total()
         made = [await metric(each, "generation_tokens_total") for each in deployment.workers]
     answers = [read_answer(exchange) for exchange in client.exchanges]
     faults = [bench.fault(system, each, bench.workload.sim_answer(each.question)) for each in answers]
@@ -169,13 +201,12 @@ async def _replay(bench: Bench, system: System, setup: Setup, traffic: Traffic, 
     return _Run(summarize(served, len(answers), window), prefilled, 1 - prefilled / traffic.prompt_tokens, skew)
 
 
-async def _replace_in_turn(deployment: Deployment, prefilled: list[float]) -> None:
+async def _replace_in_turn(deployment: Deployment, prefills: Prefills, notice_s: float) -> None:
     """Each drains, and starts again with an empty cache. The pace is the same for both systems."""
     while True:
         for worker in deployment.workers:
-            await asyncio.sleep(_REPLACE_EVERY_S)
-            prefilled.append(await metric(worker, "prefill_tokens_total"))
+            await asyncio.sleep(notice_s)
             worker.signal(signal.SIGTERM)
-            await asyncio.sleep(_REPLACE_EVERY_S)
+            await prefills.follow(worker, notice_s)
             worker.kill()
             worker.start()
