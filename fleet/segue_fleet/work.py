@@ -96,6 +96,7 @@ class Work(Struct, frozen=True):
             message=self.delivery.sequence,
             listeners=self.envelope.listeners,
             caller=self.envelope.caller,
+            own_id=self.envelope.own_id,
             tenant=self.tenant,
             later_choice=self.envelope.later_choice,
             pool=self.pool_token,

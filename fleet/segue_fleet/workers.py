@@ -32,9 +32,9 @@ class Workers:
         """`size` is that of the answer, if it may be bulk."""
         return await self._call(self._subjects.worker(worker), pack(call), timeout_s, Answer, size)
 
-    async def describe(self, info: WorkerInfo) -> WorkerStatus:
+    async def describe(self, info: WorkerInfo, moves_after: int | None = None) -> WorkerStatus:
         try:
-            return await self._call(self._subjects.worker(info.id), pack(Describe()), 1.0, WorkerStatus)
+            return await self._call(self._subjects.worker(info.id), pack(Describe(moves_after)), 1.0, WorkerStatus)
         except Unavailable:
             return WorkerStatus(info, "silent")
 

@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
+import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from segue_fleet.forwarding import Forwarder
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.process.health import Sampled, add_probes, listen, report_obstacles
+from segue_fleet.routers import answer_roll_calls
 from segue_fleet.routing import with_declared
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.tasks import Tasks, persist, wait_for_event
@@ -38,6 +41,7 @@ from segue_router.queueing.quota import Quota
 from segue_router.queueing.sweeper import Sweeper
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
+from segue_schemas.activity import RouterStatus
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.records import FORMAT, PoolInfo
@@ -153,6 +157,7 @@ class RouterService:
         await self._control.serve(broker.subjects.generate, self._admission.generate)
         await self._control.serve(broker.subjects.submit, self._admission.submit)
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
+        await answer_roll_calls(broker, partial(self._status, port))
         await broker.bus.flush()
         self._chores.spawn(self._catalog.run(), "listing pools")
         self._chores.spawn(self._tenancy.follow(self._declare), "following the tenants file")
@@ -186,6 +191,10 @@ class RouterService:
             await self._declare()
 
         self._errands.spawn(repair(), "creating missing streams")
+
+    def _status(self, port: int) -> RouterStatus:
+        state = "draining" if self._stopping.is_set() else "starting" if self._obstacle() else "ready"
+        return RouterStatus(socket.gethostname(), os.getpid(), port, state, len(self._http.busy))
 
     def _present(self, message: Message) -> None:
         if message.reply:

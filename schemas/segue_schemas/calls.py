@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from segue_schemas.activity import Activity
 from segue_schemas.bodies import Body
 from segue_schemas.delta import ErrorInfo
 from segue_schemas.envelope import Delivery
@@ -95,7 +96,8 @@ class Drain(Struct, frozen=True, tag=True):
 
 
 class Describe(Struct, frozen=True, tag=True):
-    pass
+    moves_after: int | None = None
+    """Tell me your activity in place of your requests' ids, with the moves that follow this one."""
 
 
 Call = Sync | Offer | Release | Pass | ExportKv | KeepKv | ReadKv | FreeKv | Drain | Describe
@@ -152,6 +154,8 @@ class WorkerStatus(Struct, frozen=True):
     fetched_tokens: int = 0
     recomputed_tokens: int = 0
     """Since it started: context tokens that came from other workers, and those of moved requests that it computed."""
+    kv_usage: float | None = None
+    activity: Activity | None = None
 
 
 class Charge(Struct, frozen=True, omit_defaults=True):

@@ -58,6 +58,8 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     """An earlier choice of its call has the same prompt, and is charged for that."""
     routed: bool | None = None
     """The request's `model` is not the name of the pool whose queue it is in, but a name that pointed there."""
+    own_id: Annotated[str, Meta(max_length=256)] = ""
+    """The `X-Request-Id` that its caller sent."""
 
     @property
     def owner(self) -> Owner:

@@ -130,6 +130,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     tenant: str = ""
     later_choice: bool = False
     """An earlier choice of its call has the same prompt, and is charged for that."""
+    own_id: str = ""
+    """The `X-Request-Id` that its caller sent."""
     lane: str = ""
     trace: str = ""
     model: str = ""
@@ -182,6 +184,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     # Its history
     passed_by: str = ""
     """The worker that was delivered its message, and passed it to its first owner."""
+    worker_came_at: float = 0.0
+    """When its first owner had loaded the model, if the request was already waiting by then."""
     started_at: float = 0.0
     first_token_at: float = 0.0
     ended_at: float = 0.0
@@ -327,6 +331,7 @@ class WorkerInfo(Record, frozen=True):
     context_length: int = 0
     revision_with_defaults: str = ""
     """Its output revision as a stored claim has it that holds no sampling defaults, but was made with the model's."""
+    loaded_at: float = 0.0
 
     @property
     def revision(self) -> str:

@@ -60,6 +60,7 @@ class Subjects:
         self.batches = f"{self._internal}batches"
         self.charges = f"{self._internal}charges"
         self.inbox = f"{self._internal}inbox"
+        self.roll_call = self.router("roll-call")
         self._any_router = self.router("")
         self._any_result = self.batch_result("")
         self._result = re.compile(re.escape(self._any_result) + r"batch_[0-9a-f]{1,64}\.[\w-]{1,128}", re.ASCII)

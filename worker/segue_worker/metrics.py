@@ -1,6 +1,7 @@
 """A worker's metrics. Names and buckets follow vLLM's where it measures the same thing."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import get_args
@@ -12,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.process.health import ProcessMetrics, Sampled
+from segue_schemas.activity import Activity, Durations, Move
 from segue_schemas.records import Cause, Claim
 from segue_schemas.tenants import DEFAULT_NAME, Tenants
 from segue_worker.engines.base import Engine
@@ -25,6 +27,7 @@ _APPEND = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 _WAIT = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800)
 _TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 # fmt: on
+_KEPT_MOVES = 512
 
 
 class BatchHistogram(Collector):
@@ -39,6 +42,9 @@ class BatchHistogram(Collector):
         value = max(value, 0.0)  # Some durations span two machines' clocks.
         self._counts[bisect_left(self._bounds, value)] += times
         self._sum += value * times
+
+    def durations(self) -> Durations:
+        return Durations(dict(zip(map(float, self._bounds), self._counts, strict=True)), self._sum)
 
     def collect(self) -> Iterator[Metric]:
         buckets = list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
@@ -108,6 +114,7 @@ class WorkerMetrics(ProcessMetrics):
         self.pause = histogram("handoff_pause", "Between the last token before a move and the next.", _INTER_TOKEN)
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
+        self._moves: deque[Move] = deque(maxlen=_KEPT_MOVES)
 
     def started(self, claim: Claim, now: float) -> None:
         if claim.cause is None:
@@ -123,6 +130,14 @@ class WorkerMetrics(ProcessMetrics):
             self.pause.observe(now - claim.spoke_at)
         else:
             self.first_token.observe(now - claim.queued_at)
+        if claim.cause and claim.attempts:
+            number = self._moves[-1].number + 1 if self._moves else 1
+            pause_s = max(0.0, now - claim.spoke_at) if claim.output.tokens and claim.spoke_at else None
+            self._moves.append(Move(number, claim.id, claim.attempts[-1].worker, claim.cause, now, pause_s))
+
+    def activity(self, moves_after: int) -> Activity:
+        moves = [each for each in self._moves if each.number > moves_after]
+        return Activity(self.generation_tokens, self.first_token.durations(), self.inter_token.durations(), moves)
 
     def finished(self, claim: Claim, now: float) -> None:
         self.total_time.observe(now - claim.queued_at)

@@ -121,6 +121,7 @@ class WorkerService:
             resumes_across_revisions=config.resume_across_revisions,
             context_length=model.context_length,
             revision_with_defaults=model.revision_with_defaults,
+            loaded_at=broker.now(),
         )
         self._metrics.label_with(info.revision)
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.

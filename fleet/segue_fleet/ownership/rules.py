@@ -136,6 +136,7 @@ def with_attempt_filed(claim: Claim) -> Claim:
 def taken_by(worker: WorkerInfo, claim: Claim, now: float) -> Claim:
     """The claim under its next owner. A KV cache that other weights have made is of no use to that one."""
     same = same_revision(worker, claim)
+    awaited = not claim.epoch and worker.loaded_at > claim.queued_at
     return replace(
         with_attempt_filed(claim),
         state="running",
@@ -149,6 +150,7 @@ def taken_by(worker: WorkerInfo, claim: Claim, now: float) -> Claim:
         transfer=claim.transfer if same else None,
         context_length=max(claim.context_length, worker.context_length),
         started_at=now,
+        worker_came_at=worker.loaded_at if awaited else claim.worker_came_at,
         migrations=claim.migrations + (claim.cause not in (None, "prefilled")),
     )
 

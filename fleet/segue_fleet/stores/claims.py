@@ -7,6 +7,7 @@ cost of a checkpoint or a release the same however long the output is.
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from itertools import accumulate, pairwise
 
 import msgspec
@@ -16,7 +17,7 @@ from msgspec.structs import astuple, replace
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.jetstream import Stored, Stream, StreamInfo
 from segue_fleet.stores.retention import Cutoff, Retention, find_cutoff, purge_before, take_over_retention
-from segue_schemas.errors import RequestError, StoreFull
+from segue_schemas.errors import RequestError, StoreFull, UnknownFormat
 from segue_schemas.output import Output
 from segue_schemas.records import FORMAT, Claim, Ending, Page, Versioned, pack, unpack
 from segue_schemas.subjects import Subjects
@@ -141,6 +142,16 @@ class Claims:
 
         await self._stream.scan(self._subjects.claim("*"), sequences, _PAGES_AT_ONCE, note, _PAGE_BYTES)
         return sorted(found, key=lambda each: each[0])
+
+    async def visit_among(self, sequences: range, visit: Callable[[int, Claim, int], None]) -> None:
+        """Gives `visit` each claim's sequence, the claim without its pages, and how many tokens are in those."""
+
+        async def note(stored: Stored) -> None:
+            with suppress(UnknownFormat):
+                claim = unpack(stored.data, Claim)
+                visit(stored.seq, claim, max(_page_ends(claim), default=0))
+
+        await self._stream.scan(self._subjects.claim("*"), sequences, _PAGES_AT_ONCE, note, _PAGE_BYTES)
 
     async def outline_at(self, sequence: int) -> Outline | None:
         stored = await self._stream.at(sequence, _PAGE_BYTES)

@@ -1,15 +1,18 @@
 """Who makes a call, and whether it has been made before."""
 
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from aiohttp import web
 
 from segue_router.queueing.keys import Key
+from segue_router.queueing.packing import wrap
 from segue_router.queueing.tenancy import Tenancy
 from segue_schemas.callers import ANYONE, Owner, secret_digest
+from segue_schemas.envelope import Envelope
 from segue_schemas.errors import InvalidField, RequestError
+from segue_schemas.request import Request
 
 _T = TypeVar("_T")
 
@@ -24,6 +27,8 @@ class Caller(NamedTuple):
     trace: str = ""
     tenant: str = ""
     former: tuple[str, ...] = ()
+    own_id: str = ""
+    """Its `X-Request-Id`."""
 
     @property
     def owner(self) -> Owner:
@@ -33,6 +38,9 @@ class Caller(NamedTuple):
     def names(self) -> tuple[str, ...]:
         """All that its work may be stored under."""
         return self.name, *self.former
+
+    def wrap(self, requests: Sequence[Request], *, fresh: bool) -> list[Envelope]:
+        return wrap(requests, self.owner, fresh=fresh, trace=self.trace, own_id=self.own_id)
 
     async def find(self, read: Callable[[str], Awaitable[_T | None]]) -> _T | None:
         """What `read` gives for the first of its names that has anything."""

@@ -19,7 +19,6 @@ from segue_router.http.transfer import BODY_S, SLICE_BYTES, large_body, read_bod
 from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
-from segue_router.queueing.packing import wrap
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import INLINE_BYTES, outline_of
@@ -92,7 +91,7 @@ class HttpServer:
         self.calls.add(answer)
         try:
             self.note(http, call, answer)
-            for index, envelope in enumerate(wrap(call.requests, caller.owner, fresh=not lasting, trace=caller.trace)):
+            for index, envelope in enumerate(caller.wrap(call.requests, fresh=not lasting)):
                 offset, receiver = call.encoder.offsets[index], answer.receiver(index)
                 receiver = call.intercept(receiver) if call.intercept else receiver
                 answer.subscriptions.append(
@@ -172,6 +171,8 @@ class HttpServer:
             caller = identify(request, self._tenancy)
             if trace := visit.trace if visit else trace_in(request):
                 caller = caller._replace(trace=trace)
+            if named := _own_id(request):
+                caller = caller._replace(own_id=named["X-Request-Id"])
             if visit:
                 visit.caller = caller
             await self._gate.admit(request.protocol)

@@ -62,13 +62,13 @@ class Packer:
         ]
 
 
-def wrap(requests: Sequence[Request], owner: Owner, *, fresh: bool, trace: str = "") -> list[Envelope]:
+def wrap(
+    requests: Sequence[Request], owner: Owner, *, fresh: bool, trace: str = "", own_id: str = ""
+) -> list[Envelope]:
     """Puts the checked requests of one call into envelopes."""
-    later, tenant = later_choices(requests), owner.tenant or None
-    return [
-        Envelope(each, fresh=fresh, caller=owner.caller, tenant=tenant, trace=trace, later_choice=each.id in later)
-        for each in requests
-    ]
+    envelope = partial(Envelope, fresh=fresh, caller=owner.caller, tenant=owner.tenant or None, trace=trace)
+    later = later_choices(requests)
+    return [envelope(each, own_id=own_id, later_choice=each.id in later) for each in requests]
 
 
 async def digests(requests: Sequence[Request], size: int) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from segue_fleet.nats.connection import Message
 from segue_fleet.ownership.events import ClaimChanged, Offered
@@ -85,12 +86,19 @@ class Rpc:
                 state: Literal["ready", "draining"] = "draining" if self._draining() else "ready"
                 load = len(ids), ids[:_LISTED_REQUESTS], stats.context_tokens, stats.cached_tokens
                 moved = self._parts.metrics.fetched_tokens, self._parts.metrics.recomputed_tokens
-                return WorkerStatus(self._parts.info, state, *load, self._blocked_at(), *moved)
+                status = WorkerStatus(self._parts.info, state, *load, self._blocked_at(), *moved)
+                return self._with_details(status, call)
 
     async def _keep(self, call: calls.KeepKv) -> Answer:
         if (answer := await self._parts.fetcher.keep(call)).held:
             self._parts.bequest.inherit(call)
         return answer
+
+    def _with_details(self, status: WorkerStatus, call: calls.Describe) -> WorkerStatus:
+        status = replace(status, kv_usage=self._parts.batch.engine.stats().kv_usage)
+        if call.moves_after is None:
+            return status
+        return replace(status, requests=[], activity=self._parts.metrics.activity(call.moves_after))
 
     async def _reply_later(self, message: Message, answer: Awaitable[Answer]) -> None:
         self._reply(message, pack(await answer))

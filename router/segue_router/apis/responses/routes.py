@@ -26,7 +26,6 @@ from segue_router.http.encoder import Call
 from segue_router.http.server import HttpServer, read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
-from segue_router.queueing.packing import wrap
 from segue_schemas.calls import Tokenize
 from segue_schemas.delta import size_of
 from segue_schemas.errors import RequestError, Unavailable
@@ -91,9 +90,7 @@ class ResponsesApi:
             del data, parsed, request, given  # The call may wait for hours, and its lease will no longer cover these.
             if found.given.background and not stream:
                 self._server.note(http, call)
-                await self._admission.admit(
-                    wrap(call.requests, caller.owner, fresh=False, trace=caller.trace), call.size
-                )
+                await self._admission.admit(caller.wrap(call.requests, fresh=False), call.size)
                 return json_response(encode(encoder.body()), headers=headers)
             encoder.keep = partial(self._keeper.keep, found) if store else None
             response = await self._server.serve(http, caller, call, lasting=found.given.background)
