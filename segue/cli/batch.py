@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import click
 from segue.cli import options
 from segue.cli.options import FILE, flag, run
 from segue.cli.steer import connected
+from segue.status import batch_row, progress
 from segue_fleet.stores.batches import Batches
 from segue_fleet.stores.blobs import Blobs
 from segue_fleet.stores.files import Files
@@ -26,6 +28,7 @@ _MOST_SEARCHED = 1000
 _READ_BYTES = 1 << 20
 _POLL_S = 0.2
 _POLLS_FOR_A_ROUTER = 25
+_LOG_EVERY_S = 10.0
 
 
 @click.command()
@@ -111,7 +114,18 @@ async def _wait(batches: Batches, batch: Batch) -> Batch:
         if (polls := polls + 1) == _POLLS_FOR_A_ROUTER and not batch.runner:
             click.echo("waiting for a router to run the batch", err=True)
         batch = await later()
-    if batch.total:
+    if batch.total and not sys.stderr.isatty():
+        due_at = 0.0
+        while True:
+            if time.monotonic() >= due_at or not batch.open:
+                click.echo(
+                    f"{batch.id}: {progress(batch_row(batch))} lines done, {batch.tally.failed} failed", err=True
+                )
+                due_at = time.monotonic() + _LOG_EVERY_S
+            if not batch.open:
+                break
+            batch = await later()
+    elif batch.total:
         with click.progressbar(length=batch.total, label=batch.id, show_pos=True, file=sys.stderr) as bar:
             while True:
                 bar.update(batch.tally.completed + batch.tally.failed - bar.pos)

@@ -64,7 +64,7 @@ def generate(text: str, **flags: Any) -> None:
 @flag("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
 @options.nats_flags
 def status(as_json: bool, watch: bool, **flags: Any) -> None:
-    """Show the fleet's models, queues and workers."""
+    """Show the fleet's models, queues, routes, batches, routers and workers."""
 
     async def show() -> None:
         async with connected(flags) as broker:
@@ -91,7 +91,10 @@ def status(as_json: bool, watch: bool, **flags: Any) -> None:
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.nats_flags
 def explain(request_id: str, as_json: bool, **flags: Any) -> None:
-    """Show what became of the request ID: its wait, its workers, its pauses and its ending."""
+    """Show what became of the request ID: its wait, its workers, its pauses and its ending.
+
+    ID may also be the X-Request-Id of a recent call.
+    """
 
     async def show() -> None:
         async with connected(flags) as broker:
