@@ -2,7 +2,7 @@
 
 import click
 
-from segue.cli import batch, local, route, serve, steer
+from segue.cli import batch, console, local, route, serve, steer
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -22,6 +22,7 @@ for _command in (
     serve.router,
     steer.generate,
     batch.batch,
+    console.console,
     steer.status,
     steer.explain,
     steer.drain,

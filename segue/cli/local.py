@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 @options.host_flag
 @flag("--port", type=PORT, default=8000, help="The router's port.")
 @flag("--nats-port", type=PORT, default=4222, help="The port of NATS, which listens on 127.0.0.1.")
+@flag("--console-port", type=PORT, help="The console's port, on 127.0.0.1.  [default: 8484, or else any free one]")
 @flag(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 @options.log_flags
 @click.pass_context
 def up(context: click.Context, /, ephemeral: bool, **flags: Any) -> None:
-    """Run a local fleet: nats-server, a router and workers.
+    """Run a local fleet: nats-server, a router, workers and the console.
 
     A worker that exits is started again. Ctrl-C stops everything, and the next run continues the stored work.
     """

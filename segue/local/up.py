@@ -5,15 +5,21 @@ import logging
 import os
 import signal
 import time
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from segue.console.playground import Playground
+from segue.console.server import DEFAULT_PORT, HOST, Console
 from segue.local.fleet import LocalFleet
 from segue.local.nats_binary import SYNC_EACH_WRITE, find_nats_server
 from segue.local.process import Process, is_free
 from segue.local.store import Store, open_store
+from segue_fleet.broker import Broker, StoreOptions
+from segue_fleet.nats.bus import Bus, NatsOptions
+from segue_fleet.tasks import Tasks
 from segue_schemas.errors import SetupError
+from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +36,15 @@ class UpConfig:
     nats_port: int
     data_dir: Path | None
     """None keeps nothing."""
+    console_port: int | None = None
 
 
 def check_ports(config: UpConfig) -> None:
-    for host, port, name in ((config.host, config.port, "--port"), ("127.0.0.1", config.nats_port, "--nats-port")):
+    for host, port, name in (
+        (config.host, config.port, "--port"),
+        ("127.0.0.1", config.nats_port, "--nats-port"),
+        (HOST, config.console_port or 0, "--console-port"),
+    ):
         if not is_free(host, port):
             raise SetupError(f"cannot listen on {host}:{port}: is a fleet running already? Choose another {name}")
 
@@ -68,8 +79,34 @@ async def _serve(fleet: LocalFleet, config: UpConfig, store: Store | None) -> No
     finally:
         for task in starting:
             task.cancel()
-    log.info("the fleet is ready: OpenAI API on http://%s:%d/v1, NATS on %s", config.host, router.port, fleet.url)
-    log.info("in another terminal, try `segue generate Hello` (in a checkout, `./run generate Hello`). Ctrl-C stops it")
+    async with AsyncExitStack() as stack:
+        address = await _open_console(stack, fleet, workers, config.console_port)
+        log.info("the fleet is ready: OpenAI API on http://%s:%d/v1, NATS on %s", config.host, router.port, fleet.url)
+        log.info("the console is on %s where you can ask a question, and kill the worker that answers", address)
+        log.info("or try `segue generate Hello` (in a checkout, `./run generate Hello`). Ctrl-C stops the fleet")
+        await _keep_running(fleet)
+
+
+async def _open_console(stack: AsyncExitStack, fleet: LocalFleet, workers: list[Process], port: int | None) -> str:
+    """It runs in this process, which alone knows which workers are its own. The fleet outlives its failure."""
+    subjects = Subjects(fleet.env.get("SEGUE_NAMESPACE", DEFAULT_NAMESPACE))
+    broker = Broker(Bus(NatsOptions(fleet.url), "segue console", subjects.inbox), subjects, StoreOptions())
+    console = Console(broker, Playground(broker, fleet.url, workers))
+    try:
+        address = await stack.enter_async_context(
+            console.listening(DEFAULT_PORT if port is None else port, "--console-port")
+        )
+    except SetupError:
+        if port is not None:
+            raise
+        address = await stack.enter_async_context(console.listening(0))
+    tasks = Tasks(lambda name, error: log.error("%s failed", name, exc_info=error))
+    tasks.spawn(console.watch(), "the console")
+    stack.push_async_callback(tasks.close)
+    return address
+
+
+async def _keep_running(fleet: LocalFleet) -> None:
     started = dict.fromkeys(fleet.processes, 0.0)
     while True:
         for process, at in started.items():

@@ -1,0 +1,1 @@
+"""`segue console`: one live web page that shows a fleet."""
