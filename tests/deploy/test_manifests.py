@@ -222,8 +222,9 @@ def test_changed_engine_options_roll_only_their_pool():
     before = render("spot-gpus").pods()
     after = render("spot-gpus", {"pools": {"spot": {"engineOptions": {"max_batch_size": 8}}}})
     assert [name for name, pod in after.pods().items() if pod != before[name]] == ["segue-worker-spot"]
+    transport = {"cache_transceiver_config": {"backend": "DEFAULT"}}
     options = yaml.safe_load(after.one("ConfigMap", "segue-worker-spot")["data"]["options.yaml"])
-    assert options == {"max_batch_size": 8, "kv_cache_config": {"free_gpu_memory_fraction": 0.85}}
+    assert options == {"max_batch_size": 8, "kv_cache_config": {"free_gpu_memory_fraction": 0.85}} | transport
 
 
 def test_keda_owns_the_replicas_and_never_reads_silence_as_no_demand():

@@ -4,6 +4,7 @@ import pytest
 
 from segue_fleet.stores.files import MAX_FILE_BYTES
 from tests.deploy.chart import render, selects
+from tests.deploy.programs import Refused
 
 KEYED = {"router": {"apiKeys": {"existingSecret": "keys"}}}
 ROUTED = {"httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}]}}
@@ -82,3 +83,27 @@ def test_the_route_publishes_only_the_api_and_cuts_no_stream(values, timeout):
     assert rule["timeouts"] == {"request": timeout, "backendRequest": timeout}
     (backend,) = rule["backendRefs"]
     assert [each["port"] for each in manifests.one("Service", backend["name"])["spec"]["ports"]] == [backend["port"]]
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        {"engine": "vllm", "engineOptions": {"kv_transfer_config": {"kv_connector": "NixlConnector"}}},
+        {"engine": "vllm", "extraArgs": ["--", '--kv-transfer-config={"kv_connector": "NixlConnector"}']},
+        {"engine": "tensorrt-llm", "engineOptions": {"cache_transceiver_config": {"backend": "DEFAULT"}}},
+        {"engine": "tensorrt-llm", "role": "decode"},
+    ],
+)
+def test_a_transport_for_kv_caches_is_open_to_the_fleets_workers_alone(pool):
+    values = {"worker": pool | {"gpus": 1}, "nats": {"url": "nats://127.0.0.1:1"}}
+    assert {each for each in allowed(values) if each[1] == WORKER} == {(WORKER, WORKER, "any")}
+    variables = [each["name"] for each in render(values).container(WORKER)["env"]]
+    assert ("VLLM_NIXL_SIDE_CHANNEL_HOST" in variables) == (pool["engine"] == "vllm")
+    with pytest.raises(Refused, match="has no login"):
+        render(values, {"networkPolicy": {"enabled": False}})
+
+
+def test_policies_can_be_switched_off_for_a_fleet_with_no_transport():
+    assert not render({"worker": {"engine": "vllm", "gpus": 1}, "networkPolicy": {"enabled": False}}).of(
+        "NetworkPolicy"
+    )

@@ -15,6 +15,9 @@ worker:
   engineOptions:
     kv_cache_config:
       free_gpu_memory_fraction: 0.85
+    # A worker that is drained hands its KV caches to the others.
+    cache_transceiver_config:
+      backend: DEFAULT
   huggingFaceToken:
     existingSecret: hugging-face
   resources:

@@ -54,6 +54,10 @@
     {{- fail (printf "pool %s: engineOptions are for tensorrt-llm and vllm; give other engines their flags in extraArgs" $name) -}}
   {{- end -}}
 
+  {{- if and (include "segue.hasTransport" $pool) (not $.Values.networkPolicy.enabled) -}}
+    {{- fail (printf "pool %s: its engine would hand KV caches to anyone, as that transport has no login: set networkPolicy.enabled" $name) -}}
+  {{- end -}}
+
   {{- if $pool.autoscaling.enabled -}}
     {{- if not $.Values.monitoring.prometheusUrl -}}
       {{- fail (printf "pool %s: autoscaling needs monitoring.prometheusUrl" $name) -}}

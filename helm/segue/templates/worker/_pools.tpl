@@ -18,6 +18,16 @@
 {{- uniq $names | join "," -}}
 {{- end -}}
 
+{{/* Not empty if the pool's engine listens for other engines, to hand them KV caches. The others use NATS for that. */}}
+{{- define "segue.hasTransport" -}}
+{{- if has .engine (list "tensorrt-llm" "vllm") -}}
+{{- $named := pick (.engineOptions | default dict) "kv_transfer_config" "kv-transfer-config" "cache_transceiver_config" -}}
+{{- if or $named (ne .role "both") (.extraArgs | default list | join " " | regexMatch "--kv[-_]transfer[-_]config") -}}
+true
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
 {{/* A pool's resources: its own, its GPUs, and a request for each of CPU, memory and disk that it leaves open. */}}
 {{- define "segue.workerResources" -}}
 {{- $resources := .resources | default dict | deepCopy -}}

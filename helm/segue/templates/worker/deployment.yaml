@@ -121,8 +121,8 @@ spec:
               valueFrom:
                 resourceFieldRef: {resource: requests.cpu, divisor: "1"}
             {{- end }}
-            {{- if and (eq $pool.engine "vllm") (ne $pool.role "both") }}
-            {{- /* Where a decoder in another pod finds the KV connector. */}}
+            {{- if and (eq $pool.engine "vllm") (include "segue.hasTransport" $pool) }}
+            {{- /* Where an engine in another pod finds the KV connector. */}}
             {{- range $variable := list "VLLM_HOST_IP" "VLLM_NIXL_SIDE_CHANNEL_HOST" }}
             {{- if not (hasKey $own $variable) }}
             - name: {{ $variable }}
