@@ -124,7 +124,7 @@ class Fleet:
         return self.kubectl("exec", pod, "--", "python", "-c", program, *arguments)
 
     @contextmanager
-    def load(self, *, may_fail=(), key=None, login=None, real=False, url=SERVICE):
+    def load(self, *, may_fail=(), key=None, login=None, real=False, url=SERVICE, keep_alive=True):
         """Keeps calls open, and then raises `Failed` for any problem that does not begin as one in `may_fail`.
 
         It yields a dictionary, which gets the load's report at the end.
@@ -136,6 +136,7 @@ class Fleet:
             "files": self._model()["model"],
             "kinds": ("stream", "nats") if real else EVERY_KIND,
             "real": real,
+            "keep_alive": keep_alive,
         }
         # Over a WebSocket, kubectl's pings fail and end the command when its input has been idle for long.
         kubectl = ("env", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false", "kubectl", f"--namespace={NAMESPACE}")
@@ -159,7 +160,7 @@ class Fleet:
 
     def _model(self):
         if not self.cluster.is_offline:
-            return {"model": MODEL}
+            return {"model": MODEL} | self._own_values.get("worker", {})
         volumes = [{"name": "model", "persistentVolumeClaim": {"claimName": "model", "readOnly": True}}]
         return {"model": "/model", "volumes": volumes, "volumeMounts": [{"name": "model", "mountPath": "/model"}]}
 

@@ -20,7 +20,7 @@ from segue import Client, NatsOptions, RequestError
 from segue_worker.engines.sim import fold, next_token
 from segue_worker.model import download
 
-PATIENCE_S = 240
+PATIENCE_S = 120
 
 
 class Refused(Exception):
@@ -153,7 +153,9 @@ class Load:
 async def main(settings):
     headers, forever = {"Authorization": f"Bearer {settings['key']}"}, aiohttp.ClientTimeout()
     login = NatsOptions(settings["nats"], settings["user"], settings["password"])
-    async with aiohttp.ClientSession(headers=headers, timeout=forever) as session, Client(login) as client:
+    connector = aiohttp.TCPConnector(force_close=not settings["keep_alive"])
+    session = aiohttp.ClientSession(headers=headers, timeout=forever, connector=connector)
+    async with session, Client(login) as client:
         load = Load(settings, session, client)
         if settings["real"]:
             await load.learn_answer()

@@ -33,7 +33,7 @@ class Node:
         conda_forge(_FROM_CONDA_FORGE)
         debian("node", "trixie", _FROM_DEBIAN)
         say(f"starting a node, which ends by itself after {LIFETIME_S // 60} minutes")
-        run("rm", "-rf", "--one-file-system", STATE)
+        run("flock", CACHE / "node.lock", "rm", "-rf", "--one-file-system", STATE)  # The last node may still be ending.
         with (log := CACHE / "node.log").open("w") as output:
             line = [_SCRIPTS / "start", CACHE, str(LIFETIME_S)]
             process = subprocess.Popen(
@@ -51,7 +51,7 @@ class Node:
     def stop(self):
         if init := self._init():
             os.kill(init, signal.SIGKILL)
-            until(lambda: not STATE.exists(), "the node to end")
+            until(lambda: not STATE.exists(), "the node to end", 900)
 
     def offer(self, image, reference=None):
         """Makes an image available to pods, and returns their name for it."""

@@ -29,7 +29,8 @@ async def upload():
             print(response.status, await response.text())
 asyncio.run(upload())
 """
-_UNAVAILABLE = (*(f"Refused {kind}: 503" for kind in ("stream", "whole", "keyed")), "Refused nats")
+_OVER_HTTP = ("stream", "whole", "keyed")
+_UNAVAILABLE = (*(f"Refused {kind}: 503" for kind in _OVER_HTTP), "Refused nats")
 OPERATIONS = {}
 
 
@@ -44,7 +45,9 @@ def upgrade(fleet):
     fleet.prepare()
     fleet.install(released=True)
     fleet.settle()
-    with fleet.load() as report:
+    # That release's routers close connections that are about to be used, and refuse calls between two NATS servers.
+    between = tuple(f"Refused {kind}: 503 this router takes no work: not connected" for kind in _OVER_HTTP)
+    with fleet.load(keep_alive=False, may_fail=between) as report:
         fleet.install()
         fleet.settle()
         fleet.helm("rollback", "segue")

@@ -98,8 +98,8 @@ class Node:
         def address(match):
             service, port = self.manifests.one("Service", match[1])["spec"], int(match[2])
             (target,) = [each["targetPort"] for each in service["ports"] if each["port"] == port]
-            if pod_name := service["selector"].get(POD_NAME):
-                return f"127.0.0.1:{self.port(pod_name, port)}"
+            if match[1].startswith("segue-nats"):
+                return f"127.0.0.1:{self.port(service['selector'].get(POD_NAME, 'segue-nats-0'), port)}"
             pod = next(pod for pod in self.running("") if selects(service["selector"], pod.template))
             return f"127.0.0.1:{pod.ports[target]}"
 

@@ -241,6 +241,11 @@ def test_the_built_in_cluster_has_the_pings_that_the_manual_advises():
     assert set(advised) <= set(map(str.strip, cluster.splitlines()))
 
 
+def test_pods_know_each_nats_server_and_the_service_that_outlives_a_rollback():
+    urls = variables(render(), "segue-router")["SEGUE_NATS"].split(",")
+    assert urls == [f"nats://segue-nats{suffix}.llm.svc:4222" for suffix in ("-0", "-1", "-2", "")]
+
+
 def test_long_release_names_give_short_distinct_names():
     values = {"pools": {"p" * 22: {"autoscaling": {"enabled": True}}}}
     first, second = (render("spot-gpus", values, release="a" * 52 + last) for last in "bc")

@@ -18,8 +18,10 @@ nats://{{ $.login | default "" }}{{ $name }}-{{ $index }}.{{ $.root.Release.Name
 {{/* As variables and not flags, so that `kubectl exec … -- segue status` finds the fleet too. */}}
 {{- define "segue.nats.clientEnv" -}}
 {{- $nats := .Values.nats -}}
+{{- /* Draining pods need the shared Service too, as a rollback may remove those of the single servers. */ -}}
+{{- $shared := printf "nats://%s.%s.svc:4222" (include "segue.nats.name" .) .Release.Namespace -}}
 - name: SEGUE_NATS
-  value: {{ $nats.url | default (include "segue.nats.urls" (dict "root" . "port" 4222)) | quote }}
+  value: {{ $nats.url | default (print (include "segue.nats.urls" (dict "root" . "port" 4222)) "," $shared) | quote }}
 - name: SEGUE_NAMESPACE
   value: {{ quote .Values.fleetNamespace }}
 {{- with include "segue.nats.secret" . }}
