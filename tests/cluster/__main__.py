@@ -48,6 +48,8 @@ def main(names, registry, load_with, values):
     finally:
         if "down" in names or (starts and "up" not in names):
             node.stop()
+    if not names:
+        images.buildah("rmi", "--prune")  # Each change to the checkout leaves an earlier build behind.
     if given and not names:
         fleet.kubectl("delete", "namespace", NAMESPACE)
 
@@ -57,6 +59,8 @@ def operate(fleet, names):
         images.router()  # It comes first, as both may need the same base.
         fleet.worker_image  # noqa: B018
     for name in names:
+        if "real-model" in names and fleet.worker_image.done():
+            fleet.worker_image.result()  # A failed build ends the run now, and not near its end.
         try:
             if OPERATIONS[name] not in (install, upgrade) and not fleet.is_installed():
                 install(fleet)

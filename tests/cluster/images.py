@@ -3,11 +3,12 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from segue.local.nats_binary import find_nats_server
-from tests.cluster.programs import CACHE, ROOT, debian, run, say
+from tests.cluster.programs import CACHE, ROOT, Failed, debian, run, say
 
 RELEASE = "af5cdb8"
 _SUITES = {(3, 11): "bookworm", (3, 13): "trixie"}
@@ -45,7 +46,8 @@ def router():
 
 @cache
 def released_router():
-    return _build("segue-router-released", released_source(), "docker/router.Dockerfile", _python("trixie"))
+    name = f"segue-router-{RELEASE}"
+    return _built(name) or _build(name, released_source(), "docker/router.Dockerfile", _python("trixie"))
 
 
 @cache
@@ -70,7 +72,7 @@ def nats():
 @cache
 def pause():
     folder = _context("pause", 'USER 65535\nENTRYPOINT ["sleep", "infinity"]')
-    return _build("pause", folder, "Dockerfile", _python("trixie"))
+    return _built("pause") or _build("pause", folder, "Dockerfile", _python("trixie"))
 
 
 def released_source():
@@ -110,4 +112,10 @@ def _build(name, context, dockerfile, base, *options):
     options += tuple(f"--volume={source}:{target}:ro" for source, target in mounts.items())
     options += ("--isolation=chroot", "--pull=never", "--layers", f"--build-arg=BASE={base}", f"--tag={name}")
     buildah("build", *options, "--file", context / dockerfile, context)
-    return Image(name, buildah("images", "--quiet", "--no-trunc", f"localhost/{name}").removeprefix("sha256:"))
+    return _built(name)
+
+
+def _built(name):
+    """Returns the last image of that name, if there is one."""
+    with suppress(Failed):
+        return Image(name, buildah("images", "--quiet", "--no-trunc", f"localhost/{name}").removeprefix("sha256:"))
