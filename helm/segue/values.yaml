@@ -130,6 +130,8 @@ worker:
   batchInvariant: false
   # cache: a request goes to the worker that has its prefix cached. Or any.
   placement: cache
+  # A request with a longer context keeps a copy of its KV cache on another worker: see docs/caches.md. 0 is off.
+  standbyTokens: 0
   # Continue answers that other weights began once no worker has those, so that a rollout or a rollback ends none.
   resumeAcrossRevisions: true
   # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` divides them.

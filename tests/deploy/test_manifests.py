@@ -96,6 +96,11 @@ def test_probes_outlast_a_slow_load_and_the_workers_own_watchdog():
     assert liveness["httpGet"]["path"] == "/healthz"
 
 
+def test_only_the_spot_pool_keeps_standby_copies():
+    pools = ("segue-worker-spot", "segue-worker-steady")
+    assert [flags(render("spot-gpus"), name)["standby_tokens"] for name in pools] == [16000, None]
+
+
 def test_a_successor_comes_first_unless_no_gpu_is_spare():
     rolls = {each["metadata"]["name"]: each["spec"]["strategy"] for each in render("spot-gpus").of("Deployment")}
     assert rolls["segue-worker-spot"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}

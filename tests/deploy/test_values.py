@@ -28,6 +28,8 @@ SCALED = {"autoscaling": {"enabled": True, "minReplicas": 5}}
         ({"worker": {"maxModelLen": 1}}, "maxModelLen"),
         ({"worker": {"generationConfig": "vllm"}}, "generationConfig"),
         ({"worker": {"engineOptions": {"max_batch_size": 8}}}, "engineOptions are for tensorrt-llm"),
+        ({"worker": {"engine": "vllm", "gpus": 1, "standbyTokens": 8}}, "standbyTokens needs"),
+        ({"worker": {"placement": "any", "standbyTokens": 8}}, "standbyTokens needs"),
         ({"worker": {"role": "prefill"}}, "has only prefill workers"),
         ({"pools": {"a": {"role": "prefill"}, "b": {"role": "decode", "model": "other"}}}, "has only prefill"),
         ({"pools": {"a": {"model": "x/y"}, "b": {"model": "x.y"}}}, "x.y and x/y would share one queue"),

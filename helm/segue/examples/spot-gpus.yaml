@@ -31,6 +31,8 @@ pools:
     # No GPU is spare here. During a rollout the spot pool takes its requests.
     surge: false
   spot:
+    # A node may go without notice, so long requests keep a copy of their cache on another worker.
+    standbyTokens: 16000
     autoscaling:
       enabled: true
       minReplicas: 0

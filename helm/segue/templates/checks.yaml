@@ -58,6 +58,10 @@
     {{- fail (printf "pool %s: its engine would hand KV caches to anyone, as that transport has no login: set networkPolicy.enabled" $name) -}}
   {{- end -}}
 
+  {{- if and $pool.standbyTokens (or (eq (toString $pool.placement) "any") (and $onGpus (not (include "segue.hasTransport" $pool)))) -}}
+    {{- fail (printf "pool %s: standbyTokens needs placement: cache and, on GPUs, a transport in engineOptions" $name) -}}
+  {{- end -}}
+
   {{- if $pool.autoscaling.enabled -}}
     {{- if not $.Values.monitoring.prometheusUrl -}}
       {{- fail (printf "pool %s: autoscaling needs monitoring.prometheusUrl" $name) -}}

@@ -81,6 +81,9 @@ spec:
             {{- if gt (int $.Values.streams.journalShards) 1 }}
             - --journal-shards={{ $.Values.streams.journalShards }}
             {{- end }}
+            {{- with $pool.standbyTokens }}
+            - --standby-tokens={{ toJson . }}
+            {{- end }}
             {{- with $pool.revision }}
             - {{ print "--revision=" . | quote }}
             {{- end }}
