@@ -1,4 +1,4 @@
-"""`python -m benchmarks.picture` draws the README's picture from a run of the real model.
+"""`python -m benchmarks.picture` draws docs/handoff.svg from a run of the real model.
 
 One answer's first worker is drained and its second is killed. Nothing is drawn unless the answer equals that of an
 undisturbed run.
