@@ -55,6 +55,8 @@ router:
   allowAnonymous: false
   # Origins whose pages may call the router, such as https://chat.example.com.
   corsOrigins: []
+  # The hosts that routers may fetch pictures from, such as images.example.com or *.example.com.
+  allowedMediaDomains: []
   # Requests that may wait for one model, for each tenant.
   maxQueue: 10000
   # A router that is stopping fails its probe but takes calls for this long, so that load balancers can drop it.

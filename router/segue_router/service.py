@@ -31,6 +31,7 @@ from segue_router.http.connections import Runner
 from segue_router.http.cors import allow_origins
 from segue_router.http.gate import Gate
 from segue_router.http.server import HttpServer
+from segue_router.media.pictures import Pictures
 from segue_router.memory import budget_within
 from segue_router.metrics import RouterMetrics
 from segue_router.queueing.admission import Admission
@@ -69,6 +70,7 @@ class RouterConfig:
     drain_linger_s: float = 6.0
     """The SDKs of OpenAI and Anthropic reuse no connection that has been idle for 5 s."""
     cors_origins: tuple[str, ...] = ()
+    allowed_media_domains: tuple[str, ...] = ()
     tenants: Path | None = None
     access_log: bool = False
 
@@ -92,8 +94,9 @@ class RouterService:
         self._catalog = Catalog(broker, blobs)
         packer = Packer(broker, self._catalog, blobs)
         self._sweeper = Sweeper(broker, operations, self._catalog, backlog, self._errands)
+        pictures = Pictures(config.allowed_media_domains)
         self._admission = Admission(
-            broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, packer, self._metrics
+            broker, operations, self._catalog, backlog, self._sweeper, tenancy, quota, packer, self._metrics, pictures
         )
         self._forwarder = Forwarder(broker, operations, preferred=True)
         self._relay = Relay(broker, operations, self._admission, self._errands)

@@ -12,9 +12,22 @@ class Lenient(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class TextPart(Lenient, frozen=True):
-    type: Literal["text"]
+class TextPart(Lenient, frozen=True, tag="text"):
     text: str
+
+
+class ImageUrl(Lenient, frozen=True):
+    url: str
+    fetched: str | None = None
+    """The `data:` URL of the file that a router found at a remote `url`."""
+
+    @property
+    def source(self) -> str:
+        return self.fetched or self.url
+
+
+class ImagePart(Lenient, frozen=True, tag="image_url"):
+    image_url: ImageUrl
 
 
 class FunctionCall(Lenient, frozen=True):
@@ -30,7 +43,7 @@ class PastCall(Lenient, frozen=True):
 
 class Message(Lenient, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
@@ -39,8 +52,10 @@ class Message(Lenient, frozen=True):
 
     @property
     def text(self) -> str:
-        content = self.content or ""
-        return content if isinstance(content, str) else "\n".join(part.text for part in content)
+        """Without its pictures."""
+        if isinstance(content := self.content or "", str):
+            return content
+        return "\n".join(part.text for part in content if isinstance(part, TextPart))
 
 
 class Function(Lenient, frozen=True):

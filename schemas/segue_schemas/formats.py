@@ -17,6 +17,8 @@ class Fields(NamedTuple):
     request: str = ""
     message: str = ""
     """Of one of a chat's messages."""
+    part: str = ""
+    """Of one of the parts of a message's content."""
     envelope: str = ""
     """Only those that a worker must understand. It ignores any other."""
 
@@ -27,6 +29,7 @@ INTRODUCED = {
             presence_penalty frequency_penalty repetition_penalty response_format priority routing stream timeout_s
             id prompt messages reply_to""",
         message="role content name",
+        part="text",
     ),
     2: Fields(
         request="""chat_template_kwargs tools tool_choice parallel_tool_calls reasoning_effort think_first
@@ -36,7 +39,7 @@ INTRODUCED = {
         message="tool_calls tool_call_id reasoning_content reasoning",
         envelope="rest",
     ),
-    3: Fields(request="thinking_token_budget", envelope="routed"),
+    3: Fields(request="thinking_token_budget", part="image_url", envelope="routed"),
 }
 FIRST_FORMAT, LATEST_FORMAT = min(INTRODUCED), max(INTRODUCED)
 _LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)]
@@ -44,8 +47,10 @@ _LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LA
 
 def format_of(request: Request, envelope: object = None) -> int:
     """The oldest format that holds the request, and its envelope if one is given."""
-    for number, (of_request, of_message, of_envelope) in _LATER:
-        if _uses([request], of_request) or _uses(request.messages or (), of_message) or _uses([envelope], of_envelope):
+    messages = request.messages or ()
+    parts = [part for each in messages if isinstance(each.content, list) for part in each.content]
+    for number, columns in _LATER:
+        if any(map(_uses, ([request], messages, parts, [envelope]), columns)):
             return number
     return FIRST_FORMAT
 

@@ -284,6 +284,12 @@ class PoolInfo(Rewritable, frozen=True):
     context_length: int = 0
     aliases: tuple[str, ...] = ()
     """The further names that its latest worker was given."""
+    sees_images: bool = False
+
+    @property
+    def may_see(self) -> bool:
+        """Until a worker has loaded the model, nobody knows that it cannot."""
+        return self.sees_images or not self.vocab_size
 
 
 class Roster(Rewritable, frozen=True):

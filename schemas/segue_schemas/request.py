@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from segue_schemas.chat import MAX_TOOLS, Function, Message, Tool, ToolChoice, chosen_names
 from segue_schemas.decoding import convert
 from segue_schemas.delta import ErrorInfo
+from segue_schemas.images import as_sent, has_images
 
 MAX_STOPS = 64
 MAX_ALTERNATIVES = 20
@@ -169,6 +170,7 @@ def digest(request: Request, model: str) -> str:
     """
     essence = replace(
         request,
+        messages=as_sent(request.messages or []) if has_images(request.messages) else request.messages,
         think_first=None,
         clamp_max_tokens=None,
         thinking_token_budget=None,  # A router leaves it out for older workers, but perhaps not from a retry.

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from segue.cli import options
 from segue.cli.options import COUNT, PORT, build, flag, run
-from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, tenants_flag
+from segue.cli.serve import access_log_flag, api_key_flag, cors_flag, media_flag, tenants_flag
 from segue.cli.service_command import ServiceCommand
 from segue.cli.worker_flags import worker_flags
 from segue.local.fleet import DEFAULT_MODEL
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 @flag("--ephemeral", is_flag=True, help="Start with an empty store, and discard it at the end.")
 @api_key_flag
 @cors_flag
+@media_flag
 @tenants_flag
 @access_log_flag
 @worker_flags

@@ -47,6 +47,12 @@ api_key_flag = flag(
 )
 tenants_flag = flag("--tenants", type=FILE, help="A YAML file of tenants, with their keys, shares and limits.")
 access_log_flag = flag("--access-log", is_flag=True, help="Log a line for each request.")
+media_flag = flag(
+    "--allowed-media-domains",
+    multiple=True,
+    callback=split_commas,
+    help="Fetch pictures from this host, or with *.example.com from all below it. You may repeat the flag.",
+)
 cors_flag = flag(
     "--cors-origin",
     "cors_origins",
@@ -118,6 +124,7 @@ def worker(context: click.Context, /, **flags: Any) -> None:
 @api_key_flag
 @routes_flag
 @cors_flag
+@media_flag
 @tenants_flag
 @access_log_flag
 @flag(

@@ -193,6 +193,11 @@ def test_a_routers_settings_reach_the_command_line():
     assert (given["cors_origins"], given["storage_days"]) == (("*", "https://a.example"), 0.5)
 
 
+def test_the_domains_for_pictures_reach_the_router():
+    values = {"router": {"allowedMediaDomains": ["*.a.example", "b.example:9000"]}}
+    assert flags(render(values), "segue-router")["allowed_media_domains"] == ("*.a.example", "b.example:9000")
+
+
 def test_tenants_tracing_shards_and_a_leaf_node_reach_the_pods():
     nats = {"url": "tls://leaf", "jsDomain": "hub", "allowUnsafe": True, "tls": {"handshakeFirst": True}}
     nats["auth"] = {"type": "nkey", "existingSecret": "seed"}

@@ -2,13 +2,19 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
 
+from segue_schemas.decoding import convert
+from segue_schemas.request import Request
+from segue_worker.model.chat import Chat
+from segue_worker.model.files import Model, Sight
 from tests.answers.samples import TOOLS
 from tests.model.histories import Conversation, as_transformers_takes, call, result, said
-from tests.model.test_real_templates import FILES, FOLDER, ours, theirs
+from tests.model.test_real_templates import FILES, FOLDER, TOKENS, ours, theirs
+from tests.pictures import showing
 
 SEEDS = int(os.environ.get("SEGUE_TEST_HISTORIES", "100"))
 ODD_SCHEMAS = [
@@ -122,3 +128,33 @@ def test_a_growing_agents_conversation_keeps_its_prefix(name):
         prompt, _ = ours(named(name), messages=messages, tools=[*TOOLS, odd])
         assert prompt.startswith(before) and len(prompt) > len(before), json.dumps(step)
         before = prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("qwen3_6", ("<|image_pad|>", "<|video_pad|>")),
+        ("qwen3_vl", ("<|image_pad|>", "<|video_pad|>")),
+        ("qwen2_5_vl", ("<|image_pad|>", "<|video_pad|>")),
+        ("gemma3", ("<image_soft_token>", "<start_of_image>")),
+        ("gemma4_v5", ("<|image|>", "<|image>")),
+        ("mistral_medium_3_5", ("[IMG]",)),
+        ("llava_next", ("<image>",)),
+        ("smolvlm", ("<image>",)),
+    ],
+)
+def test_a_picture_in_any_turn_has_one_placeholder(name, tokens):
+    chat = Chat(Model(Path(), 1, 1, frozenset(), "", named(name), TOKENS, sight=Sight(None, tokens, 0)))
+
+    def shown(*messages):
+        return chat.show(convert({"messages": messages}, Request), time.time())
+
+    parts = [{"type": "image"}, {"type": "text", "text": "Hi"}]
+    assert shown(showing("data:,", "Hi")).text == theirs(named(name), [said("user", parts)])
+    turns = [
+        showing(f"marker of {role}", "data:,", role=role) for role in ("system", "user", "assistant", "user", "system")
+    ]
+    results = [showing(f"marker of {each}", "data:,", role="tool", tool_call_id=each) for each in "gf"]
+    text, _, placeholder, order = shown(*turns, call("f", "g"), *results)
+    assert text.count(placeholder) == text.count("marker of") == 7
+    assert order == [0, 1, 2, 3, 4, 6, 5]

@@ -18,6 +18,7 @@ from segue_router.apis.responses import body as responses
 from segue_router.apis.responses.wire import ResponseEncoder
 from segue_schemas.checks import check
 from segue_schemas.delta import Delta, Part, Usage
+from segue_schemas.images import with_notes
 from segue_schemas.request import Request
 from segue_schemas.stored import ResponseHead
 
@@ -80,7 +81,10 @@ def chat_encoder(last_event_id=None, custom=()):
     return OpenAiEncoder("c", "m", 1, cursor, chat=True, usage=False, ids=True, custom=frozenset(custom))
 
 
-def test_a_picture_in_a_result_is_a_note_in_its_place_in_every_api():
+def test_a_picture_in_a_result_is_a_note_in_its_place_in_every_api(monkeypatch):
+    # As `as_seen` does once it knows that the model cannot see.
+    monkeypatch.setattr(Ignored, "note_picture", Ignored.withhold)
+
     def around(picture, kind="text"):
         return [{"type": kind, "text": "Before"}, picture, {"type": kind, "text": "After"}]
 
@@ -99,7 +103,8 @@ def test_a_picture_in_a_result_is_a_note_in_its_place_in_every_api():
         ),
         (by_responses(input=[HELLO, call, output], **unknown), "input[].output[].input_image"),
     ):
-        assert request.messages[-1].text == "Before\n[A picture was here, but this model cannot see pictures.]\nAfter"
+        text = with_notes(request.messages)[-1].text
+        assert text == "Before\n[A picture was here, but this model cannot see pictures.]\nAfter"
         assert header.split(", ")[0] == named
 
 

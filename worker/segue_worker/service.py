@@ -125,7 +125,15 @@ class WorkerService:
         )
         self._metrics.label_with(info.revision)
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
-        listing = PoolInfo(FORMAT, info.pool, int(time.time()), model.vocab_size, model.context_length, config.aliases)
+        listing = PoolInfo(
+            FORMAT,
+            info.pool,
+            int(time.time()),
+            model.vocab_size,
+            model.context_length,
+            config.aliases,
+            prompts.sees_images,
+        )
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
 
@@ -157,6 +165,7 @@ class WorkerService:
         if config.settings.standby_tokens and not engine.stats().kv_transport:
             raise SetupError("--standby-tokens needs an engine that moves its KV cache: see docs/caches.md")
         prompts.limit_context(engine.context_length)
+        prompts.limit_sight(engine.image_options)
         return replace(model, context_length=engine.context_length), prompts, engine
 
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:

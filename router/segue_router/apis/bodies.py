@@ -21,6 +21,7 @@ class Ignored:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
         self._withheld: dict[str, None] = {}
+        self._pictures: dict[str, None] = {}
 
     def add(self, name: str) -> None:
         _note(self._names, name)
@@ -28,6 +29,14 @@ class Ignored:
     def withhold(self, name: str) -> None:
         """For something that was meant for the model. It is named first, so that unknown fields cannot crowd it out."""
         _note(self._withheld, _INDEX.sub("[]", name))
+
+    def note_picture(self, name: str) -> None:
+        """A body is read before its model is known, so it is not yet clear whether the model will see this."""
+        _note(self._pictures, _INDEX.sub("[]", name))
+
+    def withhold_pictures(self) -> None:
+        for name in self._pictures:
+            self.withhold(name)
 
     @property
     def headers(self) -> dict[str, str]:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from segue_router.apis.content import Content, joined
+
 Turn = dict[str, Any]
 _JOINED = ("content", "reasoning_content")
 
@@ -15,14 +17,14 @@ class Turns:
         """Whether there is more than instructions."""
 
     def messages(self) -> list[Turn]:
-        return [{**turn, **{name: "".join(turn[name]) for name in _JOINED if name in turn}} for turn in self._turns]
+        return [{**turn, **{name: joined(turn[name], "") for name in _JOINED if name in turn}} for turn in self._turns]
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, content: Content) -> None:
         """Many templates take only one message for each of the assistant's turns."""
         if role == "assistant":
-            _extend(self._assistant().setdefault("content", []), text)
+            _extend(self._assistant().setdefault("content", []), content)
         else:
-            self._add({"role": role, "content": [text]})
+            self._add({"role": role, "content": [content]})
 
     def think(self, text: str) -> None:
         """A message has its thought first, so a thought after some content begins another, unless calls are open."""
@@ -36,8 +38,8 @@ class Turns:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
-    def result(self, call_id: str, text: str) -> None:
-        self._add({"role": "tool", "content": [text], "tool_call_id": call_id})
+    def result(self, call_id: str, content: Content) -> None:
+        self._add({"role": "tool", "content": [content], "tool_call_id": call_id})
 
     def _add(self, turn: Turn) -> None:
         self._turns.append(turn)
@@ -49,25 +51,26 @@ class Turns:
         return self._turns[-1]
 
 
-def instructed(instructions: str | None, messages: list[Turn]) -> list[Turn]:
+def instructed(instructions: Content | None, messages: list[Turn]) -> list[Turn]:
     """The messages after the instructions. Neighbouring system and developer messages become one."""
     first: list[Turn] = [{"role": "system", "content": instructions}] if instructions else []
-    joined: list[Turn] = []
+    whole: list[Turn] = []
     for instructs, run in groupby(first + messages, _instructs):
         turns = list(run)
         if instructs:
-            turns = [{"role": "system", "content": "\n\n".join(each["content"] for each in turns)}]
-        joined += turns
-    return joined
+            turns = [{"role": "system", "content": joined([each["content"] for each in turns], "\n\n")}]
+        whole += turns
+    return whole
 
 
 def _instructs(turn: Turn) -> bool:
     return turn["role"] in ("system", "developer")
 
 
-def _extend(texts: list[str], text: str) -> None:
+def _extend(texts: list[Content], text: Content) -> None:
     """Two texts must not run into one word."""
-    if texts and texts[-1][-1:].strip() and text[:1].strip():
+    last = texts[-1] if texts else ""
+    if isinstance(last, str) and isinstance(text, str) and last[-1:].strip() and text[:1].strip():
         texts.append("\n")
     if text or not texts:
         texts.append(text)

@@ -18,6 +18,7 @@ from segue_fleet.process.health import ProcessMetrics
 from segue_fleet.tasks import off_loop, persist
 from segue_fleet.traces import trace_in
 from segue_fleet.work import Work
+from segue_router.media.pictures import Pictures
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_router.queueing.packing import Packer, digests, wrap
@@ -30,6 +31,7 @@ from segue_schemas.checks import check, check_fits
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
+from segue_schemas.images import has_images
 from segue_schemas.records import Listener, PoolInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import lane_for, subject_token
@@ -50,6 +52,7 @@ class Admission:
         quota: Quota,
         packer: Packer,
         metrics: ProcessMetrics,
+        pictures: Pictures,
     ) -> None:
         self._broker = broker
         self._operations = operations
@@ -60,6 +63,7 @@ class Admission:
         self._quota = quota
         self._tracer = metrics.tracer
         self._packer = packer
+        self._pictures = pictures
 
     async def generate(self, message: Message) -> None:
         """The NATS front door."""
@@ -87,6 +91,15 @@ class Admission:
                 await self._catalog.refresh()
                 _check_fits(request, request.prompt, await self._catalog.resolve(model.name))
         return replace(request, model=model.name, stream=None, reply_to=None, tenant=None)
+
+    async def with_pictures(self, request: Request, size: int) -> tuple[Request, int]:
+        """The request with its pictures checked and fetched, and its size then. A model that cannot see needs none."""
+        if not await off_loop(size, has_images, request.messages):
+            return request, size
+        if not (await self._catalog.resolve(request.model)).may_see:
+            return request, size
+        request, grown = await self._pictures.attach(request)
+        return request, size + grown
 
     async def admit(
         self,
@@ -119,7 +132,13 @@ class Admission:
         routed = pool != first.request.model or None
         envelopes, hashes = [replace(each, routed=routed) for each, _ in new], [digest for _, digest in new]
         async with self._quota.take(tenant, pool, envelopes, size):
-            packed = await self._packer.pack(pool, envelopes, size, stored)
+            # A request that came before has been joined by now, so its retry fetches nothing.
+            whole, whole_size = await self.with_pictures(envelopes[0].request, size)
+            if whole_size > size:
+                envelopes = [
+                    replace(each, request=replace(each.request, messages=whole.messages)) for each in envelopes
+                ]
+            packed = await self._packer.pack(pool, envelopes, whole_size, stored if whole_size == size else None)
             on_sending()
             await _all(self._queue(pool, tenant, *each) for each in zip(packed, hashes, strict=True))
         return pool

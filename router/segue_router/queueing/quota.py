@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -18,6 +19,7 @@ from segue_router.queueing.token_rates import TokenRates
 from segue_schemas.bodies import INLINE_BYTES
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
+from segue_schemas.images import MAX_IMAGES, images_in
 from segue_schemas.request import Request
 from segue_schemas.tenants import DEFAULT_NAME, Tenant
 
@@ -27,6 +29,7 @@ _SETTLE_S = 0.05
 _ENVELOPE_BYTES = 512
 _BYTES_A_TOKEN = 4
 _LIKELY_OUTPUT = 256
+_LIKELY_PICTURE = 1024
 _BATCH_SHARE = 0.5
 """The part of each limit that the lines of batches may fill."""
 
@@ -152,5 +155,7 @@ async def _exceeded(limits: Sequence[_Limit]) -> _Limit | None:
 
 
 def _likely_tokens(first: Request, count: int, body_bytes: int) -> int:
-    prompt = len(first.prompt) if isinstance(first.prompt, list) else body_bytes // _BYTES_A_TOKEN
+    urls = [len(image.source) for _, image in islice(images_in(first.messages), MAX_IMAGES)]
+    text = max(0, body_bytes - sum(urls)) // _BYTES_A_TOKEN
+    prompt = len(first.prompt) if isinstance(first.prompt, list) else text + _LIKELY_PICTURE * len(urls)
     return prompt + count * min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)

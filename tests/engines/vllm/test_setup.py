@@ -32,7 +32,7 @@ def load(model, file, **options):
         ({"data_parallel_size": 2}, "run more workers"),
         ({"served_model_name": "other"}, "use the worker's --served-model-name"),
         ({"enable_lora": True}, "remove `enable_lora`"),
-        ({"language_model_only": False}, "remove `language_model_only`"),
+        ({"allowed_media_domains": ["example.com"]}, "segue router --allowed-media-domains"),
         ({"structured_outputs_config": {"backend": "xgrammar"}}, "remove `structured_outputs_config`"),
     ],
 )

@@ -16,6 +16,7 @@ class GuidedDecodingParams:
 @dataclass(slots=True, kw_only=True)
 class SamplingParams:
     end_id: int | None = None
+    add_special_tokens: bool = True
     max_tokens: int | None = 32
     min_tokens: int | None = None
     stop_token_ids: list[int] | None = None

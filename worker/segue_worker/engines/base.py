@@ -6,12 +6,13 @@ Every method but `load` and `close` is called on the event loop and must not blo
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from prometheus_client.core import Metric
 
+from segue_fleet.images import Picture
 from segue_schemas.errors import RequestError
 
 MAX_TICKET_BYTES = 64 << 10
@@ -131,6 +132,23 @@ class KvSource(Protocol):
         """Lets the prefill worker free the cache. The engine calls it once the transfer is over, however it ended."""
 
 
+class Image(NamedTuple):
+    """A picture, and the tokens of a prompt that stand for it. Those are the same for any picture of its size."""
+
+    picture: Picture
+    start: int
+    end: int
+
+
+def image_keys(images: Iterable[Image], block_tokens: int) -> dict[int, bytes]:
+    """By a block's index, what its hash must cover beside its tokens. The blocks before a picture stay shared."""
+    keys: dict[int, bytes] = {}
+    for image in images:
+        block = image.start // block_tokens
+        keys[block] = keys.get(block, b"") + f"<{image.start}:{image.picture.digest}>".encode()
+    return keys
+
+
 @dataclass(frozen=True, slots=True)
 class Inputs:
     """All that decides a prompt's KV cache. Every job for one request has the same, so each finds the others' cache."""
@@ -138,6 +156,9 @@ class Inputs:
     tokens: list[int]
     cache_salt: str | None = None
     """A job shares a prefix cache only with jobs that have the same."""
+    images: tuple[Image, ...] = ()
+    unexpanded: list[int] = field(default_factory=list)
+    """With `images`, the tokens with one placeholder for each, for a library that expands those itself."""
 
 
 @dataclass(eq=False, slots=True)
@@ -191,7 +212,7 @@ class Job:
 
     @property
     def cache_salt(self) -> str | None:
-        """The key of its part of the prefix cache. It stands for all in `inputs` that the tokens do not show."""
+        """The key of its part of the prefix cache. Within that, a block's hash also covers its `image_keys`."""
         return self.inputs.cache_salt
 
     @property
@@ -244,6 +265,10 @@ class Engine(Protocol):
     @property
     def context_length(self) -> int:
         """The longest context that the loaded engine takes, which its options may set below the model's."""
+
+    @property
+    def image_options(self) -> Mapping[str, Any] | None:
+        """What the loaded engine gives the processor of a model that sees. None if it takes no pictures."""
 
     def load(self) -> None:
         """Loads the model. Blocks, on a thread of its own. Raises `SetupError` for what the user can fix."""

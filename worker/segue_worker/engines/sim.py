@@ -93,6 +93,7 @@ class SimEngine:
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.context_length = model.context_length
+        self.image_options: dict[str, object] = {}
         self._model = model
         self._options = options
         self._script: Script | None = None
@@ -299,6 +300,8 @@ class SimEngine:
         """Finds the state, and how much of the context is cached. A free prefill needs no cache."""
         job = sequence.job
         chain = Chain(hash(job.cache_salt), tail=(context := job.prompt + job.prefix))
+        for image in job.inputs.images:  # So its cache and its answer both depend on the picture, as a model's do.
+            context[image.start] = int(image.picture.digest[:15], 16)
         if self._caches and not job.canary:
             sequence.chain, sequence.cached = chain, chain.grow(self._cache.states, fold)
         sequence.state = fold(context, chain.state)

@@ -2,8 +2,10 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import regex
 
@@ -16,6 +18,7 @@ from segue_worker.answers.spelling import with_numbered_ids
 from segue_worker.model import plain_tools
 from segue_worker.model.files import Model
 from segue_worker.model.history import History
+from segue_worker.model.pictures import Placeholders, marked_text
 from segue_worker.model.refusals import acceptable_tool, acceptable_turn
 from segue_worker.model.template import Template, Turn, probe, switches, thought_fields
 
@@ -26,10 +29,21 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _NO_TEMPLATE = "this model has no chat template: send `prompt`, not `messages`, or give its workers --chat-template"
 
 
+class Shown(NamedTuple):
+    text: str
+    layout: Layout
+    placeholder: str
+    """What stands in the text for each picture."""
+    order: list[int]
+    """Which of the request's pictures each of those is. Results may have changed places."""
+
+
 class Chat:
     def __init__(self, model: Model) -> None:
         self._template = Template(model.chat_template, model.named_tokens) if model.chat_template else None
         self._for_tools = Template(model.tool_template, model.named_tokens) if model.tool_template else self._template
+        templates = filter(None, {self._template, self._for_tools})
+        self._placeholders = {each: Placeholders(each, model.sight.tokens) for each in templates if model.sight}
         source, options = model.tool_template or model.chat_template or "", model.parsers
         self._thoughts = select(THOUGHTS, options.reasoning, model.chat_template or "")
         shown = select(CALLS, options.tool_call, source)
@@ -44,6 +58,9 @@ class Chat:
 
     def render(self, request: Request, queued_at: float) -> tuple[str, Layout]:
         """The prompt, and what may follow it."""
+        return self.show(request, queued_at)[:2]
+
+    def show(self, request: Request, queued_at: float) -> Shown:
         functions = {function.name: function for function in request.callable_functions()}
         if self._calls is None and demands_a_call(request.tool_choice):
             raise InvalidField("tool_choice", "demands a call, but --tool-call-parser is none")
@@ -57,7 +74,8 @@ class Chat:
         if final is not None:
             turns[-1]["content"] += _HERE
         native = self._readable or not functions
-        text = _text(template, request, *self._fitted(template, turns, tools, native), queued_at)
+        placeholders, fitted = self._placeholders.get(template), self._fitted(template, turns, tools, native)
+        text, order = _with_pictures(template, placeholders, request, *fitted, queued_at)
         if final is not None:
             if _HERE not in text:
                 raise InvalidField.because("continue_final_message", "the template leaves that message out")
@@ -65,7 +83,8 @@ class Chat:
         calls = self._calls if functions else None
         untrained = not (native and (template.lists_tools or template.shows_calls))
         text, thoughts, thinking = self._with_thoughts(template, request, text, final)
-        return text, Layout(thoughts, thinking, calls, functions, request.parallel_tool_calls is False, untrained)
+        layout = Layout(thoughts, thinking, calls, functions, request.parallel_tool_calls is False, untrained)
+        return Shown(text, layout, placeholders.token if placeholders else "", order)
 
     def _with_thoughts(
         self, template: Template, request: Request, text: str, final: str | None
@@ -92,15 +111,17 @@ class Chat:
 
     def _turns(self, messages: list[Message]) -> list[Turn]:
         """The messages as templates expect them."""
-        turns = [self._turn(message) for message in messages]
+        pictures = count()
+        turns = [self._turn(message, pictures) for message in messages]
         if turns[0]["role"] == "system" and turns[0]["content"].startswith(_BILLING_HEADER):
             # Some agents change this line with every call, which would defeat the prefix cache.
             turns[0]["content"] = turns[0]["content"].partition("\n")[2]
             return turns if turns[0]["content"] or len(turns) == 1 else turns[1:]
         return turns
 
-    def _turn(self, message: Message) -> Turn:
-        turn: Turn = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+    def _turn(self, message: Message, pictures: Iterator[int]) -> Turn:
+        role = "system" if message.role == "developer" else message.role
+        turn: Turn = {"role": role, "content": marked_text(message, pictures)}
         if message.name:
             turn["name"] = message.name
         if thought := message.reasoning_content or message.reasoning:
@@ -133,6 +154,21 @@ def _writes_hermes(template: Template) -> bool:
     """Other families put their calls between the same two tags."""
     text = template.attempt(probe("user call result")[0])
     return not template.shows_calls or regex.search(HERMES.head, text) is not None
+
+
+def _with_pictures(
+    template: Template,
+    placeholders: Placeholders | None,
+    request: Request,
+    turns: list[Turn],
+    tools: list[Turn] | None,
+    queued_at: float,
+) -> tuple[str, list[int]]:
+    """The text, and the order of the pictures that it has placeholders for."""
+    if placeholders is None:
+        return _text(template, request, turns, tools, queued_at), []
+    placed, order = placeholders.placed(placeholders.disarmed(turns))
+    return _text(template, request, placed, placeholders.disarmed(tools), queued_at), order
 
 
 def _text(template: Template, request: Request, turns: list[Turn], tools: list[Turn] | None, queued_at: float) -> str:

@@ -45,6 +45,17 @@ class ModelOptions:
 _DEFAULTS = ModelOptions()
 
 
+class Sight(NamedTuple):
+    """How a model takes pictures."""
+
+    processor: Any
+    """That of `transformers`."""
+    tokens: tuple[str, ...]
+    """The texts that it takes for placeholders, with a picture's first."""
+    feature_id: int
+    """The token that a picture's features take the place of."""
+
+
 @dataclass(frozen=True)
 class Model:
     path: Path
@@ -68,6 +79,7 @@ class Model:
     revision_with_defaults: str = ""
     tokenizer_revision: str = ""
     """Equal for two whose token ids mean the same."""
+    sight: Sight | None = field(default=None, compare=False)
 
 
 def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -118,7 +130,9 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     vocab_size, tokenizer = int(config["vocab_size"]), pretrained.load_tokenizer(path)
     eos = _end_ids(pretrained.stated_config(path), generation, tokenizer.eos_token_id)
     own_template = _named_template(tokenizer.chat_template, "default")
-    template = _read_template(options.chat_template) if options.chat_template else own_template
+    sight = _sight(path)
+    template = _named_template(sight and sight.processor.chat_template, "default") or own_template
+    template = _read_template(options.chat_template) if options.chat_template else template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
     overrides = {} if template == own_template else {"chat_template": template}
     model = Model(
@@ -133,12 +147,30 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         defaults,
         None if options.chat_template else _named_template(tokenizer.chat_template, "tool_use"),
         Parsers(options.tool_call_parser, options.reasoning_parser),
+        sight=sight,
     )
     vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
     settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens)
     of_output = partial(revisions.of_output, path, pretrained.stated_config(path), weights=weights)
     essence, with_defaults = of_output((*settings, {})), of_output((*settings, defaults)) if defaults else ""
     return replace(model, output_revision=essence, revision_with_defaults=with_defaults, tokenizer_revision=vocabulary)
+
+
+def _sight(path: Path) -> Sight | None:
+    """A model whose processor cannot be had still serves text, and is told where a picture was."""
+    from segue_worker.model import pretrained
+
+    try:
+        if (processor := pretrained.load_processor(path)) is None:
+            return None
+        if (feature_id := pretrained.image_token_id(path, processor)) is None:
+            raise SetupError("its files name no token for pictures")
+    except SetupError as error:
+        log.warning("the model will see no pictures: %s", error)
+        return None
+    named = (getattr(processor, f"{kind}_token", None) for kind in ("image", "boi", "video", "audio"))
+    tokens = [*map(str, filter(None, named)), processor.tokenizer.convert_ids_to_tokens(feature_id)]
+    return Sight(processor, tuple(dict.fromkeys(filter(None, tokens))), feature_id)
 
 
 def _end_ids(stated: dict[str, Any], generation: dict[str, Any], of_tokenizer: int | None) -> set[int]:

@@ -56,6 +56,24 @@ def load_tokenizer(path: Path) -> Any:
         return TokenizersBackend.from_pretrained(path)
 
 
+def load_processor(path: Path) -> Any:
+    """That of a model which takes pictures, or None. It raises `SetupError` if there is one that cannot be loaded."""
+    has_files = any((path / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
+    if not (has_files and "vision_config" in stated_config(path)):
+        return None
+    with _reading(path, "the processor's files"):
+        processor = transformers.AutoProcessor.from_pretrained(path, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    return processor if hasattr(processor, "image_processor") else None
+
+
+def image_token_id(path: Path, processor: Any) -> int | None:
+    """The token that a picture's features take the place of."""
+    with _reading(path, "config.json"):
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    found = (getattr(each, "image_token_id", None) for each in (config, processor))
+    return next((int(each) for each in found if each is not None), None)
+
+
 def compile_template(source: str) -> jinja2.Template:
     """The template in the library's sandbox. `apply_chat_template` would use it too, but lets nobody set the date."""
     try:

@@ -4,26 +4,29 @@ import asyncio
 import dataclasses
 import json
 import math
+import secrets
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from segue_schemas.chat import demands_a_call
+from segue_schemas.chat import Message, demands_a_call
 from segue_schemas.checks import check_fits
-from segue_schemas.errors import ContextOverflow, RequestError
+from segue_schemas.errors import ContextOverflow, InvalidField, RequestError
+from segue_schemas.images import counted_images, has_images, images_in, with_notes
 from segue_schemas.request import Request
 from segue_schemas.tenants import salted
 from segue_worker.answers.grammar import grammar_for
 from segue_worker.answers.layout import Layout
-from segue_worker.engines.base import Sampling
+from segue_worker.engines.base import Image, Inputs, Sampling
 from segue_worker.model.chat import Chat
 from segue_worker.model.encoder import Encoder, FastokensEncoder
 from segue_worker.model.files import Model
 from segue_worker.model.openings import Openings
+from segue_worker.model.vision import Vision
 from segue_worker.model.vocabulary import Vocabulary
 
 _SIM_VOCABULARY = 30256
@@ -37,6 +40,7 @@ _UNSURE_TOKENS = 4096
 _INLINE_BYTES = 2400
 """A larger request, or one that needs a grammar, is read on a thread, so that it holds up no stream."""
 _PLAIN = Layout()
+_NO_PICTURE = Message("tool")
 
 Defaults = dict[str, Any]
 
@@ -50,9 +54,16 @@ class Prompt:
     """The prompt, if it came packed."""
     defaults: Defaults = dataclasses.field(default_factory=dict)
     """The sampling defaults that it was made with."""
+    images: tuple[Image, ...] = ()
+    unexpanded: list[int] = dataclasses.field(default_factory=list)
+
+    def inputs(self, cache_salt: str | None) -> Inputs:
+        return Inputs(self.prompt, cache_salt, self.images, self.unexpanded)
 
     def packed(self, request: Request, most_bytes: int) -> bytes:
         """The prompt's ids for another worker. Empty if they are too many, or if it gets them as quickly itself."""
+        if self.images:
+            return b""  # The ids alone do not say where each picture is.
         worth_it = _LEAST_PACKED_TOKENS <= len(self.prompt) <= most_bytes // 4 and not isinstance(request.prompt, list)
         return self.ids or struct.pack(f"<{len(self.prompt)}i", *self.prompt) if worth_it else b""
 
@@ -65,12 +76,24 @@ class Prompts:
         self._chat = Chat(model)
         self._openings = Openings(self._encoder, (model.chat_template or "") + (model.tool_template or ""))
         self._threads = ThreadPoolExecutor(2, "tokenizer")
+        self._vision = model.sight and Vision(model.sight, {})
+        self._vision_thread = ThreadPoolExecutor(1, "pictures")
+        """A processor can take a second for a picture, and no prompt of text should wait for that."""
         size = max(model.vocab_size, _SIM_VOCABULARY)
         self.vocabulary = Vocabulary(self._encoder.tokenizer, size, model.special_tokens)
 
     def limit_context(self, context_length: int) -> None:
         """For an engine that takes less than the model's whole context."""
         self._model = dataclasses.replace(self._model, context_length=context_length)
+
+    def limit_sight(self, image_options: Mapping[str, Any] | None) -> None:
+        """For an engine that gives the model's processor options of its own, or that takes no pictures."""
+        if sight := self._model.sight:
+            self._vision = None if image_options is None else Vision(sight, image_options)
+
+    @property
+    def sees_images(self) -> bool:
+        return self._vision is not None
 
     async def prepare(
         self,
@@ -85,6 +108,8 @@ class Prompts:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
         defaults = self.sampling_defaults if defaults is None else defaults
         prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope, defaults)
+        if self._vision and has_images(request.messages):
+            return await asyncio.get_running_loop().run_in_executor(self._vision_thread, prepare)
         if _is_quick(request, size) or (ids and request.prompt and not request.structured_outputs):
             return prepare()
         return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
@@ -93,7 +118,7 @@ class Prompts:
         """The whole prompt, even if it does not fit the context. Blocks."""
         most = max(_MOST_TOKENIZED, self._model.context_length)
         try:
-            return self._read(request, now, most, None)[0]
+            return self._read(self._as_seen(request), now, most, None)[0].tokens
         except ContextOverflow:
             raise RequestError("too_large", f"at most {most} tokens can be counted, and this text has more") from None
 
@@ -103,12 +128,13 @@ class Prompts:
     def _prepare(
         self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str, defaults: Defaults
     ) -> Prompt:
-        model, most = self._model, request.truncate_prompt_tokens
-        if ids:
-            prompt = list(struct.unpack(f"<{len(ids) // 4}i", ids))
+        model, most, request = self._model, request.truncate_prompt_tokens, self._as_seen(request)
+        if ids and not has_images(request.messages):
+            read = Inputs(list(struct.unpack(f"<{len(ids) // 4}i", ids)))
             layout = self._chat.render(request, queued_at)[1] if request.messages else _PLAIN
         else:
-            prompt, layout = self._read(request, queued_at, model.context_length, scope, tail=bool(most))
+            read, layout = self._read(request, queued_at, model.context_length, scope, tail=bool(most))
+        prompt = read.tokens
         if most:
             room = model.context_length - (request.max_tokens or request.min_tokens or 1)
             prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]
@@ -117,7 +143,21 @@ class Prompts:
         check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
         grammar = grammar_for(request, layout, self.vocabulary.added_ids)
         sampling = self._sampling(request, model.context_length - len(prompt), grammar, defaults)
-        return Prompt(prompt, sampling, layout, b"" if most else ids, defaults)
+        return Prompt(prompt, sampling, layout, b"" if most else ids, defaults, read.images, read.unexpanded)
+
+    def _as_seen(self, request: Request) -> Request:
+        """Only over HTTP can a header say that a picture became a note. A tool's screenshot must not end a run."""
+        if not has_images(request.messages):
+            return request
+        if self._vision is None:
+            asked = [message if message.role != "tool" else _NO_PICTURE for message in request.messages or ()]
+            if found := next(images_in(asked), None):
+                raise InvalidField.because(found[0], "this model cannot see pictures: it reads only text")
+            return replace(request, messages=with_notes(request.messages or []))
+        counted_images(request.messages)
+        if request.truncate_prompt_tokens:
+            raise InvalidField("truncate_prompt_tokens", "cannot be combined with pictures, as it could cut one")
+        return request
 
     def _sampling(self, request: Request, room: int, grammar: str | None, defaults: Defaults) -> Sampling:
         model, special_ids = self._model, self.vocabulary.special_ids
@@ -138,20 +178,33 @@ class Prompts:
 
     def _read(
         self, request: Request, queued_at: float, most: int, scope: str | None, *, tail: bool = False
-    ) -> tuple[list[int], Layout]:
-        """Reads only as much as shows that there are more than `most` tokens. For the `tail`, that is no error."""
+    ) -> tuple[Inputs, Layout]:
         if isinstance(request.prompt, list):
-            return request.prompt, _PLAIN
-        text, layout = (request.prompt, _PLAIN) if request.prompt is not None else self._chat.render(request, queued_at)
-        encode, chars = self._encoding(request, scope), _FIRST_SLICE_CHARS
-        while True:
-            ids = encode(text[-chars:] if tail else text[:chars])
-            if chars >= len(text) or (tail and len(ids) > most + _UNSURE_TOKENS):
-                return ids, layout
-            if len(ids) > most + 1 and not tail:
-                need = f"the prompt has {len(ids)} tokens in its first {chars} of {len(text)} characters"
-                raise ContextOverflow(need, most, "messages" if request.messages else "prompt")
-            chars *= 4
+            return Inputs(request.prompt), _PLAIN
+        field = "messages" if request.messages else "prompt"
+        encode = partial(_encoded, self._encoding(request, scope), most, field, tail)
+        if request.prompt is not None:
+            return Inputs(encode(request.prompt)), _PLAIN
+        text, layout, placeholder, order = self._chat.show(request, queued_at)
+        if not (order and self._vision):
+            return Inputs(encode(text)), layout
+        # A count of tokens has no caller's scope, so it shares nothing.
+        salt = secrets.token_hex(8) if scope is None else salted(scope, request.cache_salt)
+        images = list(images_in(request.messages))
+        return self._vision.read(text, placeholder, [images[number] for number in order], encode, most, salt), layout
+
+
+def _encoded(encode: Callable[[str], list[int]], most: int, field: str, tail: bool, text: str) -> list[int]:
+    """Reads only as much as shows that there are more than `most` tokens. For the `tail`, that is no error."""
+    chars = _FIRST_SLICE_CHARS
+    while True:
+        ids = encode(text[-chars:] if tail else text[:chars])
+        if chars >= len(text) or (tail and len(ids) > most + _UNSURE_TOKENS):
+            return ids
+        if len(ids) > most + 1 and not tail:
+            need = f"the prompt has {len(ids)} tokens in its first {chars} of {len(text)} characters"
+            raise ContextOverflow(need, most, field)
+        chars *= 4
 
 
 def sampling_for(request: Request, room: int, eos_token_ids: frozenset[int], grammar: str | None = None) -> Sampling:

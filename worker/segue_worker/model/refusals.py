@@ -31,7 +31,7 @@ def acceptable_tool(template: Template, tool: Turn) -> Turn:
 
 def acceptable_turn(template: Template, turn: Turn) -> Turn:
     """A text that quotes one of the template's own tags, where it forbids that, gets a space inside each."""
-    texts = {name: turn[name] for name in _TEXTS if _TAG.search(turn.get(name, ""))}
+    texts = {name: turn[name] for name in _TEXTS if isinstance(turn.get(name), str) and _TAG.search(turn[name])}
     if not texts:
         return turn
     role = "assistant" if turn["role"] == "assistant" else "user"

@@ -85,7 +85,7 @@ class Template:
         return not shape.startswith("assistant") or text != self.attempt(as_users, [_TOOL] if tools else None)
 
     def _handed_over(self, turn: Turn) -> Turn:
-        if self._as_parts:
+        if self._as_parts and isinstance(turn["content"], str):
             turn = turn | {"content": [{"type": "text", "text": turn["content"]}]}
         if self._arguments_as_text and "tool_calls" in turn:
             turn = turn | {"tool_calls": [_with_arguments_as_text(call) for call in turn["tool_calls"]]}

@@ -15,7 +15,6 @@ from segue_schemas.records import Claim, WorkerInfo
 from segue_schemas.request import Request
 from segue_schemas.tenants import cache_scope, salted
 from segue_worker.answers.place import open_place
-from segue_worker.engines.base import Inputs
 from segue_worker.model.prompts import Defaults, Prompt, Prompts
 from segue_worker.steps import Arrival, Prepared
 
@@ -62,7 +61,7 @@ class Preparer:
         limit, made = self._info.context_length, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
         if claim.context_length > limit <= len(prompt.prompt) + made:
             raise ContextOverflow("the answer so far does not fit", limit, "max_tokens")
-        inputs = Inputs(prompt.prompt, salted(scope, request.cache_salt))
+        inputs = prompt.inputs(salted(scope, request.cache_salt))
         generated = generated_in(self.checked(prefix, claim), claim, prompt)
         return Prepared(arrival, claim, request, prompt, inputs, generated, shared)
 

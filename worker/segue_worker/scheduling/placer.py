@@ -68,7 +68,9 @@ class _Stay:
 
 
 def _hashes_of(prepared: Prepared) -> list[int]:
-    return prefix_hashes(prepared.inputs.tokens + prepared.generated, prepared.inputs.cache_salt)
+    return prefix_hashes(
+        prepared.inputs.tokens + prepared.generated, prepared.inputs.cache_salt, prepared.inputs.images
+    )
 
 
 class Placer:
@@ -184,7 +186,7 @@ class Placer:
     def displaced(self, job: Job, output: list[int]) -> None:
         """Its answer so far stays in the cache too."""
         if self.enabled and LEAST_TOKENS <= len(job.prompt) + len(output) <= _INLINE_TOKENS:
-            self._announce(prefix_hashes(job.prompt + output, job.cache_salt), 0)
+            self._announce(prefix_hashes(job.prompt + output, job.cache_salt, job.inputs.images), 0)
             self.reports.soon()
 
     def vacated(self, slot: Slot) -> None:

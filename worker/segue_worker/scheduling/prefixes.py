@@ -2,7 +2,9 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from segue_worker.engines.base import Image, image_keys
 
 BLOCK_TOKENS = 32
 LEAST_TOKENS = 192
@@ -11,12 +13,15 @@ LEAST_TOKENS = 192
 _BLOCK_BYTES = 4 * BLOCK_TOKENS
 
 
-def prefix_hashes(tokens: Sequence[int], salt: str | None) -> list[int]:
+def prefix_hashes(tokens: Sequence[int], salt: str | None, images: Iterable[Image] = ()) -> list[int]:
     """One for the first block, one for the first two, and so on."""
     data, hashes = memoryview(array("i", tokens)).cast("B"), []
     state = hashlib.blake2b((salt or "").encode(errors="replace") + b"\xff", digest_size=8)
-    for end in range(_BLOCK_BYTES, len(data) + 1, _BLOCK_BYTES):
+    keys = image_keys(images, BLOCK_TOKENS)
+    for block, end in enumerate(range(_BLOCK_BYTES, len(data) + 1, _BLOCK_BYTES)):
         state.update(data[end - _BLOCK_BYTES : end])
+        if block in keys:
+            state.update(keys[block])
         hashes.append(int.from_bytes(state.digest()))
     return hashes
 

@@ -39,6 +39,9 @@ spec:
             {{- if ($router.tenants).existingSecret }}
             - {{ print "--tenants=/etc/segue/tenants/" ($router.tenants.key | default "tenants.yaml") | quote }}
             {{- end }}
+            {{- range $router.allowedMediaDomains }}
+            - {{ print "--allowed-media-domains=" . | quote }}
+            {{- end }}
             {{- range $router.corsOrigins }}
             - {{ print "--cors-origin=" . | quote }}
             {{- end }}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from segue_router.apis.bodies import Ignored, read, take, unsupported
-from segue_router.apis.content import Content, text_of, text_of_part
+from segue_router.apis.content import Content, content_of, content_of_part, joined
 from segue_router.apis.messages.tools import Toolbox, ToolChoice
 from segue_router.apis.openai.body import chat_request
 from segue_router.apis.replies import Json
@@ -99,23 +99,23 @@ class _Conversation:
     def read(self, body: _Body) -> list[Json]:
         for number, message in enumerate(body.messages):
             self._add_message(message, f"messages[{number}].content")
-        return instructed(text_of(body.system, "system", self._ignored), self._turns.messages())
+        return instructed(content_of(body.system, "system", self._ignored), self._turns.messages())
 
     def _add_message(self, message: _Message, at: str) -> None:
         """A user's text goes after the message's results, as nothing may come between those and their calls."""
         blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-        texts: list[str] = []
+        texts: list[Content] = []
         for index, block in enumerate(blocks):
             if texts and message.role == "assistant" and block.get("type") != "text":
-                self._turns.say(message.role, "\n".join(texts))
+                self._turns.say(message.role, joined(texts, "\n"))
                 texts = []
             if (text := self._add_block(block, f"{at}[{index}]")) is not None:
                 texts.append(text)
         if texts:
-            self._turns.say(message.role, "\n".join(texts))
+            self._turns.say(message.role, joined(texts, "\n"))
 
-    def _add_block(self, block: Json, at: str) -> str | None:
-        """Gives the text of a block that is part of its message's content."""
+    def _add_block(self, block: Json, at: str) -> Content | None:
+        """Gives what a block adds to its message's content."""
         match block.get("type"):
             case "thinking":
                 self._turns.think(read(block, _Thinking, at, self._ignored).thinking)
@@ -127,16 +127,16 @@ class _Conversation:
             case "tool_result" | "mcp_tool_result":
                 result = read(block, _ToolResult, at, self._ignored)
                 text = self._result_text(result.content, f"{at}.content")
-                self._turns.result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
+                self._turns.result(result.tool_use_id, joined(["Error: ", text], "") if result.is_error else text)
             case str(kind) if kind.endswith("_tool_result"):  # It was a hosted tool's, before the move to Segue.
                 self._turns.result(str(block.get("tool_use_id")), _hosted_result(block.get("content")))
             case "tool_addition" | "tool_removal":
                 return self._toolbox.change(block, at)
             case _:
-                return text_of_part(block, at, self._ignored)
+                return content_of_part(block, at, self._ignored)
         return None
 
-    def _result_text(self, content: Content, at: str) -> str:
+    def _result_text(self, content: Content, at: str) -> Content:
         if isinstance(content, list):
             content = [
                 {"type": "text", "text": self._toolbox.load(str(part.get("tool_name")))}
@@ -144,7 +144,7 @@ class _Conversation:
                 else part
                 for part in content
             ]
-        return text_of(content, at, self._ignored)
+        return content_of(content, at, self._ignored)
 
 
 def _hosted_result(content: object) -> str:

@@ -51,6 +51,7 @@ class MessagesApi:
     async def _count_tokens(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         request, _stream, size, headers = await self._read(http)
         await reserve_tokens(size)
+        request, _ = await self._admission.with_pictures(request, size)
         counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False), caller.owner)
         return json_response(encode({"input_tokens": len(counted.tokens)}), headers=headers)
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from segue_router.apis.bodies import Ignored, known_fields, take, unsupported
-from segue_router.apis.content import text_of_part
+from segue_router.apis.content import content_of_part
 from segue_router.apis.openai.custom import read_past_calls, read_tools
 from segue_schemas.bodies import MAX_BODY_BYTES, encode_body
 from segue_schemas.chat import Tool
@@ -97,9 +97,9 @@ def parse_body(data: bytes, ignored: Ignored, chat: bool) -> tuple[list[Request]
     return [request, *_with_prompts(request, others)], extras, custom
 
 
-def request_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
-    """The body's fields as a `Request` has them."""
-    if "messages" in fields:
+def request_fields(fields: dict[str, Any], ignored: Ignored, *, translated: bool = False) -> dict[str, Any]:
+    """The body's fields as a `Request` has them. Messages that are `translated` from another API have that form."""
+    if "messages" in fields and not translated:
         _read_messages(fields["messages"], ignored)
     if _SPECIAL.isdisjoint(fields):
         fields = known_fields(fields, Request, ignored)
@@ -137,7 +137,8 @@ def chat_request(fields: dict[str, Any], ignored: Ignored) -> Request:
     """For another API's body, once that is written as a chat's."""
     if "prompt" in fields:
         raise unsupported("prompt")
-    return _with_extras(convert(request_fields(fields, ignored), Request, lax=True), Extras(), chat=True)
+    fields = request_fields(fields, ignored, translated=True)
+    return _with_extras(convert(fields, Request, lax=True), Extras(), chat=True)
 
 
 def choice(request: Request, request_id: str, index: int) -> Request:
@@ -170,10 +171,17 @@ def _read_message(message: dict[str, Any], at: str, ignored: Ignored) -> None:
         del message["tool_calls"]
     if isinstance(message.get("tool_calls"), list):
         read_past_calls(message["tool_calls"], f"{at}.tool_calls", ignored)
-    for index, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind != "text":
-            message["content"][index] = {"type": "text", "text": text_of_part(part, f"{at}.content[{index}]", ignored)}
+    if isinstance(parts := message.get("content"), list):
+        read = (_read_part(part, f"{at}.content[{index}]", ignored) for index, part in enumerate(parts))
+        message["content"] = [part for each in read for part in each]
+
+
+def _read_part(part: Any, at: str, ignored: Ignored) -> list[Any]:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str) or kind == "text":
+        return [part]
+    content = content_of_part(part, at, ignored)
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _prompts(prompt: Any) -> list[Any]:

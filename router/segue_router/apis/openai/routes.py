@@ -37,7 +37,7 @@ class OpenAiApi:
         app.router.add_post("/v1/completions", guarded(partial(self._complete, chat=False)))
         app.router.add_get("/v1/models", guarded(self._models))
         app.router.add_get("/v1/models/{name:.+}", guarded(self._model))
-        app.router.add_post("/tokenize", guarded(partial(tokenize, self._catalog)))
+        app.router.add_post("/tokenize", guarded(partial(tokenize, self._admission, self._catalog)))
         app.router.add_post("/detokenize", guarded(partial(detokenize, self._catalog)))
 
     async def translate(self, data: bytes, caller: Caller, *, chat: bool) -> Call:

@@ -8,11 +8,13 @@ from msgspec import Struct
 from segue_fleet.budget import reserve
 from segue_fleet.tasks import off_loop
 from segue_router.apis.bodies import Ignored, read
+from segue_router.apis.checking import as_seen
 from segue_router.apis.openai.body import request_fields
 from segue_router.apis.openai.custom import read_tools
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.server import read_body
+from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.bodies import MAX_BODY_BYTES
 from segue_schemas.calls import Detokenize, Tokenize
@@ -36,12 +38,13 @@ async def reserve_tokens(size: int, *, named: bool = False) -> None:
     await reserve(min(size, _MOST_TOKENS) * (_NAMED_TOKEN_BYTES if named else _TOKEN_BYTES))
 
 
-async def tokenize(catalog: Catalog, http: web.Request, caller: Caller) -> web.StreamResponse:
+async def tokenize(admission: Admission, catalog: Catalog, http: web.Request, caller: Caller) -> web.StreamResponse:
     data, ignored = await read_body(http), Ignored()
     call = await off_loop(len(data), _read_tokenize, data, ignored)
     model = await catalog.resolve(call.request.model)
     await reserve_tokens(len(data), named=call.names)
-    result = await catalog.ask_tokenizer(model.name, call, caller.owner)
+    request, _ = await admission.with_pictures(await as_seen(catalog, call.request, len(data), ignored), len(data))
+    result = await catalog.ask_tokenizer(model.name, Tokenize(request, call.names), caller.owner)
     counts = {"count": len(result.tokens), "max_model_len": model.context_length}
     answer = {**counts, "tokens": result.tokens, "token_strs": result.names}
     return json_response(await off_loop(len(data), encode, answer), headers=ignored.headers)

@@ -8,12 +8,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from segue_router.apis.bodies import Ignored, read, unsupported_type
-from segue_router.apis.content import Content, text_of
+from segue_router.apis.content import Content, content_of, text_of
 from segue_router.apis.replies import Json
 from segue_router.apis.responses.tools import SEARCH, Toolbox
 from segue_router.apis.tools import announcement, as_object, as_text, custom_arguments, custom_input, is_hosted
 from segue_router.apis.turns import Turns
-from segue_schemas.chat import Message
+from segue_schemas.chat import Message, TextPart
+from segue_schemas.images import PICTURE_NOTE, has_images
 from segue_schemas.stored import ResponseInput, ToolForm
 
 _CARRIED = "segue.thought."
@@ -70,7 +71,7 @@ def add_item(turns: Turns, toolbox: Toolbox, item: Json, at: str, ignored: Ignor
     match item.get("type") or "message":
         case "message":
             message = read(item, _Message, at, ignored)
-            turns.say(message.role, text_of(message.content, f"{at}.content", ignored))
+            turns.say(message.role, content_of(message.content, f"{at}.content", ignored))
         case "reasoning":
             turns.think(_thought(read(item, _Reasoning, at, ignored), at, ignored))
         case "function_call":
@@ -82,7 +83,7 @@ def add_item(turns: Turns, toolbox: Toolbox, item: Json, at: str, ignored: Ignor
             turns.call(call.call_id, name, custom_arguments(call.input))
         case "function_call_output" | "custom_tool_call_output":
             result = read(item, _Result, at, ignored)
-            turns.result(result.call_id, text_of(result.output, f"{at}.output", ignored))
+            turns.result(result.call_id, content_of(result.output, f"{at}.output", ignored))
         case "tool_search_call":
             search = read(item, _Search, at, ignored)
             turns.call(search.call_id, toolbox.name_of(ToolForm(SEARCH, SEARCH)), as_text(search.arguments or {}))
@@ -143,18 +144,31 @@ def _items_of(message: Message, forms: dict[str, ToolForm], kinds: dict[str | No
     """`kinds` has the type of each call so far."""
     if message.role == "tool":
         kind = "custom_tool_call" if kinds.get(message.tool_call_id) == "custom_tool_call" else "function_call"
-        yield {"type": f"{kind}_output", "call_id": message.tool_call_id, "output": message.text}
+        yield {"type": f"{kind}_output", "call_id": message.tool_call_id, "output": _output_of(message)}
         return
     if message.reasoning_content:
         yield thought_item(message.reasoning_content)
     if message.content is not None:
-        part: Json = (
-            {"type": "output_text", "annotations": []} if message.role == "assistant" else {"type": "input_text"}
-        )
-        yield {"type": "message", "role": message.role, "content": [part | {"text": message.text}]}
+        yield {"type": "message", "role": message.role, "content": _parts_of(message)}
     for call in message.tool_calls or ():
         yield (item := call_item(forms, call.id, call.function.name, call.function.arguments or ""))
         kinds[call.id] = item["type"]
+
+
+def _output_of(result: Message) -> Content:
+    return _parts_of(result) if has_images([result]) else result.text
+
+
+def _parts_of(message: Message) -> list[Json]:
+    text: Json = {"type": "output_text", "annotations": []} if message.role == "assistant" else {"type": "input_text"}
+    if not (isinstance(message.content, list) and has_images([message])):
+        return [text | {"text": message.text}]
+    return [
+        text | {"text": part.text}
+        if isinstance(part, TextPart)
+        else {"type": "input_image", "image_url": part.image_url.url, "detail": "auto"}
+        for part in message.content
+    ]
 
 
 def _thought(item: _Reasoning, at: str, ignored: Ignored) -> str:
@@ -174,7 +188,8 @@ def _add_hosted(turns: Turns, kind: str, item: Json, at: str, ignored: Ignored) 
     call_id = str(item.get("call_id") or item.get("id") or name)
     results = {key: value for key in _RESULTS if (value := item.get(key)) is not None}
     if name in ("computer", "image_generation") and results:
-        results = {"output": text_of([{"type": "image"}], f"{at}.output", ignored)}
+        ignored.withhold(f"{at}.output")
+        results = {"output": PICTURE_NOTE}
     if not output:
         turns.call(call_id, name, {key: value for key, value in item.items() if key not in _BOOKKEEPING + _RESULTS})
     if output or "call_id" not in item:

@@ -27,8 +27,10 @@ from segue_router.http.server import HttpServer, read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.calls import Tokenize
+from segue_schemas.chat import ImagePart, ImageUrl, TextPart
 from segue_schemas.delta import size_of
 from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.images import PICTURE_NOTE, images_in, replace_images
 from segue_schemas.records import FORMAT
 from segue_schemas.request import Request, digest
 from segue_schemas.stored import ResponseHead, ResponseInput
@@ -81,12 +83,14 @@ class ResponsesApi:
         encoder = kind(found.given, after, ids=caller.keyed)
         if found.deltas:
             return await (self._server.stream_again(http, given.id, encoder, found.deltas) if stream else _body(found))
+        size = _size(parsed, len(data))
         if store and not known:
-            await self._keeper.begin(found, given, _size(parsed, len(data)))
+            request, size = await self._admission.with_pictures(request, size)
+            await self._keeper.begin(found, await off_loop(size, _with_pictures_of, request, given), size)
         elif known:  # Its first call may have failed half-way.
             await self._keeper.store.open(known.key)
         try:
-            call = Call(given.id, [request], encoder, stream, _size(parsed, len(data)), headers)
+            call = Call(given.id, [request], encoder, stream, size, headers)
             del data, parsed, request, given  # The call may wait for hours, and its lease will no longer cover these.
             if found.given.background and not stream:
                 self._server.note(http, call)
@@ -133,6 +137,7 @@ class ResponsesApi:
         parsed = await off_loop(len(data), parse_body, data)
         request, _, _ = await self._read(parsed, len(data), caller)
         await reserve_tokens(current_lease().size // TEXT_WEIGHT)  # The lease also has what the body refers to.
+        request, _ = await self._admission.with_pictures(request, _size(parsed, len(data)))
         counted = await self._catalog.ask_tokenizer(request.model or "", Tokenize(request, False), caller.owner)
         answer = {"object": "response.input_tokens", "input_tokens": len(counted.tokens)}
         return json_response(encode(answer), headers=parsed.ignored.headers)
@@ -194,6 +199,12 @@ class ResponsesApi:
 async def _body(found: Found) -> web.StreamResponse:
     encoder = await found.encoder()
     return json_response(await off_loop(size_of(found.deltas or []), lambda: encode(encoder.body())))
+
+
+def _with_pictures_of(request: Request, given: ResponseInput) -> ResponseInput:
+    """A later turn goes on with what this one saw, whatever has become of a picture's URL."""
+    seen = (ImagePart(ImageUrl(image.source)) for _, image in images_in(request.messages))
+    return replace(given, messages=replace_images(given.messages, lambda _: next(seen, TextPart(PICTURE_NOTE))))
 
 
 def _size(parsed: Parsed, size: int) -> int:

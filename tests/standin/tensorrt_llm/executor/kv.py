@@ -39,6 +39,7 @@ class KvCache:
 
     def _hashes(self, request, tokens):
         size, block = self._config.tokens_per_block, request.cache_salt
+        tokens = request.seen(tokens)
         for end in range(size, len(tokens) + 1, size):
             block = hash((block, *tokens[end - size : end]))
             yield block

@@ -43,6 +43,7 @@ class FormulaModel:
         self._args = args
         self._folder = Path(args.model)
         config = json.loads((self._folder / "config.json").read_text())
+        config |= config.get("text_config", {})
         eos = config.get("eos_token_id") or 0
         self.eos_token_ids = eos if isinstance(eos, list) else [eos]
         self.vocab_size = config["vocab_size"]
@@ -57,7 +58,7 @@ class FormulaModel:
     def begin(self, request):
         """Seeds and grammars start afresh, whatever the prompt holds."""
         params = request.params
-        request.state = fold(request.prompt)
+        request.state = fold(request.seen(request.prompt))
         if (params.seed or 0) >= 2**63:
             raise OverflowError("the seed does not fit a signed tensor")
         request.random = self._shared_random if params.seed is None else random.Random(params.seed)

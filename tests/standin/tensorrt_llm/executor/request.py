@@ -16,6 +16,8 @@ class Request:
     cache_salt: str | None
     priority: float
     result: RequestOutput
+    images: dict[int, int] = field(default_factory=dict)
+    """Each picture's hash, by the place of its first token."""
 
     output: list[int] = field(default_factory=list)
     sent: int = 0
@@ -30,6 +32,9 @@ class Request:
     aborts_in_transfer: int = 0
     cancelled: bool = False
     scheduled: bool = False
+
+    def seen(self, tokens):
+        return [self.images.get(place, token) for place, token in enumerate(tokens)] if self.images else tokens
 
     @property
     def kind(self):

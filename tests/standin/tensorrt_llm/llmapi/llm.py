@@ -10,6 +10,7 @@ from tensorrt_llm.executor.model import FormulaModel
 from tensorrt_llm.executor.request import Request
 from tensorrt_llm.executor.result import RequestOutput
 from tensorrt_llm.executor.utils import RequestError
+from tensorrt_llm.inputs import PreprocessedInputs, preprocess
 from tensorrt_llm.llmapi.llm_args import parse_arguments
 from tensorrt_llm.sampling_params import SamplingParams
 
@@ -33,6 +34,9 @@ class LLM:
         self._executor = Executor(self.args, self._model)
         LLM.running.append(self)
 
+    def preprocess(self, inputs, sampling_params=None):
+        return preprocess(self.args.model, inputs, sampling_params or SamplingParams())
+
     def generate_async(
         self,
         inputs,
@@ -49,6 +53,9 @@ class LLM:
             raise RuntimeError("LLM is shutting down")
         if self._executor.fatal_error:
             raise EngineDeadError(self._executor.fatal_error)
+        images = {}
+        if isinstance(inputs, PreprocessedInputs):
+            inputs, images = inputs.prompt_token_ids, inputs.multimodal_params
         if not isinstance(inputs[0], int):
             raise TypeError("inputs must be token ids")
         kind = disaggregated_params and disaggregated_params.request_type
@@ -59,7 +66,7 @@ class LLM:
         result = RequestOutput(self._executor, params)
         # What crosses to the child process is pickled.
         sent = pickle.loads(pickle.dumps((inputs, params, disaggregated_params)))
-        self._executor.submit(Request(*sent, streaming, cache_salt, priority, result))
+        self._executor.submit(Request(*sent, streaming, cache_salt, priority, result, images))
         return result
 
     def _prepare(self, params, kind):

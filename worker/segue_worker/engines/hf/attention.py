@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from segue_worker.engines.hf.vision import Features
+
 ATTENTION = "segue_packed"
 _SPARE_TOKENS = 64
 
@@ -71,13 +73,15 @@ class Span:
     tokens: list[int]
     wants_logits: int
     """For how many of its last tokens."""
+    features: Features | None = None
+    """Of the pictures in its sequence's prompt."""
     masks: dict[int | None, Tensor] = field(default_factory=dict)
     """By window size, as layers share them."""
 
 
 @dataclass(frozen=True)
 class Network:
-    module: torch.nn.Module
+    module: Any
     layout: KvLayout
 
     def forward(self, spans: list[Span]) -> Tensor:
@@ -88,7 +92,7 @@ class Network:
         rows = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wants_logits, end)]
         device = self.layout.device
         logits: Tensor = self.module(
-            input_ids=torch.tensor([tokens], device=device),
+            **self._inputs(torch.tensor([tokens], device=device), spans),
             position_ids=torch.tensor([positions], device=device),
             logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
             use_cache=False,
@@ -97,6 +101,15 @@ class Network:
         for span in spans:
             span.kv.length += len(span.tokens)
         return logits[0].cpu().float()
+
+    def _inputs(self, tokens: Tensor, spans: list[Span]) -> dict[str, Tensor]:
+        if not any(span.features for span in spans):
+            return {"input_ids": tokens}
+        embeddings = self.module.get_input_embeddings()(tokens)
+        for span, own in zip(spans, embeddings[0].split([len(span.tokens) for span in spans]), strict=True):
+            if span.features:
+                span.features.write(own, span.kv.length)
+        return {"inputs_embeds": embeddings}
 
 
 def _packed_attention(

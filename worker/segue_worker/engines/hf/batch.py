@@ -17,6 +17,7 @@ from segue_worker.engines.grammar import Guide
 from segue_worker.engines.hf.attention import KvBuffer, Network, Span
 from segue_worker.engines.hf.prefix_cache import PrefixCache
 from segue_worker.engines.hf.sampling import Sampler, score
+from segue_worker.engines.hf.vision import Features
 from segue_worker.engines.hf.wire import Export, describe
 from segue_worker.model import Model
 
@@ -37,6 +38,7 @@ class Request:
     prompt_scores: list[Scores] = field(default_factory=list)
     cached_tokens: int = 0
     guide: Guide | None = None
+    features: Features | None = None
     transferred: Tensor | None = None
     """Keys and values of all the context but its last token."""
 
@@ -148,7 +150,8 @@ class Batch:
         kv = sequence.kv
         limit = min(limit, _SCORED_PROMPT_TOKENS) if sequence.scoring else limit
         tokens = sequence.tokens[kv.length : kv.length + limit]
-        return Span(kv, tokens, len(tokens) if sequence.scoring else int(sequence.pending <= limit))
+        wants_logits = len(tokens) if sequence.scoring else int(sequence.pending <= limit)
+        return Span(kv, tokens, wants_logits, sequence.request.features if sequence.prefilling else None)
 
     def _make_room(self, sequence: _Sequence) -> None:
         sequence.kv.reserve(len(sequence.tokens))
@@ -173,17 +176,19 @@ class Batch:
             self._store(sequence)
         if done:
             del self._sequences[request]
-        sequence.prefilling = False
+        sequence.prefilling, request.features = False, None
         scores = None if count is None else score(unchanged[None], [token], count)[0]
         return Outcome(request, token, done, export=export, scores=scores)
 
     def _export(self, sequence: _Sequence) -> Export:
-        header = describe(self._network.layout, self._model.revision, sequence.tokens)
+        header = describe(
+            self._network.layout, self._model.revision, sequence.tokens, sequence.request.job.inputs.images
+        )
         return Export(header, sequence.kv.view(0, sequence.kv.length))
 
     def _restore(self, sequence: _Sequence) -> None:
-        if not (sequence.request.job.canary or sequence.scoring):
-            gained = self._cache.restore(sequence.tokens, sequence.kv, sequence.request.job.cache_salt)
+        if not ((job := sequence.request.job).canary or sequence.scoring):
+            gained = self._cache.restore(sequence.tokens, sequence.kv, job.cache_salt, job.inputs.images)
             sequence.request.cached_tokens += gained
             self._stats.cached_tokens += gained * sequence.request.job.counts
 
@@ -202,8 +207,8 @@ class Batch:
 
     def _store(self, sequence: _Sequence) -> None:
         try:
-            if not sequence.request.job.canary:
-                self._cache.store(sequence.tokens, sequence.kv, sequence.request.job.cache_salt)
+            if not (job := sequence.request.job).canary:
+                self._cache.store(sequence.tokens, sequence.kv, job.cache_salt, job.inputs.images)
         except torch.OutOfMemoryError:
             self._cache.clear()
 

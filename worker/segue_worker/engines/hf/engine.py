@@ -26,6 +26,7 @@ from segue_worker.engines.hf.attention import KvLayout
 from segue_worker.engines.hf.batch import Batch, Outcome, Request
 from segue_worker.engines.hf.loading import load_network, memory_bytes
 from segue_worker.engines.hf.prefix_cache import PrefixCache
+from segue_worker.engines.hf.vision import Encoder
 from segue_worker.engines.hf.wire import Export, describe, receive
 from segue_worker.model import Model
 
@@ -43,6 +44,8 @@ class TransformersEngine:
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.context_length = model.context_length
+        self.image_options: dict[str, object] = {}
+        self._encoder: Encoder | None = None
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
@@ -65,6 +68,7 @@ class TransformersEngine:
     def load(self) -> None:
         network = load_network(self._model.path, self._options)
         layout = self._layout = network.layout
+        self._encoder = self._model.sight and Encoder(network.module, self._model.sight)
         cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
         self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
         self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._stats)
@@ -74,6 +78,8 @@ class TransformersEngine:
     def close(self) -> None:
         self._commands.put(None)
         self._compiler.shutdown(wait=False, cancel_futures=True)
+        if self._encoder:
+            self._encoder.close()
         if self._thread is not None:
             self._thread.join()
         self._exports.clear()
@@ -86,7 +92,8 @@ class TransformersEngine:
         # KV memory is allocated on demand, so its limit is a full context in every slot.
         limit = self._options.max_concurrency * self._model.context_length
         held = self._export_tokens() + (self._batch.held_tokens if self._batch else 0)
-        return replace(self._stats, progress=self._stats.progress + self._chunks_read, kv_usage=min(1.0, held / limit))
+        progress = self._stats.progress + self._chunks_read + (self._encoder.progress if self._encoder else 0)
+        return replace(self._stats, progress=progress, kv_usage=min(1.0, held / limit))
 
     def submit(self, job: Job) -> None:
         if problem := _problem_with(job, self._model):
@@ -99,7 +106,7 @@ class TransformersEngine:
             self._stats.context_tokens += job.context_tokens
         if job.kv is not None:
             self._sources[job] = job.kv
-        if job.kv is None and job.sampling.constraint is None:
+        if job.kv is None and job.sampling.constraint is None and not job.inputs.images:
             self._commands.put(partial(Batch.add, request=request))
         else:
             self._preparing[job] = self._tasks.create_task(self._prepare(job, request), name="engine-prepare")
@@ -200,6 +207,9 @@ class TransformersEngine:
                 request.transferred = await self._fetch(request, job.kv)
                 if job.cached_only and request.transferred is None:
                     raise not_cached()
+            if job.inputs.images and self._encoder and request.transferred is None:
+                self._close_source(job, used=False)
+                request.features = await self._encoder.encode(job.inputs)
         except RequestError as error:
             self._results.put_nowait([Outcome(request, error=error)])
             self._close_source(job, used=False)
@@ -214,7 +224,8 @@ class TransformersEngine:
             self._chunks_read += 1
             return chunk
 
-        header = describe(self._layout, self._model.revision, (request.job.prompt + request.job.prefix)[:-1])
+        job = request.job
+        header = describe(self._layout, self._model.revision, (job.prompt + job.prefix)[:-1], job.inputs.images)
         try:
             async with asyncio.timeout(self._options.transfer_timeout_s):
                 return await receive(read, header, self._layout)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
@@ -18,6 +18,8 @@ from segue_worker.engines.hf.attention import ATTENTION, KvLayout, Network
 from segue_worker.model.pretrained import stated_config
 
 ARCHITECTURES = ("gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
+VISION_ARCHITECTURES = ("idefics3", "llava", "smolvlm")
+"""Each puts a picture's features in the place of its tokens, before one of the language models above."""
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 """`dynamic` and `longrope` follow the longest sequence in a batch, so one request would change another."""
 
@@ -36,6 +38,7 @@ def load_network(path: Path, options: EngineOptions) -> Network:
         module.to(device)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"the model does not fit in the memory of {device}") from error
+    config = config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return Network(module, KvLayout(config.num_hidden_layers, heads, head_dim, module.dtype, device))
@@ -79,11 +82,13 @@ def _checked_config(path: Path) -> Any:
         raise SetupError(f"transformers rejects {path / 'config.json'}: {error}") from error
     # The library reads some configurations as another architecture than the one they name.
     _check_architecture(config.model_type)
+    text = config.get_text_config()
+    _check_architecture(text.model_type)
     if getattr(config, "quantization_config", None):
         raise SetupError("the transformers engine does not run quantized models")
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(text, "use_bidirectional_attention", False):
         raise SetupError("the transformers engine does not run models with bidirectional attention")
-    for rope_type in _rope_types(config):
+    for rope_type in _rope_types(text):
         if rope_type not in ROPE_TYPES:
             raise SetupError(
                 f"the transformers engine does not run {rope_type} rope scaling, only {', '.join(ROPE_TYPES)}"
@@ -92,8 +97,8 @@ def _checked_config(path: Path) -> Any:
 
 
 def _check_architecture(model_type: object) -> None:
-    if model_type not in ARCHITECTURES:
-        raise SetupError(f"the transformers engine does not run {model_type} models, only {', '.join(ARCHITECTURES)}")
+    if model_type not in (known := ARCHITECTURES + VISION_ARCHITECTURES):
+        raise SetupError(f"the transformers engine does not run {model_type} models, only {', '.join(known)}")
 
 
 def _rope_types(config: Any) -> list[str]:
@@ -103,12 +108,13 @@ def _rope_types(config: Any) -> list[str]:
 
 
 def _load_weights(path: Path, config: Any, dtype: torch.dtype | str) -> Any:
+    sees = config.model_type in VISION_ARCHITECTURES
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             path,
             config=config,
             dtype=dtype,
-            attn_implementation=ATTENTION,
+            attn_implementation={"text_config": ATTENTION} if sees else ATTENTION,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

@@ -7,13 +7,13 @@ So nothing that the sender says decides how much is allocated or how the bytes a
 import hashlib
 import struct
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from segue_worker.engines.base import TransferError
+from segue_worker.engines.base import Image, TransferError, image_keys
 from segue_worker.engines.hf.attention import KvLayout
 
 _HEADER = struct.Struct("<8s16sIIII32s")
@@ -31,8 +31,9 @@ class Header(NamedTuple):
     """A hash of the model's revision and the tokens."""
 
 
-def describe(layout: KvLayout, revision: str, tokens: list[int]) -> Header:
-    context = hashlib.sha256(revision.encode() + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
+def describe(layout: KvLayout, revision: str, tokens: list[int], images: Iterable[Image] = ()) -> Header:
+    pictures = b"".join(image_keys(images, 1).values())
+    context = hashlib.sha256(revision.encode() + struct.pack(f"<{len(tokens)}I", *tokens) + pictures).digest()
     dtype = str(layout.dtype).encode().ljust(16, b"\0")
     return Header(_FORMAT, dtype, layout.layers, layout.heads, layout.head_dim, len(tokens), context)
 

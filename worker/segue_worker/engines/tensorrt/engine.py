@@ -73,6 +73,10 @@ class TensorRtEngine:
         self._library.shutdown()
 
     @property
+    def image_options(self) -> dict[str, object] | None:
+        return {} if self._library.takes_images else None
+
+    @property
     def context_length(self) -> int:
         """Once loaded, the model's or less."""
         return self._library.capabilities.context_length
@@ -109,6 +113,9 @@ class TensorRtEngine:
         except RequestError:
             self._close_kv(job, used=False)
             raise
+        if job.cached_only and job.inputs.images:  # A ticket lacks the positions that pictures have shifted.
+            self._close_kv(job, used=False)
+            raise not_cached()
         running = ((other, each.output) for other, each in self._attempts.items() if each.counted)
         if job.cached_only and job.kv is None and not self._resident.holds(job, running):
             raise not_cached()
@@ -120,7 +127,7 @@ class TensorRtEngine:
         self._budget.add(job, len(job.prompt) + self._slice_end(job, len(job.prefix)))
         if job.counts:
             self._stats.context_tokens += job.context_tokens
-        if request.can_replay(job, self._library.capabilities, 0):
+        if job.inputs.images or request.can_replay(job, self._library.capabilities, 0):
             self._close_kv(job, used=False)
         if job in self._open_kv or job.sampling.constraint:
             attempt.preparing = self._tasks.create_task(self._prepare(job), name="tensorrt-prepare")

@@ -18,6 +18,7 @@ from tensorrt_llm.sampling_params import GuidedDecodingParams
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.logprobs import Position
+from segue_worker.engines.tensorrt import images
 from segue_worker.engines.tensorrt.capabilities import read_capabilities, warn_of_overrides
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.runner import Sample
@@ -101,13 +102,27 @@ class Library:
             result.result()
         return bool(result.cached_tokens)
 
-    def generate(self, request: Request) -> Result:
-        """Call it on the event loop that will iterate the result."""
-        wanted = request.constraint
+    @property
+    def takes_images(self) -> bool:
+        """Without `preprocess`, pictures would be processed on the thread that carries every stream's tokens."""
+        modalities = getattr(getattr(self._llm, "input_processor", None), "supported_modalities", ("image",))
+        return hasattr(self._llm, "preprocess") and "image" in modalities
+
+    def preprocess(self, request: Request) -> Any:
+        """Runs the model's processor on a request with pictures, which can take seconds."""
+        # The prompt has its special tokens already, and may be tokenized again.
+        sampling = tensorrt_llm.SamplingParams(add_special_tokens=False)
+        return self._llm.preprocess(images.image_prompt(request.inputs, request.context), sampling)
+
+    def generate(self, request: Request, processed: Any = None) -> Result:
+        """Call it on the event loop that will iterate the result. Pictures must have been `processed`."""
+        wanted, sampling = request.constraint, request.sampling
+        if processed:
+            sampling = images.shifted(sampling, len(processed.prompt_token_ids) - len(request.context))
         guide = wanted and GuidedDecodingParams(**{"grammar" if wanted.lark else "json": wanted.source})
         result: Result = self._llm.generate_async(
-            inputs=request.context,
-            sampling_params=tensorrt_llm.SamplingParams(**request.sampling, guided_decoding=guide),
+            inputs=processed or request.context,
+            sampling_params=tensorrt_llm.SamplingParams(**sampling, guided_decoding=guide),
             streaming=not request.context_only,
             disaggregated_params=self._disaggregation(request),
             cache_salt=request.cache_salt,

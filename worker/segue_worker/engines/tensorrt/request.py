@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from segue_schemas.errors import RequestError
-from segue_worker.engines.base import Constraint, Job, Sampling
+from segue_worker.engines.base import Constraint, Inputs, Job, Sampling
 from segue_worker.engines.tensorrt import slices
 from segue_worker.engines.tensorrt.capabilities import Capabilities
 from segue_worker.engines.tensorrt.replay import Replay
@@ -45,6 +45,7 @@ class Request:
     context_only: bool
     handle: Handle | None
     """Makes it a generation-only request."""
+    inputs: Inputs
 
 
 def engine_priority(priority: int) -> float:
@@ -122,6 +123,7 @@ def build(
     # The engine pins a context-only cache until it is fetched. Nobody fetches after the last token, or to replay.
     # A ticket does not carry the first token's logprobs either, without which the decoder's engine fails.
     fetched = len(job.prefix) + 1 < sampling.max_tokens and resumes_exactly(sampling) and sampling.logprobs is None
+    fetched = fetched and not job.inputs.images  # Nor does it carry the positions that pictures have shifted.
     # A prefix that will not replay may come from an engine that allows whitespace.
     spaced, schema = failed_replays >= _CHUNK_GUESSES, sampling.json_schema
     unshared = job.canary or job.score_prompt
@@ -136,6 +138,7 @@ def build(
         cache_salt=f"{'canary' if job.canary else 'scoring'}-{secrets.token_hex(8)}" if unshared else job.hashed_salt,
         context_only=job.prefill_only and capabilities.transfers_kv and fetched and handle is None,
         handle=handle,
+        inputs=job.inputs,
     )
 
 

@@ -176,12 +176,13 @@ class Runner:
             raise
 
     async def _submit(self, request: Request) -> "Result":
+        processed = await asyncio.to_thread(self._library.preprocess, request) if request.inputs.images else None
         for _ in range(BUSY_TRIES - 1):
             try:
-                return self._library.generate(request)
+                return self._library.generate(request, processed)
             except self._library.busy_error:
                 await asyncio.sleep(BUSY_RETRY_S)
-        return self._library.generate(request)
+        return self._library.generate(request, processed)
 
     async def _follow(self, stream: Stream, result: "Result", sent: int) -> None:
         while not result.finished:

@@ -6,7 +6,7 @@ No task waits for a job's tokens. vLLM says when a step's outputs are ready, and
 import asyncio
 import logging
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -72,6 +72,10 @@ class VllmEngine:
 
     def close(self) -> None:
         self._library.shutdown()
+
+    @property
+    def image_options(self) -> Mapping[str, Any] | None:
+        return self._library.image_options
 
     @property
     def context_length(self) -> int:

@@ -16,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import Job
-from segue_worker.engines.vllm import internals, transfer
+from segue_worker.engines.vllm import images, internals, transfer
 from segue_worker.engines.vllm.processes import children_ignore_signals
 from segue_worker.engines.vllm.settings import engine_arguments
 from segue_worker.model import Model
@@ -63,6 +63,7 @@ class Library:
         self.context_length: int = min(model.context_length, config.model_config.max_model_len)
         self.connector: str | None = config.kv_transfer_config and config.kv_transfer_config.kv_connector
         self.kv_transport = transfer.transport_of(config)
+        self.image_options = images.image_options(config.model_config)
         self.speculates = config.speculative_config is not None
         self.kv_capacity_tokens: int | None = config.cache_config.kv_cache_size_tokens
         seats = config.scheduler_config.max_num_active_seqs or config.scheduler_config.max_num_seqs
@@ -77,6 +78,8 @@ class Library:
         """Starts a job after `prefix`. Raises `RequestError` if vLLM refuses it."""
         salt = name if job.canary else job.hashed_salt
         prompt = {"type": "token", "prompt_token_ids": job.prompt + prefix, "cache_salt": salt}
+        if job.inputs.images:
+            prompt = await images.with_images(self.llm.renderer, job.inputs, prefix, salt)
         priority = _TOP_PRIORITY if job.canary else max(-_TOP_PRIORITY, min(job.priority, _TOP_PRIORITY - 1))
         try:
             params = self._sampling_params(job, len(prefix), kv_params)

@@ -37,7 +37,7 @@ ALREADY_SO = {
 
 _ONE_MACHINE = "a worker is one engine on one machine, so run more workers"
 _OWN_FILES = "the worker and the engine must both use the model's own files, so put yours in a copy of its folder"
-_TEXT_ONLY = "requests hold only text"
+_ONLY_PICTURES = "requests hold only text and pictures, which the worker decodes"
 _NO_ROUTE = "Segue has no route or request field for it"
 _REFUSALS: tuple[tuple[str, Container[object], str], ...] = (
     # The names, which may have wildcards; the values that are allowed all the same; and what to do instead.
@@ -60,8 +60,10 @@ _REFUSALS: tuple[tuple[str, Container[object], str], ...] = (
     ("*_parser_plugin", (), "choose one of Segue's parsers with --tool-call-parser or --reasoning-parser"),
     ("renderer_num_workers io_processor_plugin tokens_only", (False,), "the worker templates and tokenizes prompts"),
     ("*lora*", (False,), "adapters are not served, so merge each into a copy of the model"),
-    ("language_model_only", (True,), _TEXT_ONLY),
-    ("mm_* *_mm_* media_io_kwargs video_* allowed_*media* enable_prompt_embeds", (False,), _TEXT_ONLY),
+    ("allowed_media_domains", (), "use `segue router --allowed-media-domains`"),
+    ("allowed_local_media_path", (), "no request reads a worker's files, so send a `data:` URL"),
+    ("media_io_kwargs video_* enable_mm_embeds enable_prompt_embeds mm_encoder_only", (False,), _ONLY_PICTURES),
+    ("interleave_mm_strings", (True,), "a picture always stays in its place among the texts"),
     ("runner convert pooler_config", ("auto", "generate", "none"), "only models that generate text are served"),
     ("*sleep_* profiler_config weight_transfer_config", (False,), _NO_ROUTE),
     ("enable_return_routed_experts return_sampling_mask enable_trace_replay", (False,), _NO_ROUTE),

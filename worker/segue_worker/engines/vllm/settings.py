@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from segue_schemas.errors import SetupError
+from segue_schemas.images import MAX_IMAGES
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
 from segue_worker.engines.vllm import serve_flags
@@ -29,7 +30,9 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
         "tensor_parallel_size": options.tensor_parallel_size,
         "scheduling_policy": "priority",
         "generation_config": "vllm",
-        "language_model_only": True,
+        "language_model_only": model.sight is None,
+        # vLLM sets memory aside for the largest input of each kind that it may get.
+        "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0, "audio": 0},
     } | _from_user(options)
     if isinstance(length := arguments["max_model_len"], int | float) and length > model.context_length:
         limit = f"the {model.context_length} tokens of the model or of --max-model-len"
