@@ -66,14 +66,14 @@ class Fetcher:
         if not sources.kind or (claim.transfer and claim.state != "running"):
             return
         context = Context.of(prepared, prepared.generated)
-        if not context.plain:
-            longer = {}
-        if claim.state == "running":
-            if sources.get(claim.owner):  # The warm-up fetches from there.
-                return
-        elif claim.cause in ("drain", "preempted"):
-            longer = longer | {claim.owner: context.size}
-        if source := sources.best(longer, tally.warm, without=claim.owner * (claim.cause in ("crash", "fatal"))):
+        source: tuple[str, int] | None = None
+        if sources.get(claim.owner) and claim.state == "running":
+            return  # The warm-up fetches from there.
+        if sources.get(claim.owner) and claim.cause in ("drain", "preempted"):
+            source = (claim.owner, context.size) if sources.pays_off() else None
+        elif context.plain:
+            source = sources.best(longer, tally.warm, without=claim.owner if claim.cause in ("crash", "fatal") else "")
+        if source:
             worker, tokens = source
             await self._for_request(context, tokens, worker, tally, sources.patience_s(tokens - tally.warm))
             self._placer.fetched(slot, tally.warm - cached)

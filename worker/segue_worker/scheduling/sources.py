@@ -59,7 +59,7 @@ class Sources:
         return int(pace.fetch_s(tokens) / pace.token_s) if pace.token_s else tokens // 2
 
     def pays_off(self) -> bool:
-        """Whether to fetch what nobody waits for. That is worth some more time than a prefill, as it spares the GPU."""
+        """Whether to fetch what no new request waits for. That may take longer than a prefill, as it spares the GPU."""
         pace = self._pace
         if pace.token_s and pace.fetch_token_s > PREFILL_WEIGHT * pace.token_s:
             pace.hope()
