@@ -212,7 +212,8 @@ class Placer:
             return False
         slots, tokens = self._slots, len(hashes) * BLOCK_TOKENS
         at_hand, fetch_tokens = cached, tokens
-        if source := self.sources.best(longer, cached):
+        # Behind a queue a pass comes first, as a request that waits at the holder takes no slot, and a fetch does.
+        if not prepared.arrival.slot.delivery.pending and (source := self.sources.best(longer, cached)):
             fetch_tokens = self.sources.cost_tokens(source[1] - cached)
             at_hand = source[1] - fetch_tokens // PREFILL_WEIGHT
         here = Here(slots.capacity, len(slots) - 1, self._backlog_tokens(), at_hand)
