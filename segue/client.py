@@ -6,10 +6,13 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
+from segue import pooling
+from segue.pooling import Embeddings, PoolingOptions, Scores
 from segue_fleet.following import Follower, Reattacher
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Denial, Message
@@ -169,6 +172,22 @@ class Client:
         """Sends a request, and yields its answer in frames. The last frame has `finish_reason` and `usage`."""
         return self._submit(prompt, options, stream=True)
 
+    async def embed(
+        self,
+        input: str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        **options: Unpack[PoolingOptions],
+    ) -> Embeddings:
+        """Returns an embedding for a text or its token ids, or for each of up to 2,048 of those."""
+        return await pooling.embed(partial(self._send, "embed"), {**options, "input": input, "dimensions": dimensions})
+
+    async def score(
+        self, query: str | Sequence[str], documents: Sequence[str], **options: Unpack[PoolingOptions]
+    ) -> Scores:
+        """Returns how relevant each document is to the query, or to its own of several. `ranking` sorts them."""
+        return await pooling.score(partial(self._send, "score"), {**options, "query": query, "documents": documents})
+
     def attach(self, request_id: str, offset: int = 0) -> AsyncGenerator[Frame, None]:
         """Yields the frames of a request that waits, runs or has finished, leaving out its first `offset` tokens."""
         if offset < 0:
@@ -192,19 +211,30 @@ class Client:
         chosen = options.get("id")
         request_id = secrets.token_hex(16) if chosen is None else chosen
         fields = {**options, "id": request_id, "prompt": prompt, "stream": stream}
+        return self._send("generate", fields, chosen is None)
+
+    def _send(self, task: str, fields: dict[str, Any], owned: bool) -> AsyncGenerator[Frame, None]:
         trace = trace_of(str(fields.pop("traceparent", None)))
         try:
             data = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
         except (TypeError, UnicodeError) as error:
             raise RequestError("invalid_request", f"the request cannot be written as JSON: {error}") from None
-        return self._follow(request_id, 0, data, stream=stream, owned=chosen is None, trace=trace)
+        return self._follow(fields["id"], 0, data, stream=bool(fields["stream"]), owned=owned, trace=trace, task=task)
 
     async def _follow(
-        self, request_id: str, offset: int, request: bytes | None, *, stream: bool, owned: bool, trace: str = ""
+        self,
+        request_id: str,
+        offset: int,
+        request: bytes | None,
+        *,
+        stream: bool,
+        owned: bool,
+        trace: str = "",
+        task: str = "generate",
     ) -> AsyncGenerator[Frame, None]:
         if self._reattacher is None or not self._bus.connected:
             raise RequestError("unavailable", "the client is not connected to NATS")
-        door = self._subjects.generate
+        door = self._subjects.doors[task]
         if request and len(request) > self._bus.max_payload - ENVELOPE_BYTES:
             door, request = self._subjects.submit, await self._store(request_id, request)
         subject = f"{self._inbox}.{next(self._serial)}"
@@ -273,7 +303,7 @@ class _Call:
             self._bus.publish(self.door, self._request, self._subject, self.headers)
         else:
             self.under_way |= self._request is not None
-            attach = Attach(follower.id, follower.count, self._stream)
+            attach = Attach(follower.id, follower.count, self._stream or follower.count > 0)
             self._bus.publish(self._subjects.attach, msgspec.json.encode(attach), self._subject)
 
     def receive(self, message: Message) -> None:

@@ -7,6 +7,7 @@ from benchmarks.report import Section
 from benchmarks.scenarios import (
     batch,
     builds,
+    embeddings,
     growth,
     headline,
     moving,
@@ -33,6 +34,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[Section]]] = {
     "growth": growth.growth,
     "long-prompt": growth.long_prompt,
     "real-model": real_model.real_model,
+    "embeddings": embeddings.embeddings,
     "replicas": replicas.replicas,
     "sync": sync.sync,
     "shards": shards.shards,

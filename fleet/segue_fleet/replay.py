@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 from segue_fleet.nats.bus import Bus
+from segue_fleet.vectors import vector_deltas
 from segue_schemas.delta import Delta, Usage
 from segue_schemas.frames import encode_frames
 from segue_schemas.output import Output
@@ -95,6 +96,12 @@ class Replayer:
         if self._subjects.is_batch_result(listener.subject):  # The note keeps the claim, which has the answer.
             if ending:
                 self._bus.publish(listener.subject, encode_frames([Delta(claim.id, stop, stop)]))
+            return
+        if ending and (vectors := claim.output.vectors):
+            last, start = last_delta(claim, ending, 0), start if listener.stream else 0
+            for delta in vector_deltas(vectors, ending, last, start, self._bus.max_payload):
+                self.send(listener.subject, [delta])
+                await asyncio.sleep(0)
             return
         if ending and not listener.stream:
             start, limit = 0, self._bus.max_payload

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec.structs import replace
 
 from segue_schemas.errors import SetupError
+from segue_schemas.pooling import PART_MARK
 from segue_schemas.request import Request
 from segue_schemas.routes import Route, Routes
 from segue_schemas.subjects import subject_token
@@ -33,11 +34,11 @@ def conversation_of(request: Request, caller: str, request_id: str) -> str:
     """What all the turns of a chat have in common: their caller and their first message from the user.
 
     System messages are left out, as agents put the time into them. A plain prompt has no turns, and many prompts begin
-    alike, so each stands alone.
+    alike, so each stands alone. The parts of a call for embeddings or scores stay together.
     """
     first = next((each for each in request.messages or () if each.role == "user"), None)
     if first is None:
-        return request_id
+        return request_id if request.task == "generate" else request_id.partition(PART_MARK)[0]
     text = first.text
     return f"{caller}\0{len(text)}\0{text[:_END_CHARS]}{text[-_END_CHARS:]}"
 

@@ -157,7 +157,8 @@ class RouterService:
         await self._rates.open()
         await self._relay.open()
         await self._control.open()
-        await self._control.serve(broker.subjects.generate, self._admission.generate)
+        for task, subject in broker.subjects.doors.items():
+            await self._control.serve(subject, partial(self._admission.receive, task))
         await self._control.serve(broker.subjects.submit, self._admission.submit)
         await broker.bus.subscribe(broker.subjects.routers, self._present, "routers")
         await answer_roll_calls(broker, partial(self._status, port))

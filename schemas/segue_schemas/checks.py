@@ -12,6 +12,7 @@ from segue_schemas.census import MAX_DIGITS, count
 from segue_schemas.chat import Message, Tool, chosen_names, demands_a_call
 from segue_schemas.decoding import convert
 from segue_schemas.errors import ContextOverflow, InvalidField, RequestError
+from segue_schemas.pooling import POOLING_FIELDS, pooling_faults
 from segue_schemas.request import Request
 
 MAX_STOP_CHARS = 1024
@@ -27,7 +28,8 @@ _Faults = Iterator[RequestError]
 
 
 def check(request: Request) -> None:
-    for faults in (_prompt_faults, _limit_faults, _format_faults, _chat_faults, _tool_faults):
+    of_generation = _prompt_faults, _limit_faults, _format_faults, _chat_faults, _tool_faults
+    for faults in of_generation if request.task == "generate" else [pooling_faults]:
         for fault in faults(request):
             raise fault
 
@@ -58,6 +60,9 @@ def _prompt_faults(request: Request) -> _Faults:
         yield RequestError("invalid_request", "give either `prompt` or `messages`", "prompt")
     if not request.prompt and not request.messages:
         yield InvalidField("prompt" if request.messages is None else "messages", "is empty")
+    for name in POOLING_FIELDS:
+        if getattr(request, name) is not None:
+            yield InvalidField(name, "is only for embeddings and scores")
     if request.echo and request.messages:
         yield InvalidField("echo", "needs `prompt`")
     if request.truncate_prompt_tokens == 0:

@@ -13,6 +13,7 @@ from segue_schemas.errors import ErrorCode, RequestError
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 _TOKEN_BYTES = 64
 _SCORED_TOKEN_BYTES = 1024
+_EMBEDDING_GROWTH = 6
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -94,6 +95,9 @@ class Delta(Struct, frozen=True, omit_defaults=True, gc=False):
     pool: str | None = None
     revision: str | None = None
     """These two are of the last worker that ran the request, if any did."""
+    embeddings: list[bytes | list[float]] | None = None
+    scores: list[float] | None = None
+    """Any delta of a request for these has one for each input, and its `offset` and `end` then count inputs."""
 
 
 def error_delta(request_id: str, error: RequestError) -> Delta:
@@ -102,4 +106,6 @@ def error_delta(request_id: str, error: RequestError) -> Delta:
 
 def size_of(deltas: list[Delta]) -> int:
     """Roughly how many bytes an answer takes, for the choice of a thread."""
+    if deltas and (embeddings := deltas[0].embeddings):
+        return deltas[-1].end * len(embeddings[0]) * _EMBEDDING_GROWTH
     return (deltas[-1].end if deltas else 0) * (_SCORED_TOKEN_BYTES if deltas and deltas[0].logprobs else _TOKEN_BYTES)

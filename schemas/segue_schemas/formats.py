@@ -39,7 +39,11 @@ INTRODUCED = {
         message="tool_calls tool_call_id reasoning_content reasoning",
         envelope="rest",
     ),
-    3: Fields(request="thinking_token_budget", part="image_url", envelope="routed"),
+    3: Fields(
+        request="thinking_token_budget input dimensions encoding_format query documents prompt_name",
+        part="image_url",
+        envelope="routed",
+    ),
 }
 FIRST_FORMAT, LATEST_FORMAT = min(INTRODUCED), max(INTRODUCED)
 _LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)]

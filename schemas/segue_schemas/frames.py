@@ -34,6 +34,9 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     pool: str | None = None
     revision: str | None = None
     """These five are on the last frame only."""
+    embeddings: list[bytes | list[float]] | None = None
+    scores: list[float] | None = None
+    """One for each input from `offset` on, in a request for these."""
 
     @property
     def content(self) -> str:
@@ -79,9 +82,9 @@ decode_step = msgspec.msgpack.Decoder(StepMessage).decode
 def frame_of(d: Delta) -> Frame:
     ending = d.finish_reason, d.usage, d.migrations, d.error
     last = d.stop, d.cached_tokens, d.revision_changed
-    return Frame(
-        d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, *last, pool=d.pool, revision=d.revision
-    )
+    later = d.pool, d.revision, d.embeddings, d.scores
+    fields = d.id, d.offset, d.tokens or [], d.text, *ending, d.parts, d.logprobs, *last, *later
+    return Frame(*fields)
 
 
 def encode_frames(deltas: list[Delta]) -> bytes:
@@ -98,6 +101,7 @@ def is_step(data: bytes) -> bool:
 
 
 def _delta_of(f: Frame) -> Delta:
-    end = f.offset + len(f.token_ids)
+    end = f.offset + len(f.token_ids or f.embeddings or f.scores or ())
     last = f.finish_reason, f.usage, f.migrations, f.error, f.stop, f.cached_tokens, f.revision_changed
-    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, *last, pool=f.pool, revision=f.revision)
+    later = f.pool, f.revision, f.embeddings, f.scores
+    return Delta(f.id, f.offset, end, f.text, f.token_ids, f.parts, f.logprobs, *last, *later)

@@ -52,6 +52,13 @@ class Output(Struct, omit_defaults=True):
     """None at all, or one for each token. They stay packed, which makes them cheap to hold and to store."""
     splitter: bytes = b""
     """What a worker needs to go on splitting the text into parts. Empty if it is not being split."""
+    vectors: list[bytes] = []
+    """In place of all the above: an embedding or a score for each input. Only a finished claim has any."""
+
+    @property
+    def length(self) -> int:
+        """The positions that pages are cut by."""
+        return len(self.tokens or self.vectors)
 
     def add_frame(self, tokens: list[int], pieces: list[str], details: Details | None = None) -> None:
         self.starts.append(len(self.tokens))
@@ -77,16 +84,19 @@ class Output(Struct, omit_defaults=True):
         self.starts += part.starts
         self.marks += part.marks
         self.logprobs += part.logprobs
+        self.vectors += part.vectors
         self.splitter = part.splitter
 
     def part(self, start: int, stop: int) -> "Output":
         """A copy of these tokens, which later ones do not change. Positions still count from the start of the whole."""
+        if self.vectors:
+            return Output(vectors=self.vectors[start:stop])
         starts = self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, stop)]
         marks = self.marks[bisect_left(self.marks, start, key=_AT) : bisect_left(self.marks, stop, key=_AT)]
         return Output(self.tokens[start:stop], self.pieces[start:stop], starts, marks, self.logprobs[start:stop])
 
     def copy(self, start: int = 0) -> "Output":
-        rest = self.part(start, len(self.tokens))
+        rest = self.part(start, self.length)
         rest.splitter = self.splitter
         return rest
 

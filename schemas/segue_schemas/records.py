@@ -65,6 +65,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """Those that were held back. None: the text goes into the channel that is open."""
     stop: str | None = None
     """The stop string that ended the answer."""
+    encoding: Literal["float", "base64", "score"] | None = None
+    """How the output's vectors are sent, if it has any. None is as floats."""
 
     @property
     def name(self) -> str:
@@ -285,6 +287,9 @@ class PoolInfo(Rewritable, frozen=True):
     aliases: tuple[str, ...] = ()
     """The further names that its latest worker was given."""
     sees_images: bool = False
+    task: str = "generate"
+    dimensions: int = 0
+    """Those of its embeddings, or 1 for a score."""
 
     @property
     def may_see(self) -> bool:

@@ -23,6 +23,7 @@ TokenId = Annotated[int, Meta(ge=0, le=_INT32)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+Task = Literal["generate", "embed", "score"]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -107,6 +108,19 @@ class Request(Strict, frozen=True):
     """As its publisher names it. It moves to the envelope."""
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
     """A thought is closed for the model once it has so many tokens. -1 sets no limit."""
+    input: str | list[str | TokenId | list[TokenId]] | None = None
+    """What to embed: a text, token ids, or a list of either. See `pooling` for this and the next five."""
+    dimensions: Annotated[int, Meta(ge=1, le=_INT32)] | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    query: str | list[str] | None = None
+    documents: str | list[str] | None = None
+    prompt_name: Annotated[str, Meta(max_length=256)] | None = None
+
+    @property
+    def task(self) -> Task:
+        if self.input is not None:
+            return "embed"
+        return "generate" if self.query is None and self.documents is None else "score"
 
     @property
     def stops(self) -> list[str]:

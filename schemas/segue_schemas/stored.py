@@ -101,7 +101,7 @@ class Batch(Rewritable, frozen=True, kw_only=True):
     """Every write is a compare-and-set, so a line's result, its count and its bit in `done` are stored as one."""
 
     version: ClassVar[int] = 2
-    """That of a named key's batch, whose tenant a router of version 1 would not find."""
+    """That of a named key's batch, whose tenant a router of version 1 would not find, or of one that pools."""
 
     id: str
     caller: str

@@ -19,7 +19,7 @@ _MAX_REPLY_CHARS = 512
 _NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _PRINTABLE = re.compile(r"[!-~]+")
 _ANY_FLEET = re.compile(
-    r"[^.]+\.(v1\.(generate$|submit$|attach$|cancel$|queue\.|body\.)"
+    r"[^.]+\.(v1\.(generate$|embed$|score$|submit$|attach$|cancel$|queue\.|body\.)"
     r"|internal\.(claim|journal[0-9]*|fleet|worker|responses|files|body|inbox|loads|router|tokenizer|expiry)\."
     r"|internal\.(routers|membership|batches|charges)$|batch-results\.)"
 )
@@ -52,6 +52,7 @@ class Subjects:
         self._public = f"{namespace}.v1."
         self._internal = f"{namespace}.internal."
         self.generate = f"{self._public}generate"
+        self.doors = {task: f"{self._public}{task}" for task in ("generate", "embed", "score")}
         self.submit = f"{self._public}submit"
         self.attach = f"{self._public}attach"
         self.cancel = f"{self._public}cancel"

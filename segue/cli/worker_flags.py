@@ -58,6 +58,12 @@ worker_flags = group(
         type=_TokenCount(),
         help="The most tokens of prompt and answer together.  [default: the model's]",
     ),
+    flag(
+        "--runner",
+        type=click.Choice(["auto", "generate", "pooling"]),
+        default=ModelOptions.runner,
+        help="With auto, the model's files tell whether it generates text, or embeds or scores, which is pooling.",
+    ),
     flag("--chat-template", type=FILE, help="A Jinja template to use in place of the model's."),
     flag(
         "--generation-config",

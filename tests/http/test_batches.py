@@ -44,7 +44,7 @@ async def test_a_file_as_people_save_it_gives_the_same_results(sdk, tokenizer, d
     [
         (CLEAN + b"\n{oops\n", 5, "not valid JSON"),
         (CLEAN + jsonl([line(1)]), 4, "also on line 2"),
-        (jsonl([line(0), line(1, url="/v1/embeddings")]), 2, "/v1/embeddings"),
+        (jsonl([line(0), line(1, url="/v1/moderations")]), 2, "/v1/moderations"),
         (jsonl([{"body": {}}]), 1, "custom_id"),
         (CLEAN.decode().encode("utf-16"), 1, "UTF-16"),
         (b"\n" + b"[" * (33 << 20), 2, "at most 33619968 bytes"),
@@ -137,7 +137,7 @@ async def test_a_key_sees_only_its_own_files_and_batches(shared, sdk, callers):
 async def test_what_is_not_supported_is_refused_by_name(shared, sdk, callers):
     with pytest.raises(openai.BadRequestError, match="purpose"):
         await sdk.files.create(file=("a", b"{}"), purpose="fine-tune")
-    for fields, cause in (({"endpoint": "/v1/embeddings"}, "embeddings"), ({"window": "soon"}, "completion_window")):
+    for fields, cause in (({"endpoint": "/v1/moderations"}, "moderations"), ({"window": "soon"}, "completion_window")):
         with pytest.raises(openai.BadRequestError, match=cause):
             await submit(sdk, CLEAN, **fields)
     unfinished = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n{}'

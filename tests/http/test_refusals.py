@@ -105,7 +105,7 @@ async def test_an_unknown_model_is_a_404(sdk):
 
 async def test_other_routes_and_methods_get_openai_errors(shared, callers):
     for line, wanted in (
-        ("POST /v1/embeddings HTTP/1.1", (404, "not_found")),
+        ("POST /v1/moderations HTTP/1.1", (404, "not_found")),
         ("GET /v1/completions HTTP/1.1", (405, "method_not_allowed")),
     ):
         assert await (await callers.post(shared.router, b"", line=line)).error() == wanted

@@ -133,6 +133,7 @@ class WorkerService:
             model.context_length,
             config.aliases,
             prompts.sees_images,
+            task=model.task,
         )
         self._worker = Worker(info, listing, config.settings, broker, engine, prompts, self._metrics)
         return self._worker
@@ -157,7 +158,7 @@ class WorkerService:
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
         engine = create_engine(self._engine_name, model, replace(config.engine_options, pool=config.pool))
         engine.load()
-        if not simulated:
+        if not (simulated or model.pooler):
             from segue_worker.engines.grammar import preload
 
             preload(model)

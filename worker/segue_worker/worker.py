@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from segue_fleet.broker import Broker
 from segue_fleet.control import Control
 from segue_fleet.expiry.service import Expiry
@@ -79,8 +81,9 @@ class Worker:
 
         self.slots, self._held = slots, held = Slots(info.max_concurrency, engine.stats), Held()
         batch, operations = Batch(engine, self.fail), Operations(broker, metrics)
+        by_cache = settings.placement == "cache" and model.task == "generate"
         transport = engine.stats().kv_transport
-        placer = Placer(info, broker, slots, metrics, enabled=settings.placement == "cache", transport=transport)
+        placer = Placer(info, broker, slots, metrics, enabled=by_cache, transport=transport)
         transfers = Transfers(info.id, broker, engine, slots, metrics, settings.transfer_timeout_s)
         self._journal = JournalWriter(info.id, broker, batch, metrics, placer.reports.step, held.revoke)
         self._peers = Peers(info, broker, operations, settings, metrics, self._chores, self._roster_read.set)
@@ -162,6 +165,7 @@ class Worker:
     async def _start(self) -> None:
         info, broker, spawn = self.info, self._broker, self._chores.spawn
         await self._checks.pass_canary()
+        self._model = replace(self._model, dimensions=self._parts.batch.engine.stats().dimensions)
         await broker.set_up(broker.read_tenants)
         ack_wait_s = await broker.set_up(lambda: broker.ensure_pool(self._model))
         await broker.bus.for_bulk()

@@ -10,6 +10,7 @@ from segue_fleet.broker import Broker
 from segue_fleet.operations import PATIENCE_S
 from segue_fleet.stores.files import Files
 from segue_fleet.tasks import persist
+from segue_schemas import pooling
 from segue_schemas.callers import Owner, is_named
 from segue_schemas.errors import Conflict, NoRoom, RequestError
 from segue_schemas.records import FORMAT, pack, unpack
@@ -54,7 +55,7 @@ class Batches:
         if len(await self._objects.keys(f"open.*.{caller}.*")) >= MAX_OPEN:
             raise RequestError("overloaded", f"an API key may have {MAX_OPEN} batches that have not ended")
         batch = Batch(
-            v=Batch.version if is_named(caller) else FORMAT,
+            v=Batch.version if is_named(caller) or endpoint in pooling.ENDPOINTS else FORMAT,
             id=self.files.new_id("batch_"),
             caller=caller,
             tenant=owner.tenant,

@@ -25,7 +25,7 @@ from segue_schemas.subjects import Subjects
 PAGE_TOKENS = 2048
 """Format 1 counts on exactly so many in each page."""
 _PAGE_BYTES = 256 << 10
-"""Of logprobs. Nothing else can make a page this large."""
+"""Of logprobs or vectors. Nothing else can make a page this large."""
 _TOKEN_BYTES = 10
 """Roughly, without logprobs."""
 _PAGES_AT_ONCE = 8
@@ -88,7 +88,7 @@ class Claims:
         The claim is encoded before the first wait, or its output cut off there, so its owner may go on adding to that.
         """
         stored, output = claim, claim.output
-        if len(output.tokens) >= PAGE_TOKENS or output.logprobs:
+        if len(output.tokens) >= PAGE_TOKENS or output.logprobs or output.vectors:
             ends = self._with_full_pages(output, _page_ends(claim))
             tail = output.copy(ends[-1] if ends else 0)
             claim = await self._paged(claim, ends)
@@ -177,12 +177,12 @@ class Claims:
 
     def _with_full_pages(self, output: Output, ends: list[int]) -> list[int]:
         """Adds the end of each further page that the output fills, in tokens or in bytes."""
-        room = self._page_bytes
+        room, large = self._page_bytes, output.logprobs or output.vectors
         while True:
             start = ends[-1] if ends else 0
-            sizes = accumulate(map(len, output.logprobs[start : start + PAGE_TOKENS]))
+            sizes = accumulate(map(len, large[start : start + PAGE_TOKENS]))
             stop = start + next((count for count, size in enumerate(sizes, 1) if size >= room), PAGE_TOKENS)
-            if stop > len(output.tokens):
+            if stop > output.length:
                 return ends
             ends.append(stop)
 
@@ -191,7 +191,8 @@ class Claims:
             claim = replace(claim, pages=(), paged_at=self._now())
         spans = list(pairwise([0, *ends]))[len(claim.pages) :]
         keys = [await self._write_page(claim, start, stop) for start, stop in spans]
-        return replace(claim, pages=(*claim.pages, *keys), page_ends=tuple(ends) if claim.output.logprobs else ())
+        uneven = claim.output.logprobs or claim.output.vectors
+        return replace(claim, pages=(*claim.pages, *keys), page_ends=tuple(ends) if uneven else ())
 
     async def _write_page(self, claim: Claim, start: int, stop: int) -> str:
         page = pack(Page(FORMAT, claim.output.part(start, stop)))

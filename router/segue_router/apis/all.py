@@ -20,6 +20,7 @@ from segue_router.apis.batches.scheduler import Scheduler
 from segue_router.apis.batches.serving import Doors, Translate
 from segue_router.apis.messages.routes import MessagesApi
 from segue_router.apis.openai.routes import OpenAiApi
+from segue_router.apis.pooling.routes import PoolingApi
 from segue_router.apis.responses.keeper import Keeper
 from segue_router.apis.responses.routes import ResponsesApi
 from segue_router.apis.routes import add_common_routes
@@ -57,14 +58,16 @@ class Apis:
         self._files = Files(broker, blobs)
         batches = Batches(broker, self._files)
         files = FilesApi(server, batches.files)
+        pooling = PoolingApi(server, admission, catalog)
         endpoints: dict[str, Translate] = {
             "/v1/chat/completions": partial(chat.translate, chat=True),
             "/v1/completions": partial(chat.translate, chat=False),
             "/v1/responses": responses.translate,
+            **pooling.batch_endpoints,
         }
         self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, tenancy, endpoints))
         messages = MessagesApi(server, admission, catalog, broker.claims)
-        self._apis = chat, responses, messages, files, BatchesApi(server, batches, files)
+        self._apis = chat, responses, messages, pooling, files, BatchesApi(server, batches, files)
 
     def add_routes(self, app: web.Application) -> None:
         for api in self._apis:

@@ -15,7 +15,7 @@ from segue_router.http.server import HttpServer
 from segue_schemas.callers import ANYONE
 from segue_schemas.errors import RequestError
 
-_CALL_ID = re.compile(r"(?:(?P<choices>chatcmpl-|cmpl-)|resp_|msg_)[0-9a-f]{1,64}")
+_CALL_ID = re.compile(r"(?:(?P<choices>chatcmpl-|cmpl-|embd-|rerank-|score-)|resp_|msg_)[0-9a-f]{1,64}")
 
 
 def add_common_routes(app: web.Application, server: HttpServer, operations: Operations) -> None:

@@ -65,10 +65,15 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)
     intercept: Callable[[Receiver], Receiver] | None = None
     """Stands between the deltas and the response."""
+    _later: set[str | None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """Outlines no longer show which requests share a prompt."""
+        object.__setattr__(self, "_later", later_choices(self.requests))
 
     def prompts_in(self, endings: Sequence[Delta]) -> tuple[int, int]:
         """The prompt tokens of the requests that have ended, and the cached ones. Choices count their prompt once."""
-        later = later_choices(self.requests)
+        later = self._later
         firsts = [
             (each.usage.prompt_tokens, each.cached_tokens) for each in endings if each.usage and each.id not in later
         ]

@@ -18,6 +18,8 @@ _DELTA_BYTES, _TOKEN_BYTES, _CHARACTER_BYTES, _LOGPROB_BYTES = 768, 48, 24, 512
 def weight_of(delta: Delta) -> int:
     """The memory that a delta takes while it is kept, together with its part of the encoded answer."""
     weight = _DELTA_BYTES + _TOKEN_BYTES * (delta.end - delta.offset) + _CHARACTER_BYTES * len(delta.text)
+    if delta.embeddings:
+        weight += sum(map(len, delta.embeddings))  # Their encoder has counted what it makes of them.
     if delta.logprobs:
         weight += _LOGPROB_BYTES * len(delta.logprobs) * (1 + len(delta.logprobs[-1].top or ()))
     return weight

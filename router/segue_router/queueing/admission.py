@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -32,12 +33,18 @@ from segue_schemas.decoding import decode
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import ContextOverflow, RequestError, Unavailable
 from segue_schemas.images import has_images
+from segue_schemas.pooling import check_dimensions, check_inputs_fit, check_task
 from segue_schemas.records import Listener, PoolInfo
 from segue_schemas.request import Request
 from segue_schemas.subjects import lane_for, subject_token
 from segue_schemas.tenants import Tenant
 
 _T = TypeVar("_T")
+_NEEDS = {
+    "generate": "`prompt` or `messages`, and no `input`, `query` or `documents`",
+    "embed": "`input`",
+    "score": "`query` and `documents`, and no `input`",
+}
 
 
 class Admission:
@@ -65,9 +72,12 @@ class Admission:
         self._packer = packer
         self._pictures = pictures
 
-    async def generate(self, message: Message) -> None:
-        """The NATS front door."""
-        await self._take(message, await off_loop(len(message.data), decode, message.data, Request), None)
+    async def receive(self, task: str, message: Message) -> None:
+        """The NATS front door, which has a subject for each task."""
+        request = await off_loop(len(message.data), decode, message.data, Request)
+        if request.task != task:
+            raise RequestError("invalid_request", f"a request to {message.subject} needs {_NEEDS[task]}")
+        await self._take(message, request, None)
 
     async def submit(self, message: Message) -> None:
         """The same for a request that its sender has stored."""
@@ -84,6 +94,12 @@ class Admission:
         if not self._broker.bus.connected:
             raise Unavailable("the router is not connected to NATS")
         model = await self._catalog.resolve(request.model)
+        if model.vocab_size:
+            check_task(request.task, model.task, model.name)
+            if request.input is not None:
+                check_dimensions(request.dimensions, model.dimensions)
+                fit = partial(check_inputs_fit, vocab_size=model.vocab_size, context_length=model.context_length)
+                await off_loop(size, fit, request)
         if isinstance(request.prompt, list) and model.vocab_size and not request.truncate_prompt_tokens:
             try:
                 _check_fits(request, request.prompt, model)
@@ -100,6 +116,9 @@ class Admission:
             return request, size
         request, grown = await self._pictures.attach(request)
         return request, size + grown
+
+    def most_parts(self, tenant: str) -> int:
+        return self._quota.most_parts(self._tenancy.stored(tenant))
 
     async def admit(
         self,

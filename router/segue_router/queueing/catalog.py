@@ -142,7 +142,7 @@ def _as_one(name: str, pools: list[PoolInfo]) -> PoolInfo:
     known = [each for each in pools if each.vocab_size] or pools
     vocab_size, context_length = min(each.vocab_size for each in known), min(each.context_length for each in known)
     sees = all(each.sees_images for each in known)
-    return replace(pools[0], name=name, vocab_size=vocab_size, context_length=context_length, sees_images=sees)
+    return replace(known[0], name=name, vocab_size=vocab_size, context_length=context_length, sees_images=sees)
 
 
 def _with_longest_context(pool: PoolInfo, workers: list[WorkerInfo]) -> PoolInfo:

@@ -87,6 +87,6 @@ def later_choices(requests: Sequence[Request]) -> set[str | None]:
     return {each.id for before, each in pairwise(requests) if _prompt_identity(each) == _prompt_identity(before)}
 
 
-def _prompt_identity(request: Request) -> tuple[int, int]:
+def _prompt_identity(request: Request) -> tuple[int, ...]:
     """The choices of one prompt follow each other, and share its object."""
-    return id(request.prompt), id(request.messages)
+    return id(request.prompt), id(request.messages), id(request.input), id(request.documents)

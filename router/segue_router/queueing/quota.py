@@ -90,6 +90,10 @@ class Quota:
             self._queueing[caller] -= count
             self._queueing_bytes[caller] -= size.amount
 
+    def most_parts(self, tenant: Tenant) -> int:
+        """How many requests one call may be cut into. They are admitted together, and should leave room for others."""
+        return max(1, min(tenant.max_requests or self._max_queue, self._max_queue // 2) // 2)
+
     def sample(self) -> Iterator[Metric]:
         meaning = "Calls past `max_requests` or `tokens_per_minute`."
         refusals = CounterMetricFamily("segue_tenant_refusals", meaning, labels=["tenant"])
@@ -155,6 +159,8 @@ async def _exceeded(limits: Sequence[_Limit]) -> _Limit | None:
 
 
 def _likely_tokens(first: Request, count: int, body_bytes: int) -> int:
+    if first.task != "generate":
+        return count * body_bytes // _BYTES_A_TOKEN
     urls = [len(image.source) for _, image in islice(images_in(first.messages), MAX_IMAGES)]
     text = max(0, body_bytes - sum(urls)) // _BYTES_A_TOKEN
     prompt = len(first.prompt) if isinstance(first.prompt, list) else text + _LIKELY_PICTURE * len(urls)

@@ -67,6 +67,10 @@ def create_engine(name: str, model: Model, options: EngineOptions) -> Engine:
     """An engine that is not loaded yet. The imports are slow, so call this off the event loop."""
     if options.batch_invariant and name != "vllm":
         raise SetupError(f"--batch-invariant is for the vllm engine, not for {name}")
+    if model.pooler:
+        from segue_worker.engines.pooling.engine import PoolingEngine
+
+        return PoolingEngine(name, model, model.pooler, options)
     if name == "tensorrt-llm":
         from segue_worker.engines.json_check import JsonChecked
         from segue_worker.engines.tensorrt.engine import TensorRtEngine

@@ -161,6 +161,23 @@ class Inputs:
     """With `images`, the tokens with one placeholder for each, for a library that expands those itself."""
 
 
+class Passage(NamedTuple):
+    """One input to embed, or one pair of a query and a document to score."""
+
+    tokens: list[int]
+    types: list[int] | None = None
+    """For models that mark which side of a pair each token is on."""
+
+
+class Pooling(NamedTuple):
+    """What a job asks for in place of sampling. Its `inputs` then have all the passages' tokens, to be counted."""
+
+    passages: list[Passage]
+    dimensions: int | None = None
+    prompt: str = ""
+    """The model's own prompt that each text begins with."""
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """One attempt at a request on one engine: what the model reads, what it is asked to do, and what has come of it."""
@@ -181,6 +198,7 @@ class Job:
     """Set `prompt_scores` too. Only for a job with `logprobs` and no prefix."""
     kv: KvSource | None = None
     """The cache for all of the context but the last token of `prefix`. If it cannot be had, recompute."""
+    pooling: Pooling | None = None
 
     # The engine sets the rest.
     tokens: list[int] = field(default_factory=list)
@@ -196,6 +214,8 @@ class Job:
     """With `logprobs`, the engine appends one with each token, and the worker removes it with that token."""
     prompt_scores: Callable[[int], Scores] | None = None
     """Those of the prompt's token at a position from 1 on. Set with the first token."""
+    vectors: list[bytes] = field(default_factory=list)
+    """With `pooling`, each passage's embedding or score as little-endian float32. Set with `done`."""
 
     @property
     def prompt(self) -> list[int]:
@@ -241,6 +261,8 @@ class EngineStats:
     """How many jobs it should have just now, which may be fewer than it has. None if `max_jobs` is the limit."""
     kv_transport: str = ""
     """How the loaded engine moves a cache to others that have the same. Empty if it takes no `cached_only` job."""
+    dimensions: int = 0
+    """How many numbers a model that pools gives for each input. The first canary shows it."""
     own_metrics: Callable[[], Iterable[Metric]] = tuple
     """The library's metrics, which the worker serves beside its own."""
 

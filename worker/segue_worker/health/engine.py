@@ -63,5 +63,5 @@ class EngineChecks:
         with self._batch.trial(job) as done:
             for _ in range(_TICKS):
                 if await wait_for_event(done, self._settings.stall_timeout_s / _TICKS):
-                    return job.error.message if job.error else None if job.tokens else "no token"
+                    return job.error.message if job.error else None if job.tokens or job.vectors else "no token"
         return "no answer"

@@ -16,11 +16,12 @@ from segue_schemas.errors import SetupError
 from segue_schemas.request import Request
 from segue_worker.model import revision as revisions
 from segue_worker.model.context_length import context_length
+from segue_worker.model.pooler import MODULE_FILES, MODULE_WEIGHTS, Pooler, Runner, read_pooler
 
 log = logging.getLogger(__name__)
 
 _DOWNLOADS_AT_ONCE = 8
-_SMALL_FILES = ["*.json", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.jinja", *MODULE_FILES]
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -40,6 +41,7 @@ class ModelOptions:
     generation_config: Literal["none", "auto"] = "auto"
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    runner: Runner = "auto"
 
 
 _DEFAULTS = ModelOptions()
@@ -80,6 +82,12 @@ class Model:
     tokenizer_revision: str = ""
     """Equal for two whose token ids mean the same."""
     sight: Sight | None = field(default=None, compare=False)
+    pooler: Pooler | None = None
+    """Set for a model that embeds or scores."""
+
+    @property
+    def task(self) -> str:
+        return self.pooler.task if self.pooler else "generate"
 
 
 def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -91,7 +99,7 @@ def download(source: str, *, weights: bool, revision: str | None = None) -> Path
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"the model folder {source} does not exist")
     try:
-        return _fetch(source, revision, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
+        return _fetch(source, revision, [*_SMALL_FILES, "*.safetensors", *MODULE_WEIGHTS] if weights else _SMALL_FILES)
     except Exception as error:
         wanted = f"its revision {revision}" if revision else "it"
         raise SetupError(f"{source} is no folder, and Hugging Face did not supply {wanted}: {error}") from error
@@ -109,12 +117,17 @@ def _fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         with suppress(LocalEntryNotFoundError):
             return Path(cached(allow_patterns=list(patterns), ignore_patterns=["*/*"]))
         raise
-    wanted = [file for file in listed if "/" not in file and any(fnmatch(file, each) for each in patterns)]
+    wanted = [file for file in listed if any(_matches(file, each) for each in patterns)]
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
-        folders = {Path(each).parent for each in threads.map(partial(hf_hub_download, name, revision=revision), wanted)}
+        paths = threads.map(partial(hf_hub_download, name, revision=revision), wanted)
+        folders = {Path(path).parents[file.count("/")] for file, path in zip(wanted, paths, strict=True)}
     if len(folders) != 1:
         raise LookupError("it changed during the download" if folders else "it has none of a model's files")
     return folders.pop()
+
+
+def _matches(file: str, pattern: str) -> bool:
+    return file.count("/") == pattern.count("/") and fnmatch(file, pattern)
 
 
 def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS) -> Model:
@@ -135,10 +148,15 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     template = _read_template(options.chat_template) if options.chat_template else template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
     overrides = {} if template == own_template else {"chat_template": template}
+    stated = pretrained.stated_config(path)
+    pooler = read_pooler(path, stated, options.runner, known_type=pretrained.knows_type(stated))
+    length = context_length(config, options.max_model_len)
+    if pooler and not options.max_model_len:
+        length = min(length, pooler.max_tokens or tokenizer.model_max_length)
     model = Model(
         path,
         vocab_size,
-        context_length(config, options.max_model_len),
+        length,
         frozenset(token for token in eos if 0 <= token < vocab_size),
         revisions.of_files(path, overrides, weights=weights),
         template,
@@ -148,11 +166,14 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
         None if options.chat_template else _named_template(tokenizer.chat_template, "tool_use"),
         Parsers(options.tool_call_parser, options.reasoning_parser),
         sight=sight,
+        pooler=pooler,
     )
     vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
     settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens)
+    pooling = (pooler, length) if pooler else ()
     of_output = partial(revisions.of_output, path, pretrained.stated_config(path), weights=weights)
-    essence, with_defaults = of_output((*settings, {})), of_output((*settings, defaults)) if defaults else ""
+    essence = of_output((*settings, {}, *pooling))
+    with_defaults = of_output((*settings, defaults)) if defaults else ""
     return replace(model, output_revision=essence, revision_with_defaults=with_defaults, tokenizer_revision=vocabulary)
 
 

@@ -28,11 +28,15 @@ def stated_config(path: Path) -> dict[str, Any]:
         return dict(PreTrainedConfig.get_config_dict(path)[0])
 
 
+def knows_type(stated: dict[str, Any]) -> bool:
+    return stated.get("model_type") in CONFIG_MAPPING
+
+
 def text_config(path: Path) -> dict[str, Any]:
     """The language model's settings. An engine may know a type that the library does not, which gets no defaults."""
     stated = stated_config(path)
     with _reading(path, "config.json"):
-        if stated.get("model_type") not in CONFIG_MAPPING:
+        if not knows_type(stated):
             return stated | (stated.get("text_config") or {})
         return dict(AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config().to_dict())
 

@@ -17,15 +17,17 @@ from segue_schemas.chat import Message, demands_a_call
 from segue_schemas.checks import check_fits
 from segue_schemas.errors import ContextOverflow, InvalidField, RequestError
 from segue_schemas.images import counted_images, has_images, images_in, with_notes
+from segue_schemas.pooling import check_task
 from segue_schemas.request import Request
 from segue_schemas.tenants import salted
 from segue_worker.answers.grammar import grammar_for
 from segue_worker.answers.layout import Layout
-from segue_worker.engines.base import Image, Inputs, Sampling
+from segue_worker.engines.base import Image, Inputs, Pooling, Sampling
 from segue_worker.model.chat import Chat
 from segue_worker.model.encoder import Encoder, FastokensEncoder
 from segue_worker.model.files import Model
 from segue_worker.model.openings import Openings
+from segue_worker.model.passages import Passages
 from segue_worker.model.vision import Vision
 from segue_worker.model.vocabulary import Vocabulary
 
@@ -56,6 +58,7 @@ class Prompt:
     """The sampling defaults that it was made with."""
     images: tuple[Image, ...] = ()
     unexpanded: list[int] = dataclasses.field(default_factory=list)
+    pooling: Pooling | None = None
 
     def inputs(self, cache_salt: str | None) -> Inputs:
         return Inputs(self.prompt, cache_salt, self.images, self.unexpanded)
@@ -65,6 +68,7 @@ class Prompt:
         if self.images:
             return b""  # The ids alone do not say where each picture is.
         worth_it = _LEAST_PACKED_TOKENS <= len(self.prompt) <= most_bytes // 4 and not isinstance(request.prompt, list)
+        worth_it = worth_it and not self.pooling
         return self.ids or struct.pack(f"<{len(self.prompt)}i", *self.prompt) if worth_it else b""
 
 
@@ -75,6 +79,7 @@ class Prompts:
         self._encoder = (FastokensEncoder if fastokens else Encoder)(model.path / "tokenizer.json")
         self._chat = Chat(model)
         self._openings = Openings(self._encoder, (model.chat_template or "") + (model.tool_template or ""))
+        self._passages = Passages(model, model.pooler) if model.pooler else None
         self._threads = ThreadPoolExecutor(2, "tokenizer")
         self._vision = model.sight and Vision(model.sight, {})
         self._vision_thread = ThreadPoolExecutor(1, "pictures")
@@ -107,6 +112,10 @@ class Prompts:
     ) -> Prompt:
         """`known_tokens` is the length of the prompt as an earlier owner truncated it, and `ids` its `packed` ones."""
         defaults = self.sampling_defaults if defaults is None else defaults
+        check_task(request.task, self._model.task, request.model)
+        if self._passages:
+            read = partial(self._prepare_pooling, self._passages, request, defaults)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, read)
         prepare = partial(self._prepare, request, queued_at, known_tokens, ids, scope, defaults)
         if self._vision and has_images(request.messages):
             return await asyncio.get_running_loop().run_in_executor(self._vision_thread, prepare)
@@ -124,6 +133,11 @@ class Prompts:
 
     def knows(self, tokens: list[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self._model.vocab_size
+
+    def _prepare_pooling(self, passages: Passages, request: Request, defaults: Defaults) -> Prompt:
+        pooling = passages.read(request, self._model.context_length)
+        tokens = [token for each in pooling.passages for token in each.tokens]
+        return Prompt(tokens, Sampling(1), defaults=defaults, pooling=pooling)
 
     def _prepare(
         self, request: Request, queued_at: float, known_tokens: int, ids: bytes, scope: str, defaults: Defaults

@@ -30,7 +30,7 @@ class Generation(Struct, frozen=True):
 
 def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
     work, sampling, vocabulary = prepared.arrival.work, prepared.prompt.sampling, parts.prompts.vocabulary
-    job = Job(prepared.inputs, sampling, rules.prefix_of(work, claim), work.priority)
+    job = Job(prepared.inputs, sampling, rules.prefix_of(work, claim), work.priority, pooling=prepared.prompt.pooling)
     resumable, prefills = parts.batch.engine.resumes_exactly(sampling), parts.info.role == "prefill"
     # A grammar that another engine would take up only slowly, or not at all, is finished where it begins.
     passes_on = prefills and (sampling.constraint is None or resumable)

@@ -59,7 +59,7 @@ class Preparer:
                     request, claim.queued_at, claim.prompt_tokens, ids or b"", size, scope, defaults
                 )
         limit, made = self._info.context_length, len(claim.output.tokens) - claim.echo * claim.prompt_tokens
-        if claim.context_length > limit <= len(prompt.prompt) + made:
+        if claim.context_length > limit <= len(prompt.prompt) + made and not prompt.pooling:
             raise ContextOverflow("the answer so far does not fit", limit, "max_tokens")
         inputs = prompt.inputs(salted(scope, request.cache_salt))
         generated = generated_in(self.checked(prefix, claim), claim, prompt)

@@ -17,6 +17,7 @@ from segue_worker.engines.base import Job, Sampling
 from segue_worker.model.detokenizer import Transcript
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.tokens.budget import ThinkingBudget, begin_with
+from segue_worker.tokens.pooled import PooledStream
 from segue_worker.tokens.scores import Scorer
 from segue_worker.tokens.stream import MAX_FRAME_TOKENS, Stream
 
@@ -25,6 +26,8 @@ _MAX_SCORED_TOKENS = 32
 
 
 def stream_for(claim: Claim, job: Job, request: Request, layout: Layout, vocabulary: Vocabulary) -> Stream:
+    if job.pooling:
+        return PooledStream(claim, job, Transcript(vocabulary, job.sampling, []), request)
     words = vocabulary.shown if request.skip_special_tokens is False else vocabulary
     if job.sampling.grammar:
         layout = dataclasses.replace(layout, enforced=True)

@@ -9,12 +9,13 @@ from msgspec import Raw, Struct
 
 from segue_fleet.tasks import in_turns, off_loop
 from segue_router.apis.replies import encode
+from segue_schemas import pooling
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.decoding import decode
 from segue_schemas.errors import RequestError
 from segue_schemas.stored import LineFault
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *pooling.ENDPOINTS)
 MAX_LINES = 50_000
 MAX_LINE_BYTES = MAX_REQUEST_BYTES + (64 << 10)
 _MOST_FAULTS = 100
@@ -42,8 +43,11 @@ async def lines_of(chunks: AsyncIterable[bytes]) -> AsyncIterator[tuple[int, byt
         yield number, line
 
 
-async def validate(chunks: AsyncIterable[bytes], endpoint: str) -> tuple[int, tuple[LineFault, ...]]:
-    """The number of lines, and what is wrong with the file. A bad body only fails its own line, later."""
+async def validate(chunks: AsyncIterable[bytes], endpoint: str, urls: set[str]) -> tuple[int, tuple[LineFault, ...]]:
+    """The number of lines, and what is wrong with the file. A bad body only fails its own line, later.
+
+    It adds to `urls` those that the lines name.
+    """
     seen, faults, count = dict[bytes, int](), list[LineFault](), 0
     async for number, data in lines_of(chunks):
         if (count := count + 1) > MAX_LINES:
@@ -55,7 +59,7 @@ async def validate(chunks: AsyncIterable[bytes], endpoint: str) -> tuple[int, tu
             return 0, (
                 LineFault("invalid_json_line", f"the file {shape}: write one object a line (JSON Lines)", number),
             )
-        if fault := await _fault_in(data, number, endpoint, seen):
+        if fault := await _fault_in(data, number, endpoint, seen, urls):
             faults.append(fault)
             if len(faults) == _MOST_FAULTS:
                 break
@@ -76,7 +80,9 @@ def _trimmed(line: bytes) -> bytes:
     return line if len(line) > MAX_LINE_BYTES else line.removeprefix(codecs.BOM_UTF8).strip()
 
 
-async def _fault_in(data: bytes, number: int, endpoint: str, seen: dict[bytes, int]) -> LineFault | None:
+async def _fault_in(
+    data: bytes, number: int, endpoint: str, seen: dict[bytes, int], urls: set[str]
+) -> LineFault | None:
     if len(data) > MAX_LINE_BYTES:
         return LineFault("line_too_long", f"a line may have at most {MAX_LINE_BYTES} bytes", number)
     try:
@@ -88,4 +94,5 @@ async def _fault_in(data: bytes, number: int, endpoint: str, seen: dict[bytes, i
         return LineFault("duplicate_custom_id", repeated, number, "custom_id")
     if (line.url or endpoint) not in (allowed := (endpoint,) if endpoint else ENDPOINTS):
         return LineFault("invalid_url", f"`url` is {line.url!r:.100}, not {' or '.join(allowed)}", number, "url")
+    urls.add(line.url)
     return None

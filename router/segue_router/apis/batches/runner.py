@@ -11,6 +11,7 @@ from segue_router.apis.batches.lines import lines_of, validate
 from segue_router.apis.batches.progress import Progress, patiently
 from segue_router.apis.batches.serving import Doors, LineServer
 from segue_router.queueing.catalog import Catalog
+from segue_schemas import pooling
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import FORMAT
 from segue_schemas.stored import BatchStatus, File, LineFault
@@ -53,10 +54,12 @@ class Runner:
         progress, files = self._progress, self._batches.files
         try:
             if not progress.batch.total:
-                total, faults = await validate(files.read(progress.batch.input), progress.batch.endpoint)
+                urls = set[str]()
+                total, faults = await validate(files.read(progress.batch.input), progress.batch.endpoint, urls)
                 if faults:
                     return faults
-                await progress.save("in_progress", total=total, unsent=total)
+                version = progress.batch.v if urls.isdisjoint(pooling.ENDPOINTS) else progress.batch.version
+                await progress.save("in_progress", total=total, unsent=total, v=version)
             async with asyncio.TaskGroup() as tasks:
                 await self._feed(tasks)
         except* RequestError as errors:

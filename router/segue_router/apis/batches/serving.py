@@ -26,6 +26,7 @@ from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, size_of
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.pooling import CANCELLED
 from segue_schemas.records import Listener
 from segue_schemas.stored import Batch, Tally
 
@@ -77,8 +78,11 @@ class LineServer:
         endings = [replace(deltas[-1], id=each.id or "") for each, deltas in zip(call.requests, answers, strict=True)]
         if failure := next((each.error for each in endings if each.error), None):
             return _failure(token, line, failure)
-        if self.stopped and any(each.finish_reason == "cancelled" for each in endings):
-            return unserved(token, line.custom_id, self.stopped)
+        if any(each.finish_reason == "cancelled" for each in endings):
+            if self.stopped:
+                return unserved(token, line.custom_id, self.stopped)
+            if call.requests[0].task != "generate":
+                return _failure(token, line, ErrorInfo.of(CANCELLED))
         body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
         return Result(
             result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings), token, line.custom_id

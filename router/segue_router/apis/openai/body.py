@@ -13,6 +13,7 @@ from segue_schemas.chat import Tool
 from segue_schemas.checks import MAX_SCHEMA_BYTES
 from segue_schemas.decoding import convert, decode
 from segue_schemas.errors import InvalidField, RequestError
+from segue_schemas.pooling import POOLING_FIELDS
 from segue_schemas.request import Request, TokenId
 
 MAX_CHOICES = 128
@@ -56,8 +57,8 @@ _NEUTRAL = {
 """Values that ask for nothing. Stored digests were made without them, so a retry must leave them out too."""
 _OLD_NAMES = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
 _PROMPT: Any = str | list[TokenId]
-_NATS_ONLY = ("id", "reply_to", "tenant")
-_SPECIAL = frozenset((*_LACKING, *_NEUTRAL, *_OLD_NAMES, *_NATS_ONLY, "structured_outputs"))
+_NOT_FROM_A_BODY = ("id", "reply_to", "tenant", *POOLING_FIELDS)
+_SPECIAL = frozenset((*_LACKING, *_NEUTRAL, *_OLD_NAMES, *_NOT_FROM_A_BODY, "structured_outputs"))
 
 
 class _StreamOptions(Struct):
@@ -112,7 +113,7 @@ def request_fields(fields: dict[str, Any], ignored: Ignored, *, translated: bool
 
 def _with_special_fields(fields: dict[str, Any], ignored: Ignored) -> dict[str, Any]:
     _refuse_what_is_lacking(fields)
-    for name in fields.keys() & _NATS_ONLY:
+    for name in fields.keys() & _NOT_FROM_A_BODY:
         del fields[name]
         ignored.add(name)
     if old := {new: value for name, new in _OLD_NAMES.items() if (value := fields.pop(name, None)) is not None}:

@@ -72,4 +72,4 @@ class OpenAiApi:
 
 def _card(model: PoolInfo) -> dict[str, object]:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "segue"}
-    return {**card, "max_model_len": model.context_length or None}
+    return {**card, "max_model_len": model.context_length or None, "task": model.task if model.vocab_size else None}

@@ -11,6 +11,7 @@ from tensorrt_llm.executor.request import Request
 from tensorrt_llm.executor.result import RequestOutput
 from tensorrt_llm.executor.utils import RequestError
 from tensorrt_llm.inputs import PreprocessedInputs, preprocess
+from tensorrt_llm.llmapi.encoder import Encoder
 from tensorrt_llm.llmapi.llm_args import parse_arguments
 from tensorrt_llm.sampling_params import SamplingParams
 
@@ -20,6 +21,11 @@ _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition
 class LLM:
     running: ClassVar[list["LLM"]] = []
     """Not in the real class: it lets a test reach the engines of its own process."""
+
+    def __new__(cls, model, **kwargs):
+        return (
+            Encoder(parse_arguments({"model": model, **kwargs})) if kwargs.get("encode_only") else super().__new__(cls)
+        )
 
     def __init__(self, model, **kwargs):
         self.args = parse_arguments({"model": model, **kwargs})

@@ -95,6 +95,8 @@ class LlmArgs(_Strict):
     enable_iter_perf_stats: bool = False
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     speculative_config: SpeculativeConfig | None = None
+    encode_only: bool = False
+    model_kwargs: dict | None = None
 
 
 def parse_arguments(keywords):

@@ -28,8 +28,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def load_network(path: Path, options: EngineOptions) -> Network:
-    device = _choose_device(options.device)
-    dtype = _choose_dtype(options.dtype, device)
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
     config = _checked_config(path)
     if options.threads:
         torch.set_num_threads(options.threads)
@@ -56,7 +56,7 @@ def memory_bytes(device: torch.device) -> int:
     return total
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -66,7 +66,7 @@ def _choose_device(name: str) -> torch.device:
         raise SetupError(f"torch cannot use the device {name}: {cause}") from error
 
 
-def _choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
+def choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
     if name == "auto":
         return torch.float32 if device.type == "cpu" else "auto"
     if name not in _DTYPES:

@@ -167,6 +167,14 @@ class Library:
         self._llm.shutdown()
 
 
+def start_encoder(model: Model, arguments: dict[str, Any]) -> Any:
+    """An `LLM` that embeds or scores, and cannot generate."""
+    try:
+        return _start(model, [arguments])
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SetupError(f"TensorRT-LLM {tensorrt_llm.__version__} cannot start: {_explained(error)}") from error
+
+
 def _start(model: Model, choices: list[dict[str, Any]]) -> Any:
     """Only the child process knows which cache managers a model can use, and it tells by refusing to start."""
     arguments, *others = choices

@@ -58,7 +58,7 @@ class VllmEngine:
         self._running = False
         self._attempts: dict[Job, _Attempt] = {}
         self._tickets: set[bytes] = set()
-        self._stats = EngineStats(own_metrics=_vllm_metrics)
+        self._stats = EngineStats(own_metrics=vllm_metrics)
         self._kv_usage = 0.0
 
     def load(self) -> None:
@@ -257,7 +257,7 @@ class VllmEngine:
         job.done, job.error = True, error
 
 
-def _vllm_metrics() -> list[Metric]:
+def vllm_metrics() -> list[Metric]:
     """vLLM keeps them in the default registry, beside those of the process, which the worker has too."""
     return [metric for metric in REGISTRY.collect() if metric.name.startswith("vllm:")]
 

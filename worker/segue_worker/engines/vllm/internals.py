@@ -119,7 +119,7 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
 
     def add_request(self, request: Any) -> None:
         # It is taken out because vLLM logs a batch's parameters when a step fails.
-        if grammar := request.sampling_params.extra_args.pop(_GRAMMAR):
+        if request.sampling_params and (grammar := request.sampling_params.extra_args.pop(_GRAMMAR)):
             self._constrain(request, *grammar)
         if request.sampling_params.extra_args[CACHED_ONLY]:
             uncached = request.num_prompt_tokens - self.kv_cache_manager.get_computed_blocks(request)[1]
@@ -160,7 +160,7 @@ def _refuse(request: Any) -> None:
 
 def _count_prefix_as_output(request: Any) -> None:
     params = request.sampling_params
-    count = params.extra_args[_PREFIX]
+    count = params.extra_args[_PREFIX] if params else 0  # A request for an embedding or a score has none.
     if count and (params.presence_penalty or params.frequency_penalty):
         request.prompt_token_ids = request.prompt_token_ids[:-count]
         request.sampling_params = params = copy.copy(params)

@@ -37,9 +37,18 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
     if isinstance(length := arguments["max_model_len"], int | float) and length > model.context_length:
         limit = f"the {model.context_length} tokens of the model or of --max-model-len"
         raise SetupError(f"vLLM's `max_model_len` is more than {limit}. Put rope scaling in the model's config.json")
+    _check_pooling(arguments, model)
     if transfer := arguments.get("kv_transfer_config"):
         arguments["kv_transfer_config"] = _with_role(transfer, options)
     return arguments
+
+
+def _check_pooling(arguments: dict[str, Any], model: Model) -> None:
+    pooler = arguments.get("pooler_config")
+    if not model.pooler and (pooler or arguments.get("convert", "auto") not in ("auto", "none")):
+        raise SetupError("vLLM's `pooler_config` and `convert` are for embeddings and scores: add --runner pooling")
+    if (pooler if isinstance(pooler, dict) else getattr(pooler, "__dict__", {})).get("enable_chunked_processing"):
+        raise SetupError("remove `enable_chunked_processing`, which is for vLLM's HTTP server: split long texts first")
 
 
 def _with_role(transfer: Any, options: EngineOptions) -> Any:

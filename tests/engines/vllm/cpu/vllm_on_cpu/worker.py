@@ -18,6 +18,7 @@ def replace_compiled_code():
     _cpu_ops.cpu_attn_reshape_and_cache = attention.write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attention.attend
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = attention.map_slots
     torch.ops._C.init_cpu_memory_env = lambda _: None
 
 
