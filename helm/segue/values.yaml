@@ -1,4 +1,4 @@
-# Times are in seconds. docs/deploying.md is the guide, and examples/ has four complete fleets.
+# Times are in seconds. docs/deploying.md is the guide, and examples/ has complete fleets.
 
 # Replaces the prefix of every object's name, which comes from the release's name.
 fullnameOverride: ""
@@ -109,6 +109,8 @@ worker:
   aliases: []
   # The branch, tag or commit of a Hugging Face model. Quote one that looks like a number.
   revision: ""
+  # auto: the model's files tell whether it generates text, or embeds or scores. Or generate, or pooling.
+  runner: auto
   # Most tokens of prompt and answer. 0 is the model's own limit.
   maxModelLen: 0
   # auto: sampling fields that a request leaves unset take the model's values. Or none.

@@ -34,7 +34,7 @@ def until(condition, what, timeout_s=300):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise Failed(f"waited {timeout_s} s for {what}")
-        time.sleep(1)
+        time.sleep(2)  # Each look runs kubectl, which takes CPU from the pods.
     return result
 
 

@@ -187,6 +187,10 @@ def test_model_settings_reach_the_command_line():
     assert [given[name] for name in names] == list(values.values())
 
 
+def test_a_pool_can_say_what_its_model_is_for():
+    assert flags(render({"worker": {"runner": "pooling"}}), "segue-worker-default")["runner"] == "pooling"
+
+
 def test_a_routers_settings_reach_the_command_line():
     values = {"router": {"corsOrigins": ["*", "https://a.example"]}, "streams": {"storageDays": 0.5}}
     given = flags(render(values), "segue-router")

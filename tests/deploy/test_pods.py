@@ -1,6 +1,7 @@
 """Fleets of real processes, started from the rendered containers."""
 
 import json
+import re
 
 import pytest
 
@@ -12,8 +13,11 @@ from tests.deploy.node import entrypoint
 from tests.deploy.programs import make_certificate
 from tests.harness import until
 from tests.http.callers import greedy, until_unready
+from tests.pooling.fleets import folder
+from tests.pooling.models import EMBEDDER, RERANKER
 
 ONE_EACH = {"router": {"replicas": 1}, "worker": {"replicas": 1}}
+POOLING = {"embed": EMBEDDER, "rerank": RERANKER}
 API_KEYS = {"router": {"apiKeys": {"existingSecret": "keys"}}}
 
 
@@ -97,6 +101,14 @@ async def test_a_server_with_new_passwords_joins_the_old_ones_and_takes_both_log
     for name in ("old", "new"):
         async with Client(NatsOptions(f"127.0.0.1:{last.ports['client']}", name, name)):
             pass
+
+
+async def test_helm_test_asks_each_kind_of_model_for_what_it_can_do(node):
+    pools = {name: {"model": str(folder(model)), "servedModelName": name} for name, model in POOLING.items()}
+    await node.install(ONE_EACH, {"pools": pools})
+    status, output = await helm_test(node)
+    assert status == 0, output
+    assert re.fullmatch(r"embed answered with 384 dimensions\nrerank answered [-+.e0-9]+\n", output)
 
 
 async def test_an_empty_key_secret_stops_the_router_and_does_not_open_it(node):

@@ -84,6 +84,9 @@ spec:
             {{- with $pool.standbyTokens }}
             - --standby-tokens={{ toJson . }}
             {{- end }}
+            {{- if ne ($pool.runner | default "auto") "auto" }}
+            - --runner={{ $pool.runner }}
+            {{- end }}
             {{- with $pool.revision }}
             - {{ print "--revision=" . | quote }}
             {{- end }}
