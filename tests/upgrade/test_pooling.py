@@ -3,6 +3,7 @@
 import asyncio
 
 import openai
+import pytest
 
 from tests.harness import metric, until
 from tests.http import batches
@@ -11,16 +12,19 @@ from tests.pooling.fleets import assert_embeds, embedder, texts
 
 async def test_old_processes_leave_embeddings_and_their_batches_alone(fleet, old, new):
     del fleet.env["SEGUE_SERVED_MODEL_NAME"]
-    _, _, router = await asyncio.gather(old.router(), old.worker("--served-model-name", "smol"), new.router())
+    elder, _, router = await asyncio.gather(old.router(), old.worker("--served-model-name", "smol"), new.router())
     worker = await embedder(fleet, "--sim-step-ms", 300)
     lines = [batches.line(at, url="/v1/embeddings", body={"model": "mini", "input": texts(40)}) for at in range(8)]
 
     def sdk_of(router):
-        return openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{router.port}/v1", api_key="unused")
+        return openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{router.port}/v1", api_key="unused", max_retries=0)
 
     async with sdk_of(router) as sdk:
         batch = await batches.submit(sdk, lines, "/v1/embeddings")
         await until(lambda: metric(worker, "segue_num_requests_running"))
+    async with sdk_of(elder) as sdk:
+        with pytest.raises(openai.InternalServerError, match="has format 2"):
+            await sdk.batches.retrieve(batch.id)
     router.kill()
     worker.kill()
     _, router = await asyncio.gather(embedder(fleet), new.router())

@@ -24,7 +24,11 @@ async def test_embeddings(tmp_path):
         assert_close(await ask(input=TEXTS), expected, 1e-4)
 
 
-async def test_scores(tmp_path):
+async def test_scores_from_a_whole_worker_with_the_flags_of_vllm_serve(fleet, client, tmp_path):
+    fleet.env |= {"SEGUE_ENGINE": "vllm", "SEGUE_MODEL": str(download(RERANKER, weights=True))}
+    options = options_file(tmp_path, max_num_batched_tokens=512)
+    worker = fleet.launch("worker", "--engine-options", options, "--", "--runner", "pooling", "--convert", "none")
     output, _ = forward(AutoModelForSequenceClassification, RERANKER, 512, [QUERY] * len(TEXTS), TEXTS)
-    async with pooling(RERANKER, "vllm", engine_options=options_file(tmp_path, max_num_batched_tokens=512)) as ask:
-        assert_close(await ask(query=QUERY, documents=TEXTS), output.logits, 1e-3)
+    await fleet.router()
+    await worker.ready(timeout_s=600)
+    assert_close((await client.score(QUERY, TEXTS)).scores, output.logits[:, 0], 1e-3)

@@ -118,14 +118,18 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
             die_with_children()
 
     def add_request(self, request: Any) -> None:
+        if request.sampling_params:  # A request for an embedding or a score has none.
+            self._apply_extra_args(request)
+        super().add_request(request)
+
+    def _apply_extra_args(self, request: Any) -> None:
         # It is taken out because vLLM logs a batch's parameters when a step fails.
-        if request.sampling_params and (grammar := request.sampling_params.extra_args.pop(_GRAMMAR)):
+        if grammar := request.sampling_params.extra_args.pop(_GRAMMAR):
             self._constrain(request, *grammar)
         if request.sampling_params.extra_args[CACHED_ONLY]:
             uncached = request.num_prompt_tokens - self.kv_cache_manager.get_computed_blocks(request)[1]
             if uncached > max(MOST_UNCACHED_TOKENS, self.block_size):
                 _refuse(request)
-        super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         step = super().schedule(*args, **kwargs)
@@ -160,7 +164,7 @@ def _refuse(request: Any) -> None:
 
 def _count_prefix_as_output(request: Any) -> None:
     params = request.sampling_params
-    count = params.extra_args[_PREFIX] if params else 0  # A request for an embedding or a score has none.
+    count = params.extra_args[_PREFIX] if params else 0
     if count and (params.presence_penalty or params.frequency_penalty):
         request.prompt_token_ids = request.prompt_token_ids[:-count]
         request.sampling_params = params = copy.copy(params)
