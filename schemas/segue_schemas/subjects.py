@@ -111,6 +111,10 @@ class Subjects:
         """Routers say here that the worker's heartbeat is late."""
         return f"{self.worker(worker)}.late"
 
+    def moves(self, worker: str) -> str:
+        """The worker announces here each request that has moved to it, for any console that listens."""
+        return f"{self.worker(worker)}.moves"
+
     def tokenizer(self, pool: str) -> str:
         return f"{self._internal}tokenizer.{subject_token(pool)}"
 

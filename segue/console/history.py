@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -100,6 +101,7 @@ class History:
         self._workers: dict[str, _Worker] = {}
         self._waves: dict[str, list[Wave]] = {}
         self._first_token, self._inter_token = _Latency(), _Latency()
+        self._rates: list[tuple[float, float]] = []
 
     def last_move(self, worker: str) -> int:
         return self._workers[worker].last_move if worker in self._workers else 0
@@ -115,8 +117,18 @@ class History:
         self._inter_token.add(at, [(before.inter_token, after.inter_token) for before, after, _ in pairs])
         rate = sum((after.generated_tokens - before.generated_tokens) / span_s for before, after, span_s in pairs)
         latencies = *self._first_token.mean_and_p95(), *self._inter_token.mean_and_p95()
-        self.points.append(Point(at, round(rate, 1), *latencies) if at - since < _GAP_S or pairs else Point(at))
+        if at - since < _GAP_S:
+            # A worker that dies takes its last count along. Unsmoothed, that would look like a stall.
+            self._rates = [*(each for each in self._rates if at - _SMOOTHED_S < each[0] < at), (at, rate)]
+            self.points.append(Point(at, round(fmean(each for _, each in self._rates), 1), *latencies))
+        else:
+            self.points.append(Point(at))
         self._forget(at)
+
+    def hear(self, worker: str, move: Move) -> None:
+        """Takes a move that was announced. After one was lost, the worker's next answer has that and all later ones."""
+        if move.number == self.last_move(worker) + 1:
+            self._note_move(worker, move)
 
     def waves(self) -> list[Wave]:
         """The newest first."""
@@ -141,8 +153,8 @@ class History:
         if (activity := status.activity) is None:
             return None
         for move in activity.moves:
-            self._note_move(status.info.id, move)
-            worker.last_move = move.number
+            if move.number > worker.last_move:
+                self._note_move(status.info.id, move)
         before, heard_at = worker.activity, worker.heard_at
         if before is None and status.info.loaded_at > since - _GAP_S:  # It is new, so all that it has done is news.
             before, heard_at = _NOTHING, since
@@ -150,6 +162,7 @@ class History:
         return (before, activity, at - heard_at) if before and 0 < at - heard_at < _GAP_S else None
 
     def _note_move(self, target: str, move: Move) -> None:
+        self._workers.setdefault(target, _Worker()).last_move = move.number
         waves = self._waves.setdefault(move.cause, [])
         alike = (each for each in waves if (each.source, each.target) == (move.source, target))
         wave = next((each for each in alike if abs(move.at - each.at) < _SAME_WAVE_S), None)

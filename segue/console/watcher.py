@@ -1,6 +1,7 @@
 """Reads the fleet about once a second, however many pages are open, and keeps the latest picture of it."""
 
 import asyncio
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -10,7 +11,9 @@ from segue.console.history import PLOTTED_S, TRACKED_S, History, Point, Track, W
 from segue.explain import CAUSES
 from segue.status import Status, read_status
 from segue_fleet.broker import Broker
+from segue_fleet.nats.connection import Message
 from segue_fleet.nats.jetstream import Missing
+from segue_schemas.activity import Move
 from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.records import Claim
 from segue_schemas.tenants import DEFAULT_NAME
@@ -65,6 +68,7 @@ class Watcher:
 
     async def run(self) -> None:
         clock = self._broker.clock
+        await self._broker.bus.subscribe(self._broker.subjects.moves("*"), self._hear)
         while True:
             began = clock()
             await self.refresh()
@@ -82,6 +86,11 @@ class Watcher:
             denial = bus.denial and f"the console needs the permissions of the fleet, and NATS says: {bus.denial}"
             picture.state, picture.problem = "disconnected", denial or (str(error) if bus.connected else bus.failure)
         self.json = msgspec.json.encode(picture)
+
+    def _hear(self, message: Message) -> None:
+        """A worker announces each move too, as it may be gone before it is next asked."""
+        with suppress(msgspec.DecodeError):  # A later release's.
+            self._history.hear(message.subject.split(".")[-2], msgspec.msgpack.decode(message.data, type=Move))
 
     async def _read(self) -> None:
         broker, history, picture = self._broker, self._history, self._picture

@@ -22,7 +22,7 @@ def test_the_rate_has_no_spike_when_the_console_starts_or_workers_come_and_go():
     history.add(102, [silent, status("new", 30, loaded_at=101.5)])
     history.add(103, [status("a", 50_300), status("new", 70, loaded_at=101.5)])
     history.add(160, [status("a", 90_000)])
-    assert [each.tokens_per_s for each in history.points] == [None, 150, 30, 140, None]
+    assert [each.tokens_per_s for each in history.points] == [None, 150, (150 + 30) / 2, 106.7, None]
 
 
 def test_latency_is_that_of_the_last_seconds_over_all_workers():
@@ -36,6 +36,16 @@ def test_latency_is_that_of_the_last_seconds_over_all_workers():
     assert history.points[-1][2:4] == pytest.approx((0.1, 0.55))
     history.add(107, later)
     assert history.points[-1][2:4] == (None, None)
+
+
+def test_a_move_counts_once_whether_it_is_announced_or_asked_for():
+    history, moves = History(), [Move(n, f"r{n}", "a", "drain", 100, 0.1) for n in (1, 2, 3)]
+    history.hear("short-lived", moves[0])
+    history.hear("b", moves[0])
+    history.hear("b", moves[2])
+    history.add(101, [status("b", moves=moves)])
+    history.hear("b", moves[2])
+    assert {each.target: each.ids for each in history.waves()} == {"short-lived": ["r1"], "b": ["r1", "r2", "r3"]}
 
 
 def test_moves_are_grouped_and_routine_ones_do_not_push_out_a_crash():

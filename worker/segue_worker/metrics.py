@@ -115,6 +115,7 @@ class WorkerMetrics(ProcessMetrics):
         self.append_time = histogram("journal_append", "Until a journal append is acknowledged.", _APPEND)
         self.draining = Gauge("segue_draining", "1 while the worker drains.", registry=self.registry)
         self._moves: deque[Move] = deque(maxlen=_KEPT_MOVES)
+        self.on_move: Callable[[Move], None] = lambda move: None
 
     def started(self, claim: Claim, now: float) -> None:
         if claim.cause is None:
@@ -134,6 +135,7 @@ class WorkerMetrics(ProcessMetrics):
             number = self._moves[-1].number + 1 if self._moves else 1
             pause_s = max(0.0, now - claim.spoke_at) if claim.output.tokens and claim.spoke_at else None
             self._moves.append(Move(number, claim.id, claim.attempts[-1].worker, claim.cause, now, pause_s))
+            self.on_move(self._moves[-1])
 
     def activity(self, moves_after: int) -> Activity:
         moves = [each for each in self._moves if each.number > moves_after]

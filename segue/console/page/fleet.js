@@ -65,11 +65,13 @@ function showTotals({ models, workers, routers }, points) {
     .map((state) => [workers.filter((each) => each.state === state).length, state])
     .filter(([number]) => number);
   const latest = points.at(-1) ?? [];
+  const lastStart = points.findLast((each) => each[2] != null) ?? []; // A quiet fleet starts no request for a while.
+  const note = lastStart === latest ? `p95 ${duration(latest[3])}` : `at ${clock(lastStart[0])}`;
   const totals = [
     [
       "Workers",
       count(workers.filter((each) => each.state === "ready").length),
-      unwell.length ? `and ${unwell.map((each) => each.join(" ")).join(", ")}` : counted(routers.length, "router"),
+      unwell.length ? `and ${unwell.map((each) => each.join(" ")).join(", ")}` : `and ${counted(routers.length, "router")}`,
     ],
     ["Running", count(sum(models, (each) => each.running)), `of ${counted(sum(models, (each) => each.slots), "slot")}`],
     [
@@ -78,9 +80,9 @@ function showTotals({ models, workers, routers }, points) {
       waits.length ? `the oldest for ${duration(Math.max(...waits))}` : "no backlog",
     ],
     ["Tokens a second", count(latest[1]), latest[4] != null && `${duration(latest[4])} apart`],
-    ["First token", duration(latest[2]), latest[3] != null && `p95 ${duration(latest[3])}`],
+    ["First token", duration(lastStart[2]), lastStart.length > 0 && note],
   ];
-  const total = ([label, value, note]) => html("div", {}, html("dt", {}, label), html("dd", {}, value, html("small", {}, note)));
+  const total = ([label, value, aside]) => html("div", {}, html("dt", {}, label), html("dd", {}, value, html("small", {}, aside)));
   show(byId("totals"), totals.map(total));
 }
 

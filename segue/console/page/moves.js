@@ -5,7 +5,8 @@ import {
   workerName,
 } from "./dom.js";
 
-const LEFT = 146, RIGHT = 34, AXIS = 20, LEAST_HEIGHT = 150, LEAST_ROW = 30, LABEL_WIDTH = 120;
+const LEFT = 146, RIGHT = 34, AXIS = 20, LEAST_HEIGHT = 180, LEAST_ROW = 30, LABEL_WIDTH = 120;
+const SPAN_STEP_S = 20;
 
 export function showMoves(picture) {
   const { waves, tracks, causes } = picture;
@@ -23,11 +24,14 @@ export function showMoves(picture) {
     byId("waves"),
     waves.length
       ? table(["When", "From and to", "Cause", ">Streams", ">Longest pause"], waves.map(cells))
-      : empty("No stream has moved. When a worker drains, dies or hangs, its streams go on with another."),
+      : empty("No stream has moved yet. They do when a worker drains, dies or hangs."),
   );
 }
 
-function chart({ tracks, waves, read_at: now, tracked_s: span }, width) {
+function chart({ tracks, waves, read_at: now, tracked_s: longest }, width) {
+  // A console that has just started uses its width for the little that it has seen.
+  const seen = now - Math.min(now - 1, ...tracks.map((each) => each.loads[0]?.[0] ?? now), waves[0]?.at ?? now);
+  const span = Math.min(longest, SPAN_STEP_S * Math.ceil(seen / SPAN_STEP_S));
   const row = Math.max(LEAST_ROW, LEAST_HEIGHT / tracks.length), height = row * tracks.length;
   const x = (at) => LEFT + (width - LEFT - RIGHT) * Math.min(1, Math.max(0, 1 - (now - at) / span));
   const middles = new Map(tracks.map((each, index) => [each.worker, row * (index + 0.5)]));
@@ -35,7 +39,7 @@ function chart({ tracks, waves, read_at: now, tracked_s: span }, width) {
   const half = (running) => running && 1.5 + (Math.min(11, row / 2 - 4) - 1.5) * (running / most);
   const shown = waves.filter((each) => each.at > now - span && middles.has(each.source) && middles.has(each.target));
 
-  const ticks = [0, 0.25, 0.5, 0.75, 1].map((part) => {
+  const ticks = (width - LEFT < 300 ? [0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1]).map((part) => {
     const at = x(now - part * span);
     return [
       svg("line", { class: "grid", x1: at, x2: at, y1: 0, y2: height }),
@@ -62,11 +66,14 @@ function chart({ tracks, waves, read_at: now, tracked_s: span }, width) {
   const labelled = [];
   const arrow = (wave) => {
     const [from, to, end] = [middles.get(wave.source), middles.get(wave.target), x(wave.at)];
-    const down = to >= from ? 1 : -1, tip = to - down * 3, start = Math.max(LEFT, end - 8), between = from + (down * row) / 2;
-    const free = !labelled.some(([at, y]) => y === between && Math.abs(at - end) < LABEL_WIDTH);
+    const down = to >= from ? 1 : -1, tip = to - down * 3, start = Math.max(LEFT, end - 8);
+    // The label goes between two tracks that the arrow crosses, wherever no other label is near.
+    const gaps = Array.from({ length: Math.round(Math.abs(to - from) / row) || 1 }, (_, n) => from + down * row * (n + 0.5));
+    const between = gaps.find((gap) => !labelled.some(([at, y]) => Math.abs(y - gap) < 1 && Math.abs(at - end) < LABEL_WIDTH));
+    const free = between != null;
     if (free) labelled.push([end, between]);
     const text = wave.longest_pause_s == null ? wave.cause : `${wave.cause} · ${duration(wave.longest_pause_s)}`;
-    const onRight = end - LEFT < LABEL_WIDTH;
+    const onRight = end - LEFT < LABEL_WIDTH || width - end > LABEL_WIDTH;
     return svg(
       "g",
       { class: "move", "data-tone": wave.cause },
@@ -79,5 +86,5 @@ function chart({ tracks, waves, read_at: now, tracked_s: span }, width) {
   };
 
   const size = { width, height: height + AXIS, role: "img", "aria-label": "Each worker's streams over the last minute" };
-  return svg("svg", size, svg("g", {}, ticks), svg("g", {}, tracks.map(track)), svg("g", {}, shown.map(arrow)));
+  return svg("svg", size, svg("g", {}, ticks), svg("g", {}, tracks.map(track)), svg("g", {}, shown.toReversed().map(arrow)));
 }

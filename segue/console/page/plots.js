@@ -12,7 +12,7 @@ const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(
 let range = [0, 1];
 
 function create({ id, format, least, series }) {
-  const axis = { stroke: colour("--muted"), font: "11px system-ui, sans-serif", ticks: { show: false } };
+  const axis = { stroke: colour("--muted"), font: "11px Inter, system-ui, sans-serif", ticks: { show: false } };
   const line = ([, label], index) => ({
     label,
     stroke: colour(index ? "--muted" : "--accent"),

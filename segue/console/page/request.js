@@ -42,7 +42,7 @@ function timeline({ story, events }) {
   return [
     html("h2", {}, name(story.id), pill(story.error?.code ?? story.finish_reason ?? story.state)),
     html("dl", { class: "facts" }, facts.map(fact)),
-    html("p", { class: "why" }, story.why_waited ?? "It started at once."),
+    html("p", { class: "why" }, story.why_waited ?? "It did not have to wait in the queue."),
     story.total_s > 0 && bars(story),
     html("ol", { class: "events" }, events.map(event)),
   ];
