@@ -19,7 +19,7 @@ from segue_router.apis.batches.scheduler import MAX_RUNNING
 from segue_schemas.activity import RouterStatus
 from segue_schemas.calls import WorkerStatus
 from segue_schemas.errors import UnknownFormat
-from segue_schemas.routes import Routes
+from segue_schemas.routes import Adapter, Routes
 from segue_schemas.stored import Batch
 from segue_schemas.subjects import LANES, Lane, subject_token
 from segue_schemas.tenants import DEFAULT_NAME
@@ -105,6 +105,7 @@ class Status(Struct):
     """The oldest of those that have not ended."""
     omitted_batches: int
     routers: list[RouterStatus]
+    adapters: list[Adapter] = []
 
 
 async def read_status(broker: Broker, described: Sequence[WorkerStatus] | None = None) -> Status:
@@ -123,7 +124,8 @@ async def read_status(broker: Broker, described: Sequence[WorkerStatus] | None =
         live = [worker for worker in workers if worker.model == pool.name and worker.state != "silent"]
         models.append(_model_row(pool.name, live, lanes, unsent[pool.name]))
     listed, routers = batches[:_LISTED_BATCHES], await call_the_roll(broker)
-    return Status(models, workers, route_rows(broker.routes), queues, listed, opened - len(listed), routers)
+    routes, adapters = route_rows(broker.routes), list(broker.routes.adapters.values())
+    return Status(models, workers, routes, queues, listed, opened - len(listed), routers, adapters)
 
 
 async def read_queues(broker: Broker, pool: str) -> list[QueueRow]:
@@ -194,12 +196,18 @@ def route_rows(routes: Routes) -> list[RouteRow]:
         RouteRow(name, "route" if name in routes.routes else "alias", route.fractions)
         for name, route in sorted(routes.by_name.items())
         if name in routes.routes or name not in route.shares  # A pool's own name is no alias.
+        if name not in routes.adapters
     ]
 
 
 def render_routes(routes: list[RouteRow]) -> str:
     rows = [[each.name, each.kind, pool, f"{100 * part:.4g}%"] for each in routes for pool, part in each.pools.items()]
     return table(["NAME", "KIND", "POOL", "SHARE"], rows)
+
+
+def render_adapters(adapters: list[Adapter]) -> str:
+    rows = [[each.name, each.pool, each.rank, each.digest[:12], each.source] for each in adapters]
+    return table(["ADAPTER", "MODEL", "RANK", "DIGEST", "SOURCE"], rows)
 
 
 async def _read_batches(broker: Broker) -> tuple[list[BatchRow], int]:
@@ -221,6 +229,8 @@ def render(status: Status) -> str:
         parts.append(table(["MODEL", "TENANT", "LANE", "QUEUED", "TAKEN", "OLDEST WAIT"], rows))
     if status.routes:
         parts.append(render_routes(status.routes))
+    if status.adapters:
+        parts.append(render_adapters(status.adapters))
     if status.batches:
         rows = [[b.id, b.tenant, b.model or "-", b.status, progress(b), b.failed] for b in status.batches]
         more = f"\n{status.omitted_batches} more batches are open." if status.omitted_batches else ""

@@ -54,7 +54,7 @@ class Forwarder:
             while True:
                 await self._election.leading.wait()
                 try:
-                    found = bool(self._broker.routes.reached) and await self._look()
+                    found = bool(self._broker.routes.reached or self._broker.routes.adapters) and await self._look()
                 except Unavailable as error:
                     log.debug("could not forward requests: %s", error)
                     found = False
@@ -97,7 +97,8 @@ class Forwarder:
         routes, token = self._routes, work.delivery.pool
         name = work.request.model or routes.by_token.get(token, "")
         left = {subject_token(pool) for each, pool in routes.left if each == name}
-        return work.routed(name, routes) if token in left else work
+        adapted = work.envelope.adapter or name in routes.adapters  # An adapter fits only its own pool.
+        return work.routed(name, routes) if token in left and not adapted else work
 
     async def _move(self, work: Work) -> None:
         broker, operations, delivery = self._broker, self._operations, work.delivery

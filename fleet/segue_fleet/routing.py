@@ -45,7 +45,7 @@ def conversation_of(request: Request, caller: str, request_id: str) -> str:
 
 def with_route(table: Routes, name: str, shares: Mapping[str, float], pools: Collection[str]) -> Routes:
     """`shares` may name a pool by one of its aliases. `pools` has the names of the fleet's."""
-    _check_name(table, name, pools)
+    check_name(table, name, pools)
     by_pool: dict[str, float] = {}
     for given, share in shares.items():
         pool = given if given in pools else table.aliases.get(given, ("",))[0]
@@ -87,7 +87,7 @@ def with_aliases(
     long as it has workers.
     """
     for name in (pool, *aliases):
-        _check_name(table, name, pools)
+        check_name(table, name, pools)
         claimants = table.aliases.get(name) or ((name,) if name in pools else ())
         if claimants[:1] == (pool,):
             continue
@@ -99,7 +99,7 @@ def with_aliases(
 
 
 def without_pool(table: Routes, pool: str) -> Routes:
-    """For a pool that is retired. An alias goes to the next pool that was given it."""
+    """For a pool that is retired. An alias goes to the next pool that was given it. Its adapters go with it."""
     if names := [name for name, route in table.routes.items() if pool in route.fractions]:
         raise SetupError(f"{pool!r} still has a share of {', '.join(names)}: change that with `segue route` first")
 
@@ -111,12 +111,17 @@ def without_pool(table: Routes, pool: str) -> Routes:
         name: replace(route, shares={each: share for each, share in route.shares.items() if each != pool})
         for name, route in table.routes.items()
     }
+    adapters = {name: each for name, each in table.adapters.items() if each.pool != pool}
+    table = replace(table, adapters=adapters, former_adapters=tuple(e for e in table.former_adapters if e.pool != pool))
     return replace(table, routes=routes, aliases=others(table.aliases), reached=others(table.reached))
 
 
-def _check_name(table: Routes, name: str, pools: Collection[str]) -> None:
+def check_name(table: Routes, name: str, pools: Collection[str], *, for_adapter: bool = False) -> None:
+    if name in table.adapters and not for_adapter:
+        raise SetupError(f"{name!r} is an adapter: choose another name, or use `segue adapter remove` first")
     if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
-        raise SetupError(f"a model's name needs 1 to {MAX_NAME_CHARS} printable characters: set --served-model-name")
+        remedy = "" if for_adapter else ": set --served-model-name"
+        raise SetupError(f"a model's name needs 1 to {MAX_NAME_CHARS} printable characters{remedy}")
     token = subject_token(name)
     for other in (*pools, table.by_token.get(token, name)):
         if other != name and subject_token(other) == token:

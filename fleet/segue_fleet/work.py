@@ -15,7 +15,7 @@ from segue_schemas.checks import check
 from segue_schemas.decoding import decode
 from segue_schemas.envelope import Delivery, Envelope, HandOff, check_size
 from segue_schemas.errors import InvalidField, RequestError, UnknownFormat
-from segue_schemas.formats import INTRODUCED, LATEST_FORMAT, format_of
+from segue_schemas.formats import ADAPTER_FORMAT, INTRODUCED, LATEST_FORMAT, format_of
 from segue_schemas.records import Claim, Listener
 from segue_schemas.request import Request, digest
 from segue_schemas.routes import NO_ROUTES, Routes
@@ -64,14 +64,20 @@ class Work(Struct, frozen=True):
 
     @property
     def format(self) -> int:
-        return self.envelope.rest.format if self.envelope.rest else format_of(self.request)
+        needed = self.envelope.rest.format if self.envelope.rest else format_of(self.request)
+        return max(needed, ADAPTER_FORMAT) if self.envelope.adapter else needed
 
     @property
     def misfiled(self) -> bool:
-        """It is not in its pool's queue, or not in its tenant's lane, or in one above its tenant's ceiling."""
+        """It is not in its pool's queue, or not in its tenant's lane, or in one above its tenant's ceiling.
+
+        A bare request for an adapter needs an envelope too. If it were delivered again, a worker that reads only an
+        older format would refuse it in mid-answer.
+        """
         delivery, lowered = self.delivery, self.envelope.priority
         too_high = lowered is not None and _is_above(delivery.lane, lowered)
-        return bool(self.moves_to) or too_high or self.tenant != delivery.tenant
+        unwrapped = delivery.format is None and self.envelope.adapter
+        return bool(self.moves_to or unwrapped) or too_high or self.tenant != delivery.tenant
 
     @property
     def pool_token(self) -> str:
@@ -83,7 +89,8 @@ class Work(Struct, frozen=True):
         pool = choose_pool(routes.pools_of(name), name, conversation_of(self.request, self.envelope.caller, self.id))
         if subject_token(pool) == self.delivery.pool:
             return self
-        envelope = replace(self.envelope, request=replace(self.request, model=name), routed=True)
+        adapter = routes.digest_for(name, subject_token(pool))
+        envelope = replace(self.envelope, request=replace(self.request, model=name), routed=True, adapter=adapter)
         return replace(self, envelope=envelope, moves_to=pool)
 
     def first_claim(self) -> Claim:
@@ -101,6 +108,7 @@ class Work(Struct, frozen=True):
             later_choice=self.envelope.later_choice,
             pool=self.pool_token,
             lane=self.delivery.lane,
+            adapter=self.envelope.adapter or "",
             echo=bool(self.request.echo),
             queued_at=self.delivery.stored_at,
             deadline=timeout_s and self.delivery.stored_at + timeout_s,
@@ -133,7 +141,7 @@ def read_work(
     if token != delivery.pool and not envelope.routed:
         if not routes.has_reached(request.model or "", delivery.pool):
             raise RequestError("unknown_model", f"the model {request.model!r} is not served from this queue")
-        envelope = replace(envelope, routed=True)
+        envelope = replace(envelope, routed=True, adapter=routes.digest_for(request.model or "", delivery.pool))
     if delivery.lane == "resume" and envelope.hand_off is None:
         raise RequestError("invalid_request", "the `resume` lane is the workers' own: use high, normal or low")
     request_digest = envelope.rest.digest if envelope.rest else digest(request, token)

@@ -8,12 +8,25 @@ import msgspec
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.stores.bodies import Bodies, Write
 from segue_fleet.tasks import off_loop
-from segue_schemas.calls import Answer, Call, Describe, Detokenize, Stored, Tokenize, Tokenized, WorkerStatus
+from segue_schemas.calls import (
+    Answer,
+    Call,
+    CheckAdapter,
+    CheckedAdapter,
+    Describe,
+    Detokenize,
+    Stored,
+    Tokenize,
+    Tokenized,
+    WorkerStatus,
+)
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import WorkerInfo, pack
 from segue_schemas.subjects import Subjects
 
 _TOKENIZE_S = 30.0
+_CHECK_ADAPTER_S = 660.0
+"""The worker may have to download it."""
 _T = TypeVar("_T")
 
 
@@ -37,6 +50,9 @@ class Workers:
             return await self._call(self._subjects.worker(info.id), pack(Describe(moves_after)), 1.0, WorkerStatus)
         except Unavailable:
             return WorkerStatus(info, "silent")
+
+    async def check_adapter(self, worker: str, call: CheckAdapter) -> CheckedAdapter:
+        return await self._call(self._subjects.worker(worker), pack(call), _CHECK_ADAPTER_S, CheckedAdapter)
 
     async def ask_tokenizer(self, pool: str, call: Tokenize | Detokenize, write: Write) -> Tokenized:
         """Any worker of the pool answers."""

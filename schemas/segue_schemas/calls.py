@@ -91,6 +91,21 @@ class FreeKv(Struct, frozen=True, tag=True):
     epoch: int
 
 
+class CheckAdapter(Struct, frozen=True, tag=True):
+    """Could you serve the adapter that is there?"""
+
+    source: str
+    load: bool = False
+    """Have your engine load it too."""
+
+
+class CheckedAdapter(Struct, frozen=True, omit_defaults=True):
+    digest: str = ""
+    revision: str | None = None
+    rank: int = 0
+    error: str = ""
+
+
 class Drain(Struct, frozen=True, tag=True):
     pass
 
@@ -100,7 +115,7 @@ class Describe(Struct, frozen=True, tag=True):
     """Tell me your activity in place of your requests' ids, with the moves that follow this one."""
 
 
-Call = Sync | Offer | Release | Pass | ExportKv | KeepKv | ReadKv | FreeKv | Drain | Describe
+Call = Sync | Offer | Release | Pass | ExportKv | KeepKv | ReadKv | FreeKv | CheckAdapter | Drain | Describe
 decode_call = msgspec.msgpack.Decoder(Call).decode
 
 
@@ -198,6 +213,8 @@ class Load(Struct, frozen=True, omit_defaults=True):
     prefill_token_s: float = 0.0
     fetch_token_s: float = 0.0
     """What it has measured for computing a token, and for fetching one. 0 if it has not."""
+    adapters: list[str] = []
+    """The digests of those that it has loaded."""
 
 
 decode_load = msgspec.msgpack.Decoder(Load).decode

@@ -60,6 +60,8 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     """The request's `model` is not the name of the pool whose queue it is in, but a name that pointed there."""
     own_id: Annotated[str, Meta(max_length=256)] = ""
     """The `X-Request-Id` that its caller sent."""
+    adapter: Annotated[str, Meta(pattern=r"^[a-z0-9]{1,64}\Z")] | None = None
+    """The digest of the adapter that its `model` named when it was accepted."""
 
     @property
     def owner(self) -> Owner:

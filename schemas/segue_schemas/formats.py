@@ -42,10 +42,11 @@ INTRODUCED = {
     3: Fields(
         request="thinking_token_budget input dimensions encoding_format query documents prompt_name",
         part="image_url",
-        envelope="routed",
+        envelope="adapter routed",
     ),
 }
 FIRST_FORMAT, LATEST_FORMAT = min(INTRODUCED), max(INTRODUCED)
+ADAPTER_FORMAT = next(number for number, fields in INTRODUCED.items() if "adapter" in fields.envelope.split())
 _LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)]
 
 

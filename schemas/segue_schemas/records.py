@@ -159,6 +159,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     transfer: Transfer | None = None
 
     # Its output, and what that was made from
+    adapter: str = ""
+    """The digest of the adapter that every owner applies."""
     sampling_defaults: dict[str, int | float] = {}
     """The first owner's values for the fields that the request leaves unset."""
     prompt: bytes = b""

@@ -2,7 +2,7 @@
 
 import click
 
-from segue.cli import batch, console, local, route, serve, steer
+from segue.cli import adapter, batch, console, local, route, serve, steer
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -28,6 +28,7 @@ for _command in (
     steer.drain,
     steer.cancel,
     route.route,
+    adapter.adapter,
     steer.retire,
 ):
     main.add_command(_command)

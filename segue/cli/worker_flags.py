@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import click
@@ -32,6 +33,23 @@ class _TokenCount(click.ParamType[int | None]):
 class _Name(click.types.StringParamType):
     name = "name"
     envvar_list_splitter = ","  # A name may have blanks.
+
+
+class _Adapter(_Name):
+    name = "name=path"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        name, _, path = (part.strip() for part in str(value).partition("="))
+        if not (name and path):
+            self.fail(f"write {value!r} as NAME=PATH", param, ctx)
+        return f"{name}={Path(path).absolute() if Path(path).is_dir() else path}"
+
+
+def _each_once(_: click.Context, __: click.Parameter, adapters: tuple[str, ...]) -> tuple[str, ...]:
+    names = [each.partition("=")[0] for each in set(adapters)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise click.BadParameter(f"{twice[0]!r} is named twice")
+    return adapters
 
 
 def _seconds(name: str, meaning: str, kind: click.ParamType[float] = POSITIVE) -> Decorator:
@@ -130,6 +148,21 @@ worker_flags = group(
     _seconds("--orphan-timeout", "Cancel an HTTP call with no Idempotency-Key if its router is silent for so long."),
     _seconds("--canary-interval", "Test the engine when no tokens have flowed for so long."),
     _seconds("--transfer-timeout", "The longest that a KV cache waits for another worker, or may take to fetch."),
+    flag(
+        "--lora-modules",
+        multiple=True,
+        type=_Adapter(),
+        callback=_each_once,
+        help="Serve the LoRA adapter in a PEFT folder, or on Hugging Face, under NAME. You may repeat the flag.",
+    ),
+    _engine("--enable-lora", "Let vllm or tensorrt-llm take adapters. --lora-modules implies it.", is_flag=True),
+    _engine("--max-loras", "The most adapters that one worker's requests use at once.", type=COUNT),
+    _engine("--max-cpu-loras", "The most adapters that one worker keeps loaded.  [default: --max-loras]", type=COUNT),
+    _engine(
+        "--max-lora-rank",
+        "The highest rank of an adapter.  [default: 16 on vllm and tensorrt-llm, else any]",
+        type=COUNT,
+    ),
     _engine("--device", "The device for transformers: auto, cpu, cuda, cuda:N or mps."),
     _engine(
         "--dtype", "The precision for transformers and vllm. auto is the model's, or float32 for transformers on a CPU."

@@ -23,11 +23,13 @@ from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
+from segue_worker.engines.adapters import for_adapters_of, host_of
 from segue_worker.engines.base import Engine
 from segue_worker.engines.threads import on_daemon_thread
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model import Model, ModelOptions, load_model
 from segue_worker.model.prompts import Prompts
+from segue_worker.requests.adapters import check_declared
 from segue_worker.settings import Settings
 from segue_worker.worker import Worker
 
@@ -101,6 +103,7 @@ class WorkerService:
     async def _load(self, port: int) -> Worker:
         config, broker = self._config, self._broker
         await broker.open()
+        await broker.set_up(broker.registry.read_routes)
         log.info("loading %s on the %s engine", config.model, self._engine_name)
         model, prompts, engine = await asyncio.wrap_future(on_daemon_thread(self._load_model))
         host, shard = socket.gethostname(), await broker.set_up(self._choose_shard)
@@ -156,7 +159,9 @@ class WorkerService:
         if simulated and not config.engine_options.sim_scripted:
             model = replace(model, eos_token_ids=frozenset())
         prompts = Prompts(model, fastokens=config.fastokens)  # First, as it fails in seconds and an engine in minutes.
-        engine = create_engine(self._engine_name, model, replace(config.engine_options, pool=config.pool))
+        options = for_adapters_of(self._broker.routes, replace(config.engine_options, pool=config.pool))
+        engine = create_engine(self._engine_name, model, options)
+        check_declared(host_of(engine), options.adapter_sources)
         engine.load()
         if not (simulated or model.pooler):
             from segue_worker.engines.grammar import preload

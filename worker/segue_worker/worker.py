@@ -13,6 +13,7 @@ from segue_fleet.expiry.service import Expiry
 from segue_fleet.forwarding import Forwarder
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Drain, Stop
+from segue_fleet.process.health import Sampled
 from segue_fleet.tasks import Tasks, persist
 from segue_schemas.errors import SetupError, Unavailable
 from segue_schemas.records import Cause, PoolInfo, WorkerInfo
@@ -29,6 +30,7 @@ from segue_worker.health.suspects import Suspects
 from segue_worker.health.watchdog import Watchdog
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
+from segue_worker.requests.adapters import Adapters
 from segue_worker.requests.held import Held
 from segue_worker.requests.life import Lives
 from segue_worker.requests.parts import Parts
@@ -99,6 +101,7 @@ class Worker:
             prompts=prompts,
             preparer=Preparer(info, broker, prompts, self._chores),
             placer=placer,
+            adapters=Adapters(info, broker, operations, batch, placer, self._chores),
             batch=batch,
             checkpoints=Checkpoints(broker, self._journal, settings),
             transfers=transfers,
@@ -109,6 +112,7 @@ class Worker:
             investigate=self._peers.investigate,
             screen=Suspects(info, broker, settings).screen,
         )
+        metrics.registry.register(Sampled(self._parts.adapters.sample))
         self._lives = Lives(self._parts)
         fairness = Fairness(info, broker, slots, placer.directory, placer.reports)
         self._intake = Intake(info, broker, slots, self._lives, fairness, settings, self._repair_due.set)
@@ -168,6 +172,7 @@ class Worker:
         self._model = replace(self._model, dimensions=self._parts.batch.engine.stats().dimensions)
         await broker.set_up(broker.read_tenants)
         ack_wait_s = await broker.set_up(lambda: broker.ensure_pool(self._model))
+        await self._parts.adapters.declare()
         await broker.bus.for_bulk()
         rpc = Rpc(self._parts, self._lives, self._chores, self.drain, lambda: self.draining, self.watchdog.blocked_at)
         await broker.bus.subscribe(broker.subjects.worker(info.id), rpc.receive)
@@ -250,5 +255,6 @@ class Worker:
             await self._repair_due.wait()
             await persist(broker.ensure_stores)
             await persist(lambda: broker.ensure_pool(self._model))
+            await persist(self._parts.adapters.restore)
             await asyncio.sleep(1)
             self._repair_due.clear()

@@ -139,6 +139,10 @@ class Crowded(e.Event, frozen=True):
     """The worker that should run the request cannot take it now."""
 
 
+class Postponed(e.Event, frozen=True):
+    """This worker cannot have the request's adapter just now."""
+
+
 class Alone(e.Event, frozen=True):
     """No ready worker has what this one lacks."""
 
@@ -399,6 +403,7 @@ Acquire.table = dict(
         row(Phase.PREPARING, Ready, Acquire.ready, Phase.CLAIMING, {WarmUp: Phase.WARMING, PassOn: Phase.PASSING}),
         row(Phase.PREPARING, Rejected, Acquire.rejected, Phase.STEERING, {Ask: Phase.ASKING, PassOn: Phase.PASSING}),
         row(Phase.PREPARING, Crowded, Acquire.give_back, Phase.DONE),
+        row(Phase.PREPARING, Postponed, Acquire.leave_for_others, Phase.DONE),
         row(Phase.WARMING, Warm, Acquire.warmed, Phase.ASKING),
         row(Phase.ASKING, Answered, Acquire.answered, Phase.DONE, _READ | {WarmUp: Phase.WARMING, Ask: Phase.ASKING}),
         row(Phase.PASSING, e.Written, Acquire.registered, Phase.PASSING),

@@ -240,6 +240,9 @@ def claim_for(work: Work, stored: Claim | None) -> Claim:
     """The claim that governs a message: the stored one, or its first, with a cancel that came ahead of it."""
     if stored is None:
         return work.first_claim()
+    if stored.state == "queued" and stored.digest == work.digest and work.envelope.adapter and not stored.adapter:
+        # A process that did not know the name yet has written it.
+        return replace(stored, v=max(stored.v, work.format), adapter=work.envelope.adapter)
     if stored.digest:
         return stored
     return replace(work.first_claim(), cancelled=stored.cancelled, disowned=stored.disowned, unknown=stored.unknown)

@@ -32,7 +32,8 @@ async def checked(admission: Admission, catalog: Catalog, request: Request, size
 
 async def as_seen(catalog: Catalog, request: Request, size: int, ignored: Ignored) -> Request:
     """A model that cannot see gets a note for each picture, and its caller a header that says so."""
-    if (await catalog.resolve(request.model)).may_see or not await off_loop(size, has_images, request.messages):
+    model = await catalog.resolve(request.model, or_removed=True)
+    if model.may_see or not await off_loop(size, has_images, request.messages):
         return request
     ignored.withhold_pictures()
     return replace(request, messages=await off_loop(size, with_notes, request.messages or []))

@@ -93,7 +93,7 @@ class Admission:
         await off_loop(size, check, request)
         if not self._broker.bus.connected:
             raise Unavailable("the router is not connected to NATS")
-        model = await self._catalog.resolve(request.model)
+        model = await self._catalog.resolve(request.model, or_removed=True)
         if model.vocab_size:
             check_task(request.task, model.task, model.name)
             if request.input is not None:
@@ -105,14 +105,14 @@ class Admission:
                 _check_fits(request, request.prompt, model)
             except ContextOverflow:  # A worker with a longer context may have just come.
                 await self._catalog.refresh()
-                _check_fits(request, request.prompt, await self._catalog.resolve(model.name))
+                _check_fits(request, request.prompt, await self._catalog.resolve(model.name, or_removed=True))
         return replace(request, model=model.name, stream=None, reply_to=None, tenant=None)
 
     async def with_pictures(self, request: Request, size: int) -> tuple[Request, int]:
         """The request with its pictures checked and fetched, and its size then. A model that cannot see needs none."""
         if not await off_loop(size, has_images, request.messages):
             return request, size
-        if not (await self._catalog.resolve(request.model)).may_see:
+        if not (await self._catalog.resolve(request.model, or_removed=True)).may_see:
             return request, size
         request, grown = await self._pictures.attach(request)
         return request, size + grown
@@ -149,7 +149,9 @@ class Admission:
             if not (new := [each for each, known in zip(new, joined, strict=True) if not known]):
                 return pool
         routed = pool != first.request.model or None
-        envelopes, hashes = [replace(each, routed=routed) for each, _ in new], [digest for _, digest in new]
+        adapter = self._catalog.adapter_for(first.request.model or "", pool)
+        envelopes = [replace(each, routed=routed, adapter=adapter) for each, _ in new]
+        hashes = [digest for _, digest in new]
         async with self._quota.take(tenant, pool, envelopes, size):
             # A request that came before has been joined by now, so its retry fetches nothing.
             whole, whole_size = await self.with_pictures(envelopes[0].request, size)

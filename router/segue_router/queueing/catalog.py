@@ -17,7 +17,7 @@ from segue_schemas.envelope import Envelope
 from segue_schemas.errors import NoResponders, RequestError
 from segue_schemas.formats import LATEST_FORMAT
 from segue_schemas.records import PoolInfo, WorkerInfo
-from segue_schemas.routes import Routes
+from segue_schemas.routes import REMOVED, Routes
 from segue_schemas.subjects import subject_token
 
 _RELIST_S = 5.0
@@ -37,6 +37,8 @@ class Catalog:
         """By each name that callers may give, what all of its pools can serve."""
         self._fractions: dict[str, dict[str, float]] = {}
         self._default: str | None = None
+        self.routes = broker.routes
+        """The table that `models` was made from."""
 
     async def run(self) -> None:
         await self._broker.bus.subscribe(self._broker.subjects.membership, self._note_change)
@@ -58,11 +60,14 @@ class Catalog:
                 self._index(self._broker.routes)
                 self._listed_at = started
 
-    async def resolve(self, name: str | None) -> PoolInfo:
+    async def resolve(self, name: str | None, *, or_removed: bool = False) -> PoolInfo:
+        """With `or_removed`, it finds an adapter that has been removed too, whose answers can still be joined."""
         if not self._find(name):
             await persist(self.refresh, within_s=2.0)
         if model := self._find(name):
             return model
+        if or_removed and name and (pool := self._pool_of_removed(name)):
+            return replace(pool, name=name)
         served = ", ".join(sorted(self.models)) or "none yet, as no worker has started"
         if name is None and self.pools:
             raise RequestError("invalid_request", f"give `model`: this fleet serves {served}", "model")
@@ -77,9 +82,17 @@ class Catalog:
         """The pool for a checked request. It raises `unknown_model` if the name has been removed since."""
         request, name = envelope.request, envelope.request.model or ""
         if (pools := self._fractions.get(name)) is None:
+            if pool := self._pool_of_removed(name):
+                return pool.name
             raise RequestError("unknown_model", f"unknown model {name!r}")
         key = conversation_of(request, envelope.caller, request.id or "") if len(pools) > 1 else ""
         return choose_pool(pools, name, key)
+
+    def adapter_for(self, name: str, pool: str) -> str | None:
+        """The digest for a request that is new. It raises `unknown_model` if the adapter has been removed."""
+        if (digest := self.routes.digest_for(name, subject_token(pool))) == REMOVED:
+            raise RequestError("unknown_model", f"the adapter {name!r} has been removed")
+        return digest
 
     def pool_at(self, token: str) -> str:
         """The pool whose queue has this token in its subjects."""
@@ -122,8 +135,12 @@ class Catalog:
     def _find(self, name: str | None) -> PoolInfo | None:
         return self.models.get(name or self._default or "")
 
+    def _pool_of_removed(self, name: str) -> PoolInfo | None:
+        return self.pools.get(adapter.pool) if (adapter := self.routes.removed_adapters.get(name)) else None
+
     def _index(self, routes: Routes) -> None:
         """A call may leave out `model` if there is one pool, or one route that every pool has been behind."""
+        self.routes = routes
         listed = (
             (name, {pool: part for pool, part in routes.pools_of(name).items() if pool in self.pools})
             for name in (*self.pools, *routes.by_name)

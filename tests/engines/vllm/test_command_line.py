@@ -51,6 +51,14 @@ def test_a_config_file_and_flags_work_as_they_are(tmp_path, caplog):
     assert read("--", "other/model", f"--config={file}")["model"] == "other/model"
 
 
+def test_adapters_and_their_limits_go_to_the_worker(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("enable-lora: true\nmax_lora_rank: 32\nlora-modules: [a=/a, b=org/b]")
+    flags = read("--config", file, "--", "--max-loras", 3, "--fully-sharded-loras")
+    own = {"enable_lora": True, "max_lora_rank": 32, "max_loras": 3, "lora_modules": ("a=/a", "b=org/b")}
+    assert flags.items() >= own.items() and flags["vllm_arguments"] == {"fully_sharded_loras": True}
+    assert read("--", "--lora-modules", '{"name": "c", "path": "/c"}')["lora_modules"] == ("c=/c",)
+
+
 def test_parsed_sections_reach_the_engine(tiny_model, monkeypatch):
     from segue_worker.engines.vllm.library import _configure
 

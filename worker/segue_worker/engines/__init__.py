@@ -24,6 +24,14 @@ class EngineOptions:
     role: str = "both"
     transfer_timeout_s: float = 30.0
     stall_timeout_s: float = 60.0
+    lora_modules: tuple[str, ...] = ()
+    """Each is NAME=PATH."""
+    enable_lora: bool = False
+    max_loras: int = 8
+    max_cpu_loras: int | None = None
+    max_lora_rank: int | None = None
+    usual_lora_rank: int = 16
+    """What an engine reserves memory for if there is no `max_lora_rank`."""
     # transformers
     device: str = "auto"
     dtype: str = "auto"
@@ -46,6 +54,22 @@ class EngineOptions:
     sim_faults: bool = False
     sim_say: str | None = None
     sim_script: Path | None = None
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        return dict(each.split("=", 1) for each in self.lora_modules)
+
+    @property
+    def lora_enabled(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
+
+    @property
+    def loaded_loras(self) -> int:
+        return max(self.max_loras, self.max_cpu_loras or 0)
+
+    @property
+    def reserved_lora_rank(self) -> int:
+        return self.max_lora_rank or self.usual_lora_rank
 
     @property
     def sim_scripted(self) -> bool:

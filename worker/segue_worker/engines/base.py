@@ -159,6 +159,8 @@ class Inputs:
     images: tuple[Image, ...] = ()
     unexpanded: list[int] = field(default_factory=list)
     """With `images`, the tokens with one placeholder for each, for a library that expands those itself."""
+    adapter: str = ""
+    """The digest of a loaded LoRA adapter. `cache_salt` covers it too, so no hash of a prefix needs to."""
 
 
 class Passage(NamedTuple):

@@ -15,6 +15,7 @@ from functools import partial
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
+from segue_worker.engines.adapters import SimAdapters
 from segue_worker.engines.base import (
     MOST_UNCACHED_TOKENS,
     EngineStats,
@@ -83,6 +84,8 @@ class _Sequence:
     """What is left of a prefill that takes its time from the batch."""
     cached: int = 0
     previous: int = 0
+    shift: int = 0
+    """What its adapter adds to the state when a token is drawn."""
     script: list[int] | None = None
     chain: Chain | None = None
     """Its context and its output, if the engine has a cache."""
@@ -94,6 +97,7 @@ class SimEngine:
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.context_length = model.context_length
         self.image_options: dict[str, object] = {}
+        self.adapters = SimAdapters(model, options)
         self._model = model
         self._options = options
         self._script: Script | None = None
@@ -134,6 +138,7 @@ class SimEngine:
     def submit(self, job: Job) -> None:
         sampling = job.sampling
         scripted = self._script is not None and not job.cached_only
+        shift = self.adapters.handle_for(job) or 0
         if sampling.constraint and not scripted:
             unable = "does not support `response_format`, `structured_outputs` or enforced calls without --sim-say"
             raise RequestError("invalid_request", f"the sim engine {unable}", "response_format")
@@ -141,9 +146,10 @@ class SimEngine:
             job.prompt_scores = partial(_score_prompt, job.prompt, sampling.logprobs or 0)
         made = len(job.prefix)
         plain = sampling.temperature == 0 and not sampling.stop_token_ids and not self._fault_of(job)
-        plain = plain and not (scripted or sampling.logit_bias) and sampling.logprobs is None
+        plain = plain and not (scripted or shift or sampling.logit_bias) and sampling.logprobs is None
         limit = made + 1 if job.prefill_only else sampling.max_tokens
         sequence = _Sequence(job, 0, made, limit, plain, previous=(job.prefix or job.prompt)[-1])
+        sequence.shift = shift
         if self._script and job.counts:
             sequence.script = resumed(self._script.answer(job.prompt), job.prefix)
         self._read_context(sequence)
@@ -277,7 +283,7 @@ class SimEngine:
         else:
             choice = hash((sampling.seed, sequence.made)) >> 20 & 3
         if not sampling.logit_bias:
-            return next_token(sequence.state, choice)
+            return next_token(sequence.state + sequence.shift, choice)
         # Its four tokens are a little likelier than all the others.
         logits = {next_token(sequence.state, (choice + rank) % _CHOICES): 10.0 - rank for rank in range(_CHOICES)}
         logits |= {token: logits.get(token, 0) + bias for token, bias in sampling.logit_bias}

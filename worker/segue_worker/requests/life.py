@@ -42,6 +42,8 @@ class Lives:
                 prepared = await parts.preparer.prepare(arrival, step.claim, step.prefix, prepared)
                 if elsewhere := await parts.placer.place(prepared, may_pass=not acquisition.machine.epoch):
                     acquisition.feed(elsewhere)
+                elif postponed := await parts.adapters.hold(prepared):
+                    acquisition.feed(postponed)
                 else:
                     await parts.fetcher.before_claiming(prepared, acquisition.tally)
                     await acquisition.claim(prepared)
@@ -153,5 +155,6 @@ class Lives:
         del self._tasks[slot.number]
         self._parts.held.remove(slot)
         self._parts.checkpoints.drop(slot.number)
+        self._parts.adapters.release(slot)
         self._parts.slots.vacate(slot)
         self._parts.placer.vacated(slot)

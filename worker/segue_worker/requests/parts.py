@@ -16,6 +16,7 @@ from segue_worker.caches.lender import Lender
 from segue_worker.caches.transfers import Transfers
 from segue_worker.metrics import WorkerMetrics
 from segue_worker.model.prompts import Prompts
+from segue_worker.requests.adapters import Adapters
 from segue_worker.requests.held import Held
 from segue_worker.requests.preparer import Preparer
 from segue_worker.scheduling.placer import Placer
@@ -38,6 +39,7 @@ class Parts:
     prompts: Prompts
     preparer: Preparer
     placer: Placer
+    adapters: Adapters
     batch: Batch
     checkpoints: Checkpoints
     transfers: Transfers

@@ -62,6 +62,9 @@ class Preparer:
         if claim.context_length > limit <= len(prompt.prompt) + made and not prompt.pooling:
             raise ContextOverflow("the answer so far does not fit", limit, "max_tokens")
         inputs = prompt.inputs(salted(scope, request.cache_salt))
+        if claim.adapter:  # No scope begins with a plus, so no caller's salt can pass for this one.
+            salt = f"+{claim.adapter}{inputs.cache_salt or ''}"
+            inputs = dataclasses.replace(inputs, cache_salt=salt, adapter=claim.adapter)
         generated = generated_in(self.checked(prefix, claim), claim, prompt)
         return Prepared(arrival, claim, request, prompt, inputs, generated, shared)
 

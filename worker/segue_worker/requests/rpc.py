@@ -53,7 +53,7 @@ class Rpc:
         else:
             self._tasks.spawn(self._reply_later(message, answer), "answer")
 
-    def _answer(self, call: calls.Call) -> Answer | WorkerStatus | Awaitable[Answer]:
+    def _answer(self, call: calls.Call) -> Answer | WorkerStatus | Awaitable[object]:
         held = self._parts.held
         match call:
             case calls.Sync():
@@ -78,6 +78,8 @@ class Rpc:
             case calls.FreeKv():
                 self._parts.lender.free(call.id, call.epoch)
                 return Answer(False)
+            case calls.CheckAdapter():
+                return self._parts.adapters.check(call)
             case calls.Drain():
                 self._drain()
                 return Answer(True)
@@ -100,7 +102,7 @@ class Rpc:
             return status
         return replace(status, requests=[], activity=self._parts.metrics.activity(call.moves_after))
 
-    async def _reply_later(self, message: Message, answer: Awaitable[Answer]) -> None:
+    async def _reply_later(self, message: Message, answer: Awaitable[object]) -> None:
         self._reply(message, pack(await answer))
 
     def _reply(self, message: Message, data: bytes) -> None:

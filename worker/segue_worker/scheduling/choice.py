@@ -33,6 +33,20 @@ def room_for_waiting(slots: int) -> int:
     return max(2, slots // 8)
 
 
+def with_adapter(here: Here, peers: Collection[Peer], cached: Mapping[str, int]) -> Peer | None:
+    """For a worker that lacks a request's adapter, the best of the `peers` that have it.
+
+    None if all are full or far busier than this one. The adapter is then worth having here too.
+    """
+    busy = (here.held + sum(each.held for each in peers)) / (here.slots + sum(each.load.slots for each in peers))
+
+    def has_room(peer: Peer) -> bool:
+        slots = peer.load.slots
+        return peer.open and peer.held < min(slots, _LOAD_FACTOR * busy * slots + room_for_waiting(slots))
+
+    return max(filter(has_room, peers), key=lambda each: (cached.get(each.load.worker, 0), -each.held), default=None)
+
+
 def choose(tokens: int, here: Here, peers: Collection[Peer], longer: Mapping[str, int]) -> Choice | None:
     """`longer` has the cached tokens of those peers that hold more than this worker."""
     busy = (here.held + sum(each.held for each in peers)) / (here.slots + sum(each.load.slots for each in peers))

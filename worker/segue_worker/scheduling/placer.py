@@ -20,7 +20,7 @@ from segue_schemas.records import WorkerInfo
 from segue_schemas.subjects import ROLE_LANES
 from segue_worker.engines.base import Job
 from segue_worker.metrics import WorkerMetrics
-from segue_worker.scheduling.choice import PREFILL_WEIGHT, Here, choose, room_for_waiting
+from segue_worker.scheduling.choice import PREFILL_WEIGHT, Here, choose, room_for_waiting, with_adapter
 from segue_worker.scheduling.directory import Directory, Peer, Recent
 from segue_worker.scheduling.own_cache import Match, OwnCache
 from segue_worker.scheduling.pace import Pace
@@ -91,6 +91,8 @@ class Placer:
         self.sources = Sources(kind, self.directory, self.pace, broker.clock, slots.__len__)
         self._cache = OwnCache()
         self._prefilled_at = 0.0
+        self.adapters: list[str] = []
+        """The digests of those that are loaded here."""
         self._prefills: dict[int, _Prefill] = {}
         self._stays = defaultdict[int, _Stay](_Stay)
         """These two are by slot number."""
@@ -106,6 +108,8 @@ class Placer:
     async def place(self, prepared: Prepared, *, may_pass: bool) -> Passed | Crowded | None:
         """None if the request is to run here, and has a slot."""
         slot, tokens = prepared.arrival.slot, len(prepared.inputs.tokens) + len(prepared.generated)
+        if may_pass and prepared.inputs.adapter and await self._pass_for_adapter(prepared, tokens):
+            return Passed()
         if self.enabled and tokens >= LEAST_TOKENS and not (stay := self._stays[slot.number]).placed:
             stay.placed = True
             if prepared.claim.cause == "crash" and tokens <= _LATER_TOKENS and not any(self._peers_for(prepared)):
@@ -234,11 +238,26 @@ class Placer:
         call = self._call(prepared.arrival.slot, tokens - theirs, saved, choice.worth_tokens, ids)
         return await self._ask(peer.load.worker, call, timeout_s)
 
+    async def _pass_for_adapter(self, prepared: Prepared, tokens: int) -> bool:
+        if prepared.inputs.adapter in self.adapters or not (self.enabled and self._may_pass(prepared)):
+            return False
+        if not (peers := list(self._peers_for(prepared))):
+            return False
+        cached = self.directory.longer(await off_loop(_BYTES_A_TOKEN * tokens, _hashes_of, prepared), 0)
+        here = Here(self._slots.capacity, len(self._slots) - 1, 0, 0)
+        if (peer := with_adapter(here, peers, cached)) is None:
+            return False
+        peer.held += 1
+        prefill = tokens - cached.get(peer.load.worker, 0)
+        return await self._ask(peer.load.worker, self._call(prepared.arrival.slot, prefill, 0), _ANSWER_S[1])
+
     def _peers_for(self, prepared: Prepared) -> Iterator[Peer]:
         """Each with its backlog as it should be by now, if it is as quick as this worker."""
         now, lane, claim = self._broker.clock(), prepared.arrival.slot.delivery.lane, prepared.claim
         failed = claim.owner if claim.cause in ("crash", "fatal") else ""  # The directory would offer it its own again.
         for worker, peer in self.directory.peers.items():
+            if claim.adapter and claim.adapter not in peer.load.adapters:
+                continue
             if worker != failed and peer.load.revision == self._revision and lane in ROLE_LANES[peer.load.role]:
                 peer.backlog_tokens, peer.backlog_at = self.pace.left(peer.backlog_tokens, now - peer.backlog_at), now
                 yield peer
@@ -298,6 +317,7 @@ class Placer:
             self._backlog_tokens(),
             [(*lane, count) for lane, count in slots.by_lane.items() if count] if tenants else [],
             slots.displaceable() if tenants else {},
+            adapters=self.adapters,
             cache_clock=self._cache.clock,
             evicted_until=self._cache.evicted_until,
             open=self.enabled,

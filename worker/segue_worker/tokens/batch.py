@@ -29,6 +29,10 @@ class Batch:
         owed = (job for job, stream in self.streams.items() if job.kv is None or stream.spoke_at)
         return any(job.kv is None for job in self._trials) or any(not job.done for job in owed)
 
+    @property
+    def trials(self) -> Iterable[Job]:
+        return self._trials.keys()
+
     async def run(self) -> None:
         await self.engine.run(self._report)
         raise RuntimeError("the engine stopped by itself")

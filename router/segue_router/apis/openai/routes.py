@@ -23,6 +23,7 @@ from segue_router.queueing.catalog import Catalog
 from segue_schemas.errors import Unavailable
 from segue_schemas.records import PoolInfo
 from segue_schemas.request import Request
+from segue_schemas.routes import Routes
 
 
 class OpenAiApi:
@@ -63,13 +64,15 @@ class OpenAiApi:
     async def _models(self, http: web.Request, _: Caller) -> web.StreamResponse:
         with suppress(Unavailable):
             await self._catalog.refresh()
-        cards = [_card(each) for each in self._catalog.models.values()]
+        cards = [_card(each, self._catalog.routes) for each in self._catalog.models.values()]
         return json_response(encode({"object": "list", "data": cards}))
 
     async def _model(self, http: web.Request, _: Caller) -> web.StreamResponse:
-        return json_response(encode(_card(await self._catalog.resolve(http.match_info["name"]))))
+        return json_response(encode(_card(await self._catalog.resolve(http.match_info["name"]), self._catalog.routes)))
 
 
-def _card(model: PoolInfo) -> dict[str, object]:
+def _card(model: PoolInfo, routes: Routes) -> dict[str, object]:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "segue"}
+    if adapter := routes.adapters.get(model.name):
+        card["parent"] = adapter.pool
     return {**card, "max_model_len": model.context_length or None, "task": model.task if model.vocab_size else None}

@@ -132,7 +132,8 @@ class FormulaModel:
 
     def _candidates(self, request, choice, logits):
         if not request.matcher:
-            return (256 + (request.state + 7919 * ((choice + n) % _CHOICES)) % 30000 for n in range(_CHOICES))
+            state = request.state + request.shift
+            return (256 + (state + 7919 * ((choice + n) % _CHOICES)) % 30000 for n in range(_CHOICES))
         turn = (request.state + choice) % 26
         letters = string.ascii_lowercase[turn:] + string.ascii_lowercase[:turn]
         padding = " " * (request.prompt[0] == _PADDING_PROMPT)

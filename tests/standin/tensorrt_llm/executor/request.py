@@ -32,6 +32,8 @@ class Request:
     aborts_in_transfer: int = 0
     cancelled: bool = False
     scheduled: bool = False
+    shift: int = 0
+    """What its adapter adds to the state when a token is drawn."""
 
     def seen(self, tokens):
         return [self.images.get(place, token) for place, token in enumerate(tokens)] if self.images else tokens

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from tensorrt_llm.executor import EngineDeadError
 from tensorrt_llm.executor.loop import Executor
+from tensorrt_llm.executor.lora import LoraManager
 from tensorrt_llm.executor.model import FormulaModel
 from tensorrt_llm.executor.request import Request
 from tensorrt_llm.executor.result import RequestOutput
@@ -37,6 +38,7 @@ class LLM:
             raise RuntimeError("Executor worker returned error") from ValueError("it requires KV cache manager v2")
         eos = SimpleNamespace(eos_token_id=self._model.eos_token_ids[0])
         self.tokenizer = None if self.args.skip_tokenizer_init else eos
+        self._loras = LoraManager(self.args.lora_config)
         self._executor = Executor(self.args, self._model)
         LLM.running.append(self)
 
@@ -52,6 +54,7 @@ class LLM:
         disaggregated_params=None,
         cache_salt=None,
         priority=0.5,
+        lora_request=None,
     ):
         if not 0 <= priority <= 1:
             raise ValueError(f"priority must be in [0, 1], got {priority}")
@@ -72,7 +75,8 @@ class LLM:
         result = RequestOutput(self._executor, params)
         # What crosses to the child process is pickled.
         sent = pickle.loads(pickle.dumps((inputs, params, disaggregated_params)))
-        self._executor.submit(Request(*sent, streaming, cache_salt, priority, result, images))
+        shift = self._loras.shift_for(lora_request)
+        self._executor.submit(Request(*sent, streaming, cache_salt, priority, result, images, shift=shift))
         return result
 
     def _prepare(self, params, kind):

@@ -77,6 +77,14 @@ class SpeculativeConfig(_Strict):
         return "not supported with speculation" if unsupported and self.spec_dec_mode.use_one_engine() else None
 
 
+class LoraConfig(_Strict):
+    lora_target_modules: list[str] = []
+    trtllm_modules_to_hf_modules: dict[str, str] = {}
+    max_lora_rank: int = 64
+    max_loras: int | None = None
+    max_cpu_loras: int | None = None
+
+
 class LlmArgs(_Strict):
     model: str
     tensor_parallel_size: int = 1
@@ -97,6 +105,7 @@ class LlmArgs(_Strict):
     speculative_config: SpeculativeConfig | None = None
     encode_only: bool = False
     model_kwargs: dict | None = None
+    lora_config: LoraConfig | None = None
 
 
 def parse_arguments(keywords):

@@ -14,6 +14,7 @@ from torch import Tensor
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import MOST_UNCACHED_TOKENS, EngineStats, Job, Scores, not_cached
 from segue_worker.engines.grammar import Guide
+from segue_worker.engines.hf.adapters import Lora, adapted
 from segue_worker.engines.hf.attention import KvBuffer, Network, Span
 from segue_worker.engines.hf.prefix_cache import PrefixCache
 from segue_worker.engines.hf.sampling import Sampler, score
@@ -39,6 +40,7 @@ class Request:
     cached_tokens: int = 0
     guide: Guide | None = None
     features: Features | None = None
+    lora: Lora | None = None
     transferred: Tensor | None = None
     """Keys and values of all the context but its last token."""
 
@@ -117,7 +119,8 @@ class Batch:
     def step(self) -> list[Outcome]:
         if plan := self._plan():
             spans = list(plan.values())
-            logits = self._network.forward(spans).split_with_sizes([span.wants_logits for span in spans])
+            with adapted((sequence.request.lora, len(span.tokens)) for sequence, span in plan.items()):
+                logits = self._network.forward(spans).split_with_sizes([span.wants_logits for span in spans])
             for (sequence, span), rows in zip(plan.items(), logits, strict=True):
                 if sequence.prefilling and not sequence.request.job.canary:
                     self._stats.prefilled_tokens += len(span.tokens)

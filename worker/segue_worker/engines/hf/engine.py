@@ -22,6 +22,7 @@ from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
 from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.hf.adapters import PeftAdapters
 from segue_worker.engines.hf.attention import KvLayout
 from segue_worker.engines.hf.batch import Batch, Outcome, Request
 from segue_worker.engines.hf.loading import load_network, memory_bytes
@@ -46,6 +47,7 @@ class TransformersEngine:
         self.context_length = model.context_length
         self.image_options: dict[str, object] = {}
         self._encoder: Encoder | None = None
+        self.adapters = PeftAdapters(model, options)
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
@@ -69,6 +71,7 @@ class TransformersEngine:
         network = load_network(self._model.path, self._options)
         layout = self._layout = network.layout
         self._encoder = self._model.sight and Encoder(network.module, self._model.sight)
+        self.adapters.module = network.module
         cache_tokens = min(self._options.prefix_cache_tokens, self._tokens_in_share(layout.device))
         self._max_export_tokens = self._tokens_in_share(torch.device("cpu"))
         self._batch = Batch(network, self._model, PrefixCache(cache_tokens), self._stats)
@@ -100,7 +103,7 @@ class TransformersEngine:
             if job.kv is not None:
                 job.kv.close(used=False)
             raise RequestError("invalid_request", problem)
-        request = Request(replace(job, prefix=job.prefix[:]))
+        request = Request(replace(job, prefix=job.prefix[:]), lora=self.adapters.handle_for(job))
         self._requests[job], self._jobs[request] = request, job
         if job.counts:
             self._stats.context_tokens += job.context_tokens

@@ -13,6 +13,7 @@ from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampli
 from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.tensorrt import request, slices
+from segue_worker.engines.tensorrt.adapters import TensorRtAdapters
 from segue_worker.engines.tensorrt.attempt import Attempt, add_scores
 from segue_worker.engines.tensorrt.backlog import Backlog
 from segue_worker.engines.tensorrt.resident import Resident
@@ -38,6 +39,7 @@ class TensorRtEngine:
     _fatal: asyncio.Future[None]
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.adapters = TensorRtAdapters(model, options, lambda files: self._library.add_adapter(files))
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
@@ -110,6 +112,7 @@ class TensorRtEngine:
             self._open_kv[job] = job.kv
         try:
             request.check(job, self._model, self._library.capabilities)
+            self.adapters.handle_for(job)
         except RequestError:
             self._close_kv(job, used=False)
             raise

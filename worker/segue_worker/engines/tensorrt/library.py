@@ -11,7 +11,7 @@ import msgspec
 import tensorrt_llm
 from packaging.version import Version
 from tensorrt_llm.executor import utils as errors
-from tensorrt_llm.llmapi import DisaggregatedParams, disagg_utils
+from tensorrt_llm.llmapi import DisaggregatedParams, LoRARequest, disagg_utils
 from tensorrt_llm.llmapi.llm_args import update_llm_args_with_extra_dict
 from tensorrt_llm.sampling_params import GuidedDecodingParams
 
@@ -26,6 +26,7 @@ from segue_worker.engines.tensorrt.settings import engine_arguments
 from segue_worker.engines.tensorrt.ticket import Handle
 from segue_worker.engines.threads import on_daemon_thread
 from segue_worker.model import Model
+from segue_worker.model.adapter_files import AdapterFiles
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Library:
     """Late releases raise it while their queue of commands is full or reconnecting."""
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
+        self._loras: dict[str, object] = {}
         release = str(tensorrt_llm.__version__)
         if Version(release) < _OLDEST_RELEASE:
             raise SetupError(f"TensorRT-LLM {release} is not supported: install {_OLDEST_RELEASE} or later")
@@ -102,6 +104,13 @@ class Library:
             result.result()
         return bool(result.cached_tokens)
 
+    def add_adapter(self, files: AdapterFiles) -> None:
+        """Makes one token with it. Its number goes by its digest, as the library never forgets a number."""
+        lora = LoRARequest(files.digest, int(files.digest[:15], 16), str(files.folder))
+        sampling = tensorrt_llm.SamplingParams(max_tokens=1, end_id=-1, detokenize=False)
+        self._llm.generate_async(inputs=[100], sampling_params=sampling, cache_salt="probe", lora_request=lora).result()
+        self._loras[files.digest] = lora
+
     @property
     def takes_images(self) -> bool:
         """Without `preprocess`, pictures would be processed on the thread that carries every stream's tokens."""
@@ -127,6 +136,7 @@ class Library:
             disaggregated_params=self._disaggregation(request),
             cache_salt=request.cache_salt,
             priority=request.priority,
+            lora_request=self._loras[request.inputs.adapter] if request.inputs.adapter else None,
         )
         return result
 

@@ -5,12 +5,14 @@ from typing import Any
 from segue_schemas.errors import SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
+from segue_worker.engines.tensorrt.adapters import lora_arguments
 from segue_worker.model import Model
 
 _FIXED: dict[str, tuple[object, str]] = {
     "model": (None, "name the model on the command line"),
     "tokenizer": (None, "the worker and the engine must both use the model's own"),
     "backend": ("pytorch", "only the pytorch backend is supported"),
+    "lora_config": (None, "use the worker's --enable-lora, --max-loras and --max-lora-rank"),
     "num_postprocess_workers": (0, "the worker makes the text itself"),
 }
 """Keys that the file may hold with one value only, and why."""
@@ -52,7 +54,7 @@ def _overlaid(arguments: dict[str, Any], typed: dict[str, Any], options: EngineO
             section.update(value)
         elif value is not None:
             raise SetupError(f"{options.engine_options}: `{key}` takes indented `name: value` lines")
-    return {key: value for key, value in arguments.items() if key not in _FIXED}
+    return {key: value for key, value in arguments.items() if key not in _FIXED} | lora_arguments(options)
 
 
 def _defaults(model: Model, options: EngineOptions, typed: dict[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,8 @@ def read_arguments(words: Sequence[str]) -> Arguments:
     settings = {name: value for name, value in vars(given).items() if value is not None and name != "config"}
     if "model_tag" in settings:
         settings["model"] = settings.pop("model_tag")
+    if "lora_modules" in settings:
+        settings["lora_modules"] = [f"{each.name}={each.path}" for each in settings["lora_modules"]]
     return _sort(settings, defaults)
 
 

@@ -20,6 +20,7 @@ from segue_worker.engines.grammar import Grammars
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.logprobs import prompt_scores, scores_of
 from segue_worker.engines.vllm import transfer
+from segue_worker.engines.vllm.adapters import VllmAdapters
 from segue_worker.engines.vllm.settings import importing_vllm
 from segue_worker.model import Model
 
@@ -51,6 +52,7 @@ class VllmEngine:
     _report: Report
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.adapters = VllmAdapters(model, options, lambda: self._library.llm)
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
@@ -155,7 +157,8 @@ class VllmEngine:
                 # vLLM's process compiles it too, but from there an error would come back without its code.
                 await asyncio.to_thread(self._grammars.start, constraint, attempt.output)
             kv_params = await self._kv_params(job, attempt)
-            attempt.outputs = await self._library.add(attempt.name, job, attempt.output, kv_params)
+            lora = self.adapters.handle_for(job)
+            attempt.outputs = await self._library.add(attempt.name, job, attempt.output, kv_params, lora)
         except RequestError as error:
             self._end(job, error)
         if job.done or self._collect(job, attempt):

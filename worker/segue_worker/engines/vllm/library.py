@@ -74,7 +74,7 @@ class Library:
     def dead(self) -> bool:
         return bool(self.llm.errored)
 
-    async def add(self, name: str, job: Job, prefix: list[int], kv_params: dict[str, Any] | None) -> Outputs:
+    async def add(self, name: str, job: Job, prefix: list[int], kv_params: dict[str, Any] | None, lora: Any) -> Outputs:
         """Starts a job after `prefix`. Raises `RequestError` if vLLM refuses it."""
         salt = name if job.canary else job.hashed_salt
         prompt = {"type": "token", "prompt_token_ids": job.prompt + prefix, "cache_salt": salt}
@@ -83,7 +83,8 @@ class Library:
         priority = _TOP_PRIORITY if job.canary else max(-_TOP_PRIORITY, min(job.priority, _TOP_PRIORITY - 1))
         try:
             params = self._sampling_params(job, len(prefix), kv_params)
-            return Outputs(await self.llm.add_request(name, prompt, params, priority=-priority))  # Lower goes first.
+            # A lower priority goes first.
+            return Outputs(await self.llm.add_request(name, prompt, params, lora_request=lora, priority=-priority))
         except VLLMClientError as error:
             raise RequestError("invalid_request", str(error)) from error
 

@@ -12,6 +12,7 @@ from segue_schemas.images import MAX_IMAGES
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.options_file import check_tensor_parallel_size, read_options
 from segue_worker.engines.vllm import serve_flags
+from segue_worker.engines.vllm.adapters import lora_arguments
 from segue_worker.model import Model
 
 SUPPORTED_RELEASE = "0.35"
@@ -33,6 +34,7 @@ def engine_arguments(model: Model, options: EngineOptions) -> dict[str, Any]:
         "language_model_only": model.sight is None,
         # vLLM sets memory aside for the largest input of each kind that it may get.
         "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0, "audio": 0},
+        **lora_arguments(options),
     } | _from_user(options)
     if isinstance(length := arguments["max_model_len"], int | float) and length > model.context_length:
         limit = f"the {model.context_length} tokens of the model or of --max-model-len"
