@@ -107,6 +107,13 @@ worker:
   servedModelName: ""
   # Further names for the same workers.
   aliases: []
+  # LoRA adapters as NAME: a Hugging Face name, or a folder from `volumeMounts`. Requests give NAME as their model.
+  loraModules: {}
+  # For vllm and tensorrt-llm with no `loraModules`: be ready for `segue adapter add`.
+  enableLora: false
+  # The most adapters in one batch, and the highest rank that one may have. 0 is the worker's default.
+  maxLoras: 0
+  maxLoraRank: 0
   # The branch, tag or commit of a Hugging Face model. Quote one that looks like a number.
   revision: ""
   # auto: the model's files tell whether it generates text, or embeds or scores. Or generate, or pooling.

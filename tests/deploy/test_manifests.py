@@ -191,6 +191,13 @@ def test_a_pool_can_say_what_its_model_is_for():
     assert flags(render({"worker": {"runner": "pooling"}}), "segue-worker-default")["runner"] == "pooling"
 
 
+def test_adapters_reach_their_own_pool_alone():
+    manifests = render("many-models", {"pools": {"canary": {"enableLora": True, "maxLoras": 2, "maxLoraRank": 64}}})
+    stable, canary = (flags(manifests, f"segue-worker-{name}") for name in ("stable", "canary"))
+    assert (stable["lora_modules"], canary["lora_modules"]) == (("sql=my-org/Qwen3-8B-sql-lora",), ())
+    assert [canary[name] for name in ("enable_lora", "max_loras", "max_lora_rank")] == [True, 2, 64]
+
+
 def test_a_routers_settings_reach_the_command_line():
     values = {"router": {"corsOrigins": ["*", "https://a.example"]}, "streams": {"storageDays": 0.5}}
     given = flags(render(values), "segue-router")

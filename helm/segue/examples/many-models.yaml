@@ -20,6 +20,9 @@ pools:
     servedModelName: qwen-v1
     # A second name, for programs that have it built in.
     aliases: [gpt-4o-mini]
+    # Callers give an adapter's name as their model.
+    loraModules:
+      sql: my-org/Qwen3-8B-sql-lora
   canary:
     model: my-org/Qwen3-8B-tuned
     servedModelName: qwen-v2

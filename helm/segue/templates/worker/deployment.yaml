@@ -87,6 +87,18 @@ spec:
             {{- if ne ($pool.runner | default "auto") "auto" }}
             - --runner={{ $pool.runner }}
             {{- end }}
+            {{- range $adapter, $source := $pool.loraModules }}
+            - {{ printf "--lora-modules=%s=%s" $adapter $source | quote }}
+            {{- end }}
+            {{- if $pool.enableLora }}
+            - --enable-lora
+            {{- end }}
+            {{- with $pool.maxLoras }}
+            - --max-loras={{ . }}
+            {{- end }}
+            {{- with $pool.maxLoraRank }}
+            - --max-lora-rank={{ . }}
+            {{- end }}
             {{- with $pool.revision }}
             - {{ print "--revision=" . | quote }}
             {{- end }}
