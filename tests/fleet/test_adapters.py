@@ -142,3 +142,17 @@ async def test_a_stream_waits_for_a_worker_that_can_load_its_weights(fleet, adap
     await until(lambda: "changed since it was added" in second.log.read_text())
     adapter("a", 1)
     assert (await heard.end()).tokens == tokens_with(1, 1000)
+
+
+async def test_a_moved_cache_serves_only_its_own_adapter(fleet, adapter, publisher):
+    caching, prompt = ("--sim-prefill-ms-per-1k", 200), list(range(300, 2300))
+    first = await fleet.worker("--lora-modules", f"a={adapter('a', 1)}", *caching, "--sim-step-ms", 100)
+    heard = await (await publisher.enqueue(**greedy(1000, prompt, model="a"))).reach(2)
+    second = await fleet.worker(*caching, "--sim-step-ms", 0)
+    await until(lambda: metric(second, "segue_directory_reports_total"))
+    first.signal(signal.SIGTERM)
+    assert (await heard.end()).tokens == tokens_with(1, 1000, prompt)
+    assert await metric(second, "segue_kv_transferred_tokens_total") >= len(prompt) - 32
+    hits = await metric(second, "segue_prefix_cache_hits_total")
+    await (await publisher.enqueue(**greedy(1, prompt))).end()
+    assert await metric(second, "segue_prefix_cache_hits_total") == hits
