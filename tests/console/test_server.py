@@ -75,12 +75,14 @@ async def test_it_shows_a_wait_a_batch_and_a_crash_but_no_prompt_or_answer(fleet
         assert why == "It waits for a slot, and 1 of 1 are in use. Requests that wait: 1 in its lane."
         await fleet.worker("--sim-step-ms", 20)
         assert "2/2 (100%) lines done, 0 failed" in await batch
+        announced = await publisher.nc.subscribe("segue.internal.worker.*.moves")
         first.kill()
 
         picture = await page.picture(lambda each: each["waves"] and each["points"][-1][1] and each["points"][-1][4])
         found = await page.request(MARKUP)
         story, [wave] = found["story"], picture["waves"]
         assert [wave["source"], wave["target"]] == [each["worker"] for each in story["attempts"]]
+        assert wave["target"] in (await announced.next_msg()).subject
         assert (wave["cause"], wave["ids"]) == ("crash", [story["id"]])
         assert wave["longest_pause_s"] > 0 and "until a new one had loaded" in story["why_waited"]
         assert (MARKUP, 1) in [(each["own_id"], each["moves"]) for each in picture["requests"]]

@@ -20,7 +20,7 @@ from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
 from segue_schemas.errors import SetupError
 from segue_schemas.formats import LATEST_FORMAT
-from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo
+from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo, pack
 from segue_schemas.subjects import SHARD_MARK, Role, shard_of, subject_token
 from segue_worker.engines import EngineOptions, choose_engine, create_engine
 from segue_worker.engines.adapters import for_adapters_of, host_of
@@ -127,6 +127,7 @@ class WorkerService:
             loaded_at=broker.now(),
         )
         self._metrics.label_with(info.revision)
+        self._metrics.on_move = lambda move: broker.bus.publish(broker.subjects.moves(info.id), pack(move))
         # The worker lists it once the engine has made a token. Any sooner, calls could wait for a load that fails.
         listing = PoolInfo(
             FORMAT,
