@@ -1,4 +1,4 @@
-"""Takes the README's picture: a real model answers several callers while one worker is drained and one is killed."""
+"""Takes the README's picture: a real model answers two callers while one worker is drained and one is killed."""
 
 import asyncio
 import re
@@ -12,12 +12,12 @@ from segue import Client
 from tests.console.browser import open_tab, stop_the_worker
 from tests.console.rig import segue_up
 
-_TOPICS = ("the tides", "bread", "volcanoes")
+_TOPICS = ("the tides",)
 
 
 async def keep_asking(client, topic):
     while True:
-        await client.generate(messages=[{"role": "user", "content": f"Explain {topic} at length."}], max_tokens=60)
+        await client.generate(messages=[{"role": "user", "content": f"Explain {topic} at length."}], max_tokens=24)
 
 
 async def main(file):

@@ -8,6 +8,7 @@ import time
 from contextlib import asynccontextmanager
 
 import aiohttp
+from msgspec.structs import replace
 
 from segue.console.server import Console
 from segue.local.process import Process, free_port
@@ -16,6 +17,7 @@ from segue_fleet.nats.bus import Bus, NatsOptions
 from segue_schemas.activity import Activity, Durations, Move
 from segue_schemas.calls import WorkerStatus, decode_call
 from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo, pack
+from segue_schemas.routes import Adapter
 from segue_schemas.subjects import Subjects, subject_token
 from tests.harness import until
 
@@ -92,6 +94,8 @@ async def large_fleet(fleet, publisher, workers=200, waiting=100_000):
     await broker.open()
     try:
         await broker.ensure_pool(PoolInfo(FORMAT, MARKUP))
+        adapters = {"sql": Adapter("sql", MARKUP, "0" * 24, "/adapters/sql", rank=8)}
+        await broker.registry.change_routes(lambda table, _: replace(table, adapters=adapters))
         await broker.bus.subscribe(broker.subjects.worker("*"), describe)
         await asyncio.gather(*map(broker.registry.add_worker, infos))
         for start in range(0, waiting, 5000):  # NATS drops what comes much faster than it can store.

@@ -58,6 +58,7 @@ async def test_it_goes_from_empty_to_large_to_disconnected_and_names_stay_text(f
             await expect(tab.locator("#totals")).to_contain_text("100,000")
             await expect(tab.locator("#workers tbody tr")).to_have_count(200)
             await expect(tab.locator("#pools strong")).to_have_text(MARKUP)
+            await expect(tab.locator("#adapters strong")).to_have_text("sql")
             await expect(tab.locator("#playground")).to_be_hidden()
             await tab.get_by_label("Filter workers").fill("gpu-19")
             await expect(tab.locator("#workers tbody tr")).to_have_count(10)

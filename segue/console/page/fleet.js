@@ -86,7 +86,7 @@ function showTotals({ models, workers, routers }, points) {
   show(byId("totals"), totals.map(total));
 }
 
-function showPools({ models, routes }) {
+function showPools({ models, routes, adapters }) {
   const revision = ([id, workers]) => html("span", { class: "revision" }, name(id), muted(` × ${workers}`));
   showTable(
     "pools",
@@ -110,6 +110,16 @@ function showPools({ models, routes }) {
     ["Name", "Kind", "Points to"],
     routes,
     (each) => [html("strong", {}, html("bdi", {}, each.name)), pill(each.kind, "lane"), Object.entries(each.pools).map(share)],
+    null,
+  );
+  showTable(
+    "adapters",
+    ["Adapter", "Pool", "Source", "Digest", ">Rank"],
+    adapters,
+    (each) => [
+      html("strong", {}, html("bdi", {}, each.name)), name(each.pool), name(each.source), name(each.digest.slice(0, 12)),
+      count(each.rank),
+    ],
     null,
   );
 }
