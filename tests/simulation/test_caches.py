@@ -171,6 +171,18 @@ async def test_a_leaver_does_not_send_what_a_peer_has_or_a_later_turn_includes(f
     assert (second.fetched, second.metrics.kv_transfers.labels("ok")._value.get()) == (1920, 1)
 
 
+@pytest.mark.parametrize("fault", ["slow link", "frozen"])
+@scripted
+async def test_an_heir_that_takes_nothing_does_not_hold_a_drain_until_its_deadline(fleet, fault):
+    first = await fleet.node(settings={"drain_timeout_s": 100}, sim_prefill_ms_per_1k=50)
+    for seed in range(40):
+        await fleet.ask(prompt_of(500, seed))
+    second = await fleet.node(sim_prefill_ms_per_1k=50, **SLOW_LINK)
+    second.process.frozen = fault == "frozen"
+    assert await first.drain() < 8
+    assert second.computed == 0
+
+
 @pytest.mark.parametrize("link", [{}, SLOW_LINK], ids=["quick link", "slow link"])
 @scripted
 async def test_a_prefix_of_a_full_worker_is_fetched_unless_that_has_proved_slower(fleet, link):
@@ -269,6 +281,17 @@ async def test_with_a_standby_a_crash_costs_only_the_tail(fleet, standby_tokens)
         assert sum(each.fetched for each in others) < len(PROMPT) + 600
     else:
         assert claim.recomputed_tokens > len(PROMPT) + 600
+
+
+@scripted
+async def test_a_standby_that_freezes_is_replaced(fleet):
+    await fleet.node(settings={"standby_tokens": 1000})
+    await fleet.ask(max_tokens=700)
+    frozen = await fleet.node()
+    await until(lambda: frozen.engine._fetches)
+    frozen.process.frozen = True
+    other = await fleet.node()
+    await until(lambda: other.fetched > len(PROMPT), 5)
 
 
 def test_every_input_beside_tokens_and_a_salt_keeps_a_context_from_moving_as_plain_tokens():

@@ -13,7 +13,7 @@ from segue_fleet.tasks import Tasks, off_loop, wait_for_event
 from segue_schemas.calls import KeepKv
 from segue_schemas.errors import Unavailable
 from segue_worker.caches.context import Context
-from segue_worker.caches.fetcher import most_tokens
+from segue_worker.caches.fetcher import ask_to_keep, most_tokens
 from segue_worker.scheduling.directory import Peer
 from segue_worker.scheduling.placer import Placer
 from segue_worker.scheduling.prefixes import BLOCK_TOKENS, LEAST_TOKENS, prefix_hashes
@@ -24,7 +24,6 @@ _REUSED_BONUS_S = 60.0
 _CALLS_AN_HEIR = 6
 _FAILURES_AN_HEIR = 12
 """After so many in a row, an heir has no room or no good link, or all that is left here has been evicted."""
-_CALL_S = 5.0
 _LOOK_AGAIN_S = 0.05
 
 
@@ -48,7 +47,9 @@ class Bequest:
 
     @property
     def busy(self) -> bool:
-        return bool(self._choosing or self._calls.total() or (self._shelf and self._heirs()))
+        """An heir that has fallen silent, or is leaving too, is not waited for."""
+        awaited = any(self._calls[worker] for worker in self._placer.directory.peers)
+        return bool(self._choosing or awaited or (self._shelf and self._heirs()))
 
     def note(self, context: Context, *, reused: bool) -> None:
         """For a request that has ended here, or has left."""
@@ -103,7 +104,7 @@ class Bequest:
         self._calls[heir] += 1
         self._given[heir] += size - held.get(heir, 0)
         self._sent.update(dict.fromkeys(hashes, heir))
-        call = KeepKv(self._worker, tokens, entry.salt, max(0.0, min(_CALL_S, until - now)), now - entry.worth)
+        call = KeepKv(self._worker, tokens, entry.salt, max(0.0, until - now), now - entry.worth)
         self._tasks.spawn(self._ask(heir, call), "handing on a cache")
 
     def _holders(self, hashes: list[int]) -> dict[str, int]:
@@ -119,7 +120,7 @@ class Bequest:
     async def _ask(self, heir: str, call: KeepKv) -> None:
         failures = _FAILURES_AN_HEIR
         with suppress(Unavailable):
-            kept = (await self._broker.workers.ask(heir, call, call.within_s, len(call.tokens))).held
+            kept = await ask_to_keep(self._broker, heir, call)
             failures = 0 if kept else self._failures[heir] + 1
         self._failures[heir] = failures
         self._calls[heir] -= 1

@@ -50,6 +50,11 @@ def most_tokens(broker: Broker) -> int:
     return (broker.bus.max_payload - _CALL_BYTES) // 4
 
 
+async def ask_to_keep(broker: Broker, worker: str, call: KeepKv) -> bool:
+    """Raises `Unavailable`. It takes next to none of the room for bulk calls, which it would hold for long."""
+    return (await broker.workers.ask(worker, call, call.within_s, size=1)).held
+
+
 class Fetcher:
     def __init__(
         self, broker: Broker, batch: Batch, placer: Placer, metrics: WorkerMetrics, settings: Settings, tasks: Tasks
@@ -63,7 +68,8 @@ class Fetcher:
         slot, claim, sources = prepared.arrival.slot, prepared.claim, self._sources
         cached, longer = self._placer.found(slot)
         tally.warm = max(tally.warm, cached)
-        if not sources.kind or (claim.transfer and claim.state != "running"):
+        scored = prepared.request.echo and prepared.prompt.sampling.logprobs is not None and not prepared.generated
+        if not sources.kind or scored or (claim.transfer and claim.state != "running"):
             return
         context = Context.of(prepared, prepared.generated)
         source: tuple[str, int] | None = None
@@ -97,7 +103,8 @@ class Fetcher:
             cached = self._placer.cached_tokens(hashes)
             if context.size - cached < LEAST_FETCH_TOKENS:
                 return Answer(True)
-            if gained := await self._fetch(context, context.size, call.holder, cached, call.within_s):
+            within_s = min(call.within_s, self._sources.worth_s(context.size - cached + self._moving_tokens))
+            if gained := await self._fetch(context, context.size, call.holder, cached, within_s):
                 self._placer.kept(hashes, cached + gained, gained)
             return Answer(gained > 0)
         finally:

@@ -15,7 +15,7 @@ from segue_fleet.tasks import Tasks
 from segue_schemas.calls import KeepKv
 from segue_schemas.errors import Unavailable
 from segue_worker.caches.context import Context
-from segue_worker.caches.fetcher import most_tokens
+from segue_worker.caches.fetcher import ask_to_keep, most_tokens
 from segue_worker.scheduling.placer import Placer
 from segue_worker.settings import Settings
 from segue_worker.steps import Slot
@@ -50,13 +50,18 @@ class Standby:
         self._worker, self._broker, self._placer, self._settings, self._tasks = worker, broker, placer, settings, tasks
         self._copies: dict[int, _Copy] = {}
         """By slot number."""
-        self._under_way: set[int] = set()
+        self._under_way: dict[int, tuple[str, asyncio.Task[None]]] = {}
+        """By slot number, each renewal and the worker that it waits for."""
 
     async def run(self, least_tokens: int, running: Callable[[], Iterable[Running]]) -> None:
         while not self._placer.leaving:
             long = {each.slot.number: each for each in running() if each.cached_size > least_tokens}
             self._copies = {number: self._copies.get(number) or _Copy() for number in long}
             peers = {peer.load.worker: peer.held / peer.load.slots for peer in self._placer.sources.keepers("decode")}
+            for number, (worker, task) in list(self._under_way.items()):
+                if worker not in peers or task.done():
+                    task.cancel()
+                    del self._under_way[number]
             due = [number for number, request in long.items() if peers and self._is_due(number, request, peers)]
             due.sort(key=lambda number: self._copies[number].tokens - long[number].cached_size)
             for number in due[: _CALLS_AT_ONCE - len(self._under_way)]:
@@ -77,16 +82,14 @@ class Standby:
         if copy.worker not in peers:  # The copies are spread, as each needs a slot after a crash.
             counts = Counter(each.worker for each in self._copies.values())
             copy.worker, copy.tokens = min(peers, key=lambda each: (counts[each], peers[each])), 0
-        self._under_way.add(number)
-        self._tasks.spawn(self._ask(number, copy, context), "renewing a standby")
+        self._under_way[number] = copy.worker, self._tasks.spawn(self._ask(copy, context), "renewing a standby")
 
-    async def _ask(self, number: int, copy: _Copy, context: Context) -> None:
+    async def _ask(self, copy: _Copy, context: Context) -> None:
         tokens, within_s = context.packed()[: 4 * most_tokens(self._broker)], self._settings.transfer_timeout_s
         call, kept = KeepKv(self._worker, tokens, context.salt, within_s), False
         with suppress(Unavailable):
-            kept = (await self._broker.workers.ask(copy.worker, call, within_s, len(tokens))).held
+            kept = await ask_to_keep(self._broker, copy.worker, call)
         if kept:
             copy.tokens = len(tokens) // 4
         else:
             copy.worker, copy.tokens, copy.not_before = "", 0, self._broker.clock() + _AFTER_FAILURE_S
-        self._under_way.discard(number)

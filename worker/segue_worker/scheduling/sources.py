@@ -74,8 +74,11 @@ class Sources:
     def leisure_s(self, owner: Peer, tokens: int, under_way: int) -> float:
         """The same while a leaving owner still generates. There should be time left to compute them before it goes."""
         left_s = owner.heard_at + owner.load.leaves_in_s - self._clock() - self._hand_off_s(tokens)
-        worth_s = _BLIND_S + PREFILL_WEIGHT * self._pace.prefill_s(tokens + under_way)
-        return max(self.patience_s(tokens), min(left_s, worth_s))
+        return max(self.patience_s(tokens), min(left_s, self.worth_s(tokens + under_way)))
+
+    def worth_s(self, tokens: int) -> float:
+        """The longest that a transfer of so many tokens is worth, even if nobody waits for it."""
+        return _BLIND_S + PREFILL_WEIGHT * self._pace.prefill_s(tokens)
 
     def staying(self, sizes: Mapping[int, int], left_s: float) -> set[int]:
         """Of a leaving worker's streams, by their contexts' sizes, those that should not be handed off yet.
@@ -83,10 +86,11 @@ class Sources:
         Most streams end soon. So one that would cost a dear prefill stays, until its successor needs the time left.
         """
         pace, successors = self._pace, [peer for peer in self._directory.peers.values() if peer.load.role != "prefill"]
-        if not successors or any(peer.load.role != "prefill" for peer in self._fetchers()):
+        # A successor that is yet to start is most likely like this worker.
+        if (self.kind and not successors) or any(peer.load.role != "prefill" for peer in self._fetchers()):
             return set()
         dear = {key: size for key, size in sizes.items() if size >= LEAST_TOKENS and pace.prefill_s(size) > _DEAR_S}
-        tokens = max(sum(dear.values()) // len(successors), *dear.values(), 0)
+        tokens = max(sum(dear.values()) // max(1, len(successors)), *dear.values(), 0)
         return set(dear) if left_s > self._hand_off_s(tokens) else set()
 
     def _hand_off_s(self, tokens: int) -> float:
