@@ -244,14 +244,27 @@ async def test_a_slow_link_costs_a_drain_one_prefill_and_no_pause(fleet):
 
 
 @scripted
-async def test_a_holder_that_freezes_in_mid_transfer_is_not_waited_for(fleet):
+async def test_a_leaver_that_freezes_in_mid_transfer_does_not_have_its_successor_prefill_twice(fleet):
     first = await fleet.node()
-    story = await fleet.ask(max_tokens=200)
+    story = await fleet.ask(prompt_of(6000), 200)
     second = await fleet.node(**SLOW_LINK)
     first.process.call(first.worker.drain)
     await until(lambda: second.engine._fetches)
     first.process.frozen = True
-    assert (await fleet.end(story))[1] < 4
+    assert (await fleet.end(story))[1] < 9
+
+
+@scripted
+async def test_a_holder_that_freezes_in_mid_transfer_is_not_waited_for(fleet):
+    first = await fleet.node(slots=1)
+    await fleet.ask(max_tokens=100)
+    await fleet.ask([300], 5000)
+    second = await fleet.node(**SLOW_LINK)
+    asking = asyncio.create_task(fleet.ask([*PROMPT, 300]))
+    await until(lambda: second.engine._fetches)
+    first.process.frozen = True
+    story = await asking
+    assert story.times[1] - story.times[0] < 2.9
 
 
 @scripted

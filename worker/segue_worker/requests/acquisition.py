@@ -106,7 +106,7 @@ class Acquisition(Driver[acquire.Effect]):
         with parts.batch.trial(job) as done:
             while not await wait_for_event(done, _LOOK_AGAIN_S):
                 stored = await parts.broker.claims.read(claim.id, claim)
-                if stored is None or stored.claim.state == "finished":
+                if stored is None or stored.claim.state == "finished" or stored.claim.epoch != claim.epoch:
                     raise Conflict
         if job.error is None:
             computed = job.context_tokens - job.cached_tokens
