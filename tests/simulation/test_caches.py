@@ -134,6 +134,17 @@ async def test_a_drained_request_takes_its_cache_along_even_to_a_late_successor(
 
 
 @scripted
+async def test_a_prefill_that_is_under_way_in_a_drain_is_not_done_twice(fleet):
+    first = await fleet.node()
+    asking = asyncio.create_task(fleet.ask(max_tokens=400))
+    await asyncio.sleep(0.1)
+    second = await fleet.node()
+    await first.drain()
+    assert (await fleet.end(await asking))[0].migrations == 1
+    assert first.computed + second.computed < 1.05 * len(PROMPT)
+
+
+@scripted
 async def test_a_displaced_request_takes_its_cache_along(fleet):
     first = await fleet.node(slots=1)
     story = await fleet.ask(max_tokens=400, lane="low", priority=-1)

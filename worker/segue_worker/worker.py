@@ -203,8 +203,9 @@ class Worker:
 
     def _hand_off(self) -> None:
         sizes = {each.slot.number: each.size for each in self._lives.running()}
+        prefilling = {each.slot.number for each in self._lives.running() if not each.cached_size}
         left_s = self._release_at - self._broker.clock() - self._settings.tick_s
-        staying = self._parts.placer.sources.staying(sizes, left_s)
+        staying = self._parts.placer.sources.staying(sizes, prefilling, left_s)
         for holder in self._held:
             if holder.slot.number not in staying:
                 holder.feed(Drain())

@@ -1,6 +1,6 @@
 """Which workers a cache can move to and from, and when that is cheaper than computing it. No I/O."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 
 from segue_schemas.subjects import Role
 from segue_worker.scheduling.choice import PREFILL_WEIGHT
@@ -80,15 +80,16 @@ class Sources:
         """The longest that a transfer of so many tokens is worth, even if nobody waits for it."""
         return _BLIND_S + PREFILL_WEIGHT * self._pace.prefill_s(tokens)
 
-    def staying(self, sizes: Mapping[int, int], left_s: float) -> set[int]:
+    def staying(self, sizes: Mapping[int, int], prefilling: Set[int], left_s: float) -> set[int]:
         """Of a leaving worker's streams, by their contexts' sizes, those that should not be handed off yet.
 
         Most streams end soon. So one that would cost a dear prefill stays, until its successor needs the time left.
+        Where caches move, only a prefill that is under way stays, as it has no cache to take along yet.
         """
         pace, successors = self._pace, [peer for peer in self._directory.peers.values() if peer.load.role != "prefill"]
         # A successor that is yet to start is most likely like this worker.
         if (self.kind and not successors) or any(peer.load.role != "prefill" for peer in self._fetchers()):
-            return set()
+            return {key for key in prefilling if sizes[key] >= LEAST_TOKENS and pace.prefill_s(sizes[key]) < left_s}
         dear = {key: size for key, size in sizes.items() if size >= LEAST_TOKENS and pace.prefill_s(size) > _DEAR_S}
         tokens = max(sum(dear.values()) // max(1, len(successors)), *dear.values(), 0)
         return set(dear) if left_s > self._hand_off_s(tokens) else set()
