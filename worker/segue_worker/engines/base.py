@@ -8,12 +8,14 @@ Every method but `load` and `close` is called on the event loop and must not blo
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from prometheus_client.core import Metric
 
-from segue_fleet.images import Picture
 from segue_schemas.errors import RequestError
+
+if TYPE_CHECKING:  # The benchmark runs the sim engine in an environment that has no Pillow.
+    from segue_fleet.images import Picture
 
 MAX_TICKET_BYTES = 64 << 10
 MOST_UNCACHED_TOKENS = 128
@@ -135,7 +137,7 @@ class KvSource(Protocol):
 class Image(NamedTuple):
     """A picture, and the tokens of a prompt that stand for it. Those are the same for any picture of its size."""
 
-    picture: Picture
+    picture: "Picture"
     start: int
     end: int
 
