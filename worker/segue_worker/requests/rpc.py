@@ -1,7 +1,9 @@
 """Answers what other processes ask of this worker."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -51,9 +53,10 @@ class Rpc:
         if isinstance(answer, Answer | WorkerStatus):
             self._reply(message, pack(answer))
         else:
-            self._tasks.spawn(self._reply_later(message, answer), "answer")
+            # A callback, as a task that awaited the answer might be cancelled before it had begun to.
+            self._tasks.spawn(answer, "answer").add_done_callback(partial(self._reply_later, message))
 
-    def _answer(self, call: calls.Call) -> Answer | WorkerStatus | Awaitable[object]:
+    def _answer(self, call: calls.Call) -> Answer | WorkerStatus | Coroutine[None, None, object]:
         held = self._parts.held
         match call:
             case calls.Sync():
@@ -102,8 +105,9 @@ class Rpc:
             return status
         return replace(status, requests=[], activity=self._parts.metrics.activity(call.moves_after))
 
-    async def _reply_later(self, message: Message, answer: Awaitable[object]) -> None:
-        self._reply(message, pack(await answer))
+    def _reply_later(self, message: Message, answer: asyncio.Task[object]) -> None:
+        if not (answer.cancelled() or answer.exception()):
+            self._reply(message, pack(answer.result()))
 
     def _reply(self, message: Message, data: bytes) -> None:
         if message.reply:
