@@ -50,7 +50,6 @@ async def unnoticed(router, callers, tokenizer, flood):
         if last:
             break
         await asyncio.wait([flooding], timeout=0.1)
-    print("PEAK", peak_mib(router))
     assert peak_mib(router) <= CAP_MIB
     return flooding.result()
 
@@ -100,7 +99,8 @@ FLOODS = {
     "small bodies that stall": lambda: (post({"prompt": "a" * (MIB // 2)})[:-1], 20 * BUDGET // MIB),
     "chunks that stall": lambda: (post(b"800000\r\n" + b" " * 8 * MIB, "Transfer-Encoding: chunked"), 120),
     "bodies that inflate": lambda: (zipped(8 * MIB), 120),
-    "pipelined bodies that inflate": lambda: (post({"prompt": "a"}) + zipped(30_000) * 40, 400),
+    "pipelined bodies that inflate": lambda: (post({"prompt": "a"}) + zipped(30_000) * 28, 400),
+    "pipelines too long to be read": lambda: (post({"prompt": "a"}) + zipped(30_000) * 40, 400),
     "numbers": lambda: (post({"prompt": [1000] * 500_000, "n": 0}), 50),
     "wide text": lambda: (post({"prompt": "a" * 3 * MIB + "🎉", "temperature": 9}), 80),
     "headers without end": lambda: (b"GET / HTTP/1.1\r\n" + b"a: %b\r\n" % (b"a" * 8000) * 120, 1000),

@@ -9,7 +9,6 @@ shown a key count as two callers, the light and the heavy, so that a flood of lo
 import asyncio
 import resource
 from collections import Counter, defaultdict
-from operator import itemgetter
 from typing import Any, cast
 
 from aiohttp import StreamReader, web
@@ -28,8 +27,11 @@ _UNREAD_BODY_BYTES = 3 * _READ_BYTES
 _INFLATING_BYTES = 160 << 10
 _LARGEST_REQUEST_BYTES = 128 * 8192 * _HEAD_WEIGHT
 _IDLE_PART = 4
-_LIGHT_BYTES = 32 << 10
+_LIGHT, _HEAVY = " light", " heavy"
+_LIGHT_BYTES, _HEAVY_WEIGHT = 32 << 10, 8
 _SPARE_DESCRIPTORS = 128
+_MOST_PIPELINED = 30
+"""At 32 aiohttp stops reading. It would not see the client leave, and the call would keep its caller's room."""
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -77,6 +79,8 @@ class Connection(asyncio.BufferedProtocol):
         self._ahead += max(0, nbytes - (self._body.total_bytes - before))
         if (waiting := self.handler._messages) and waiting[-1][0] is not self._message:
             self._note_requests(waiting)
+        if len(waiting) > _MOST_PIPELINED:
+            self.drop()
         self._all.recount(self)
 
     def pause_writing(self) -> None:
@@ -159,15 +163,19 @@ class Connections:
         self._leave_idle(connection)
         size = connection.size + 2 * connection.transport.get_write_buffer_size()
         while not (self._has_room_for(size) and self._lease.grow(size)):
-            group, most = max(self._idle_bytes.items(), key=itemgetter(1), default=("", 0))
-            oldest = next(iter(self._idle[group])) if most > size else connection
+            group = max(self._idle_bytes, key=self._weight_of, default="")
+            oldest = next(iter(self._idle[group])) if self._idle_bytes[group] > size else connection
             oldest.drop()
             if oldest is connection:
                 return
         connection.counted = size
-        connection.group = connection.caller or (" light" if size <= _LIGHT_BYTES else " heavy")
+        connection.group = connection.caller or (_LIGHT if size <= _LIGHT_BYTES else _HEAVY)
         self._idle[connection.group][connection] = None
         self._idle_bytes[connection.group] += size
+
+    def _weight_of(self, group: str) -> int:
+        """A flood may open all its connections before it sends, and is then mostly light while it turns heavy."""
+        return self._idle_bytes[group] * (_HEAVY_WEIGHT if group == _HEAVY else 1)
 
     def _has_room_for(self, size: int) -> bool:
         return self._lease.size + size <= self._most_bytes and len(self._all) <= self._descriptors
