@@ -71,12 +71,12 @@ class Work(Struct, frozen=True):
     def misfiled(self) -> bool:
         """It is not in its pool's queue, or not in its tenant's lane, or in one above its tenant's ceiling.
 
-        A bare request for an adapter needs an envelope too. If it were delivered again, a worker that reads only an
-        older format would refuse it in mid-answer.
+        A bare request under another name than its pool's needs an envelope too. If it were delivered again, a worker
+        that reads only an older format would refuse it in mid-answer.
         """
         delivery, lowered = self.delivery, self.envelope.priority
         too_high = lowered is not None and _is_above(delivery.lane, lowered)
-        unwrapped = delivery.format is None and self.envelope.adapter
+        unwrapped = delivery.format is None and self.envelope.routed
         return bool(self.moves_to or unwrapped) or too_high or self.tenant != delivery.tenant
 
     @property

@@ -110,7 +110,7 @@ def test_a_request_has_one_digest_in_whichever_pool_it_runs():
 
 def test_a_message_in_a_pools_queue_stays_valid_after_its_name_has_left_that_pool():
     table = routed(routed(v1=1), v2=1)
-    assert not work_in("v1", table, {"model": "chat"}).misfiled
+    assert work_in("v1", table, {"model": "chat"}).pool_token == "v1"
     with pytest.raises(RequestError, match="not served from this queue"):
         work_in("org_v3", table, {"model": "chat"})
 
