@@ -182,7 +182,7 @@ def breaking(owner, name, word, kind):
         return real(*arguments, **named)
     setattr(owner, name, broken)
 breaking(life, "read_work", "secret message", KeyError)
-breaking(prompts.Chat, "render", "secret chat", TypeError)
+breaking(prompts.Chat, "show", "secret chat", TypeError)
 breaking(prompts.Encoder, "encode", "secret text", Panic)
 breaking(prompts, "grammar_for", "secret grammar", RecursionError)
 breaking(preparer, "decode_body", "secret body", MemoryError)

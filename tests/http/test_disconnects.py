@@ -63,8 +63,9 @@ async def test_nothing_piles_up_in_the_router_after_cancels(shared, callers):
 
     async def nothing_is_left():
         objects = (await look_inside(shared.router))["objects"]
-        return not objects.keys() & PER_CALL and objects.get("Task", 0) < 20
+        return not objects.keys() & PER_CALL and objects["Task"] < tasks_at_rest + 10  # Six serve a later connection.
 
+    tasks_at_rest = (await look_inside(shared.router))["objects"]["Task"]
     finished = await metric(shared.worker, FINISHED, reason="length")
     await asyncio.gather(*map(abandon, range(60)))
     await until(nothing_is_left)

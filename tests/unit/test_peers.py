@@ -62,7 +62,7 @@ def watched(*, steps_s, fault, first=True, busy_until=FAULT_AT, router_until=2 *
             subjects=subjects,
             workers=SimpleNamespace(ping=ping),
             read_tenants=AsyncMock(),
-            registry=SimpleNamespace(worker_ids=AsyncMock(return_value=["a", "w"] if first else ["a", "b", "w"])),
+            registry=AsyncMock(worker_ids=AsyncMock(return_value=["a", "w"] if first else ["a", "b", "w"])),
         )
         tasks, router = Tasks(pytest.fail), HeartbeatTimers(SimpleNamespace(publish=alert))
         peers = Peers(SimpleNamespace(id="a"), broker, None, Settings(), None, tasks, lambda: None)
