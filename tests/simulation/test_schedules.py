@@ -24,7 +24,7 @@ A_SHARE = 100
 MOST_FOR_A_MUTANT = 3000
 
 # By rule, a seed that catches a mutant which few do. It only saves time: the search goes on through all the others.
-SEARCH_FROM = {"8": 637, "10": 459}
+SEARCH_FROM = {"8": 890, "10": 1280, "11": 459}
 
 
 @pytest.fixture(autouse=True)
