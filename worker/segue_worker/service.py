@@ -172,7 +172,7 @@ class WorkerService:
         if config.settings.standby_tokens and not engine.stats().kv_transport:
             raise SetupError("--standby-tokens needs an engine that moves its KV cache: see docs/caches.md")
         prompts.limit_context(engine.context_length)
-        prompts.limit_sight(engine.image_options)
+        prompts.limit_sight(getattr(engine, "image_options", None))
         return replace(model, context_length=engine.context_length), prompts, engine
 
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:

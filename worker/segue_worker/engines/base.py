@@ -294,7 +294,10 @@ class Engine(Protocol):
 
     @property
     def image_options(self) -> Mapping[str, Any] | None:
-        """What the loaded engine gives the processor of a model that sees. None if it takes no pictures."""
+        """What the loaded engine gives the processor of a model that sees.
+
+        An engine that takes no pictures gives None, or leaves this out.
+        """
 
     def load(self) -> None:
         """Loads the model. Blocks, on a thread of its own. Raises `SetupError` for what the user can fix."""
