@@ -5,7 +5,6 @@ an upgrade a router turns away only the requests that use a field which some wor
 under a new format here. Everything else is derived from the table.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from segue_schemas.request import Request
@@ -47,22 +46,22 @@ INTRODUCED = {
 }
 FIRST_FORMAT, LATEST_FORMAT = min(INTRODUCED), max(INTRODUCED)
 ADAPTER_FORMAT = next(number for number, fields in INTRODUCED.items() if "adapter" in fields.envelope.split())
-_LATER = [(number, [*map(str.split, INTRODUCED[number])]) for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)]
+_LATER = [
+    (number, column, names.split())
+    for number in range(LATEST_FORMAT, FIRST_FORMAT, -1)
+    for column, names in enumerate(INTRODUCED[number])
+    if names
+]
 
 
 def format_of(request: Request, envelope: object = None) -> int:
     """The oldest format that holds the request, and its envelope if one is given."""
     messages = request.messages or ()
     parts = [part for each in messages if isinstance(each.content, list) for part in each.content]
-    for number, columns in _LATER:
-        if any(map(_uses, ([request], messages, parts, [envelope]), columns)):
-            return number
+    values = [request], messages, parts, [envelope]
+    for number, column, names in _LATER:
+        for value in values[column]:
+            for name in names:
+                if getattr(value, name, None) is not None:
+                    return number
     return FIRST_FORMAT
-
-
-def _uses(values: Iterable[object], names: list[str]) -> bool:
-    for value in values:
-        for name in names:
-            if getattr(value, name, None) is not None:
-                return True
-    return False

@@ -113,7 +113,8 @@ class OpenAiEncoder:
         content = {"delta": _chat_delta(delta, first, self._custom)} if self._chat else {"text": delta.text}
         logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
         choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-        return b"data: %b\n\n" % encode({**self._head, "choices": [choice], **revision_fields([delta])})
+        ending = revision_fields([delta]) if delta.finish_reason else {}
+        return b"data: %b\n\n" % encode({**self._head, "choices": [choice], **ending})
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
         """Each token's are encoded by themselves, so that a thread with a long answer's lets go of the interpreter."""
