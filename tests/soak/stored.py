@@ -15,6 +15,8 @@ from tests.soak.callers import Harm, upload
 LINES, _LINE_TOKENS = 100, 8
 _CHAT = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
+_ASIDES = "error", "keepalive"
+"""They have no number of their own."""
 
 
 class StoredWork:
@@ -73,7 +75,7 @@ class StoredWork:
                     if response.status != 200:
                         raise Harm(f"the events of {name} gave {response.status}: {await response.text()}")
                     async for line in response.content:
-                        if line.startswith(b"data: ") and (event := json.loads(line[6:]))["type"] != "error":
+                        if line.startswith(b"data: ") and (event := json.loads(line[6:]))["type"] not in _ASIDES:
                             events.append(event)
         self.reconnected += attempts > 1
         if [each["sequence_number"] for each in events] != list(range(len(events))):
