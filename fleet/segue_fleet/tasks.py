@@ -1,22 +1,14 @@
 """Ownership of background tasks, the one retry policy, and ways to keep long work from holding the event loop."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, TypeVarTuple
 
-from tenacity import (
-    AsyncRetrying,
-    AttemptManager,
-    RetryError,
-    stop_after_attempt,
-    stop_never,
-    wait_chain,
-    wait_none,
-    wait_random_exponential,
-)
+from tenacity import AsyncRetrying, AttemptManager, wait_chain, wait_none, wait_random_exponential
 
 from segue_schemas.errors import Conflict, Unavailable
 
@@ -99,16 +91,16 @@ def complain(message: str, kind: str = "") -> None:
 class Backoff:
     """The one retry policy, for one run of failures. The first has no pause, and later ones up to half a second."""
 
-    def __init__(self, attempts: int | None = None) -> None:
+    def __init__(self) -> None:
         wait = wait_chain(wait_none(), wait_random_exponential(multiplier=0.0025, max=0.5))
-        self._trials = aiter(AsyncRetrying(wait=wait, stop=stop_after_attempt(attempts) if attempts else stop_never))
+        self._trials = aiter(AsyncRetrying(wait=wait))
         self._trial: AttemptManager | None = None
 
     async def after(self, error: Exception) -> None:
-        """Waits until the next attempt is due, and logs why once that has lasted. It raises `RetryError` if none is."""
+        """Waits until the next attempt is due, and logs why once that has lasted."""
         trial = self._trial or await anext(self._trials)
-        with trial:
-            raise error
+        # Not the error itself: tenacity's state is a cycle, which would keep all that the error's frames hold.
+        trial.retry_state.set_exception((Unavailable, Unavailable(), None))
         if (trial.retry_state.seconds_since_start or 0) >= QUIET_S and not isinstance(error, Conflict):
             complain(f"{error}; still trying")
         self._trial = await anext(self._trials)
@@ -129,16 +121,19 @@ async def persist(
     try:
         return await attempt()  # Nearly every call ends here. Setting up for retries would add 3% to a token's CPU.
     except on as error:
-        last, backoff = error, Backoff(attempts)
-    with suppress(TimeoutError, RetryError):
-        async with asyncio.timeout_at(give_up_at):
-            while True:
-                await backoff.after(last)
-                try:
-                    return await attempt()
-                except on as error:
-                    last = error
-    raise Unavailable(str(last)) from last
+        last, backoff = error, Backoff()
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(give_up_at):
+                for _ in range(attempts - 1) if attempts else itertools.count():
+                    await backoff.after(last)
+                    try:
+                        return await attempt()
+                    except on as error:
+                        last = error
+        raise Unavailable(str(last)) from last
+    finally:
+        del last  # Its traceback has this frame, so the two would keep each other and the attempt's data.
 
 
 async def in_turns(items: Iterable[_T], a_turn: int) -> AsyncIterator[_T]:

@@ -1,7 +1,6 @@
 """The router as a process. It holds nothing that another router could not take over."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -20,6 +19,7 @@ from segue_fleet.expiry.service import Expiry
 from segue_fleet.forwarding import Forwarder
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
+from segue_fleet.process.garbage import collect_garbage
 from segue_fleet.process.health import Sampled, add_probes, listen, report_obstacles
 from segue_fleet.routers import answer_roll_calls
 from segue_fleet.routing import with_declared
@@ -170,8 +170,7 @@ class RouterService:
         self._chores.spawn(Expiry(broker, preferred=True).run(), "expiring results")
         self._chores.spawn(self._http.keep_time(), "timing streams")
         self._chores.spawn(self._apis.run(), "running batches and background responses")
-        gc.freeze()
-        gc.set_threshold(50_000)
+        self._chores.spawn(collect_garbage(), "collecting garbage")
         self._ready = True
         log.info("router is ready on http://%s:%d", self._config.host, port)
 

@@ -11,6 +11,7 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from segue_router.memory import OVERHEAD_MIB
@@ -191,3 +192,13 @@ async def test_what_a_response_reads_from_the_store_is_counted_before_it_is_read
     assert (await send({"previous_response_id": large["id"]}))[0] == 413
     assert await (await callers.post(router, b"", line=f"DELETE /v1/responses/{large['id']} HTTP/1.1")).head() == 200
     assert peak_mib(router) <= OVERHEAD_MIB
+
+
+async def test_a_worker_gives_back_the_memory_of_prompts_that_it_has_refused(fleet, callers):
+    worker, router = await asyncio.gather(fleet.worker(), fleet.router())
+    resident = psutil.Process(worker.pid).memory_info
+    at_rest, body = resident().rss, json.dumps(greedy(1, " word" * (4 * MIB))).encode()
+    for _ in range(4):
+        assert await (await callers.post(router, body)).head() == 400
+    assert peak_mib(worker) * MIB > at_rest + 40 * MIB
+    await until(lambda: resident().rss < at_rest + 30 * MIB)

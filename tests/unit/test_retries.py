@@ -1,6 +1,8 @@
 """The retry policy, in simulated time."""
 
 import asyncio
+import gc
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -36,3 +38,22 @@ def test_it_gives_up_with_the_last_cause_after_so_many_attempts_or_seconds():
     with pytest.raises(Unavailable, match="failure"):
         attempts_at(times := [], 1000, within_s=3)
     assert 2.5 <= times[-1] - times[0] <= 3
+
+
+def test_failed_attempts_leave_their_data_to_no_collector():
+    alive = weakref.WeakSet()
+
+    async def attempt():
+        alive.add(data := asyncio.Event())
+        raise Unavailable(f"{data} was refused")
+
+    async def give_up():
+        with pytest.raises(Unavailable):
+            await persist(attempt, attempts=3)
+
+    gc.disable()
+    try:
+        asyncio.run(give_up())
+        assert not alive
+    finally:
+        gc.enable()

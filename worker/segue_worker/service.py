@@ -1,7 +1,6 @@
 """The worker as a process: its port, its signals, loading the model, and its exit status."""
 
 import asyncio
-import gc
 import logging
 import os
 import random
@@ -16,6 +15,7 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from segue_fleet.broker import Broker
+from segue_fleet.process.garbage import collect_garbage, limit_heaps
 from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
 from segue_schemas.errors import SetupError
@@ -36,6 +36,8 @@ from segue_worker.worker import Worker
 log = logging.getLogger(__name__)
 
 _CLOSE_ENGINE_S = 2.0
+_HEAP_BLOCK_BYTES = 4 << 20
+"""An engine on the CPU makes smaller tensors at every step, so their memory is worth keeping."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class WorkerService:
 
     async def run(self) -> int:
         """Gives the exit status. The caller should exit at once: an engine may have left threads behind."""
+        limit_heaps(_HEAP_BLOCK_BYTES)
         app = web.Application()
         add_probes(app, self._metrics, self._obstacle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
@@ -90,13 +93,12 @@ class WorkerService:
             )
 
     async def _serve(self, worker: Worker) -> int:
-        # Tokenizer, model and libraries live for ever, so the collector need not keep visiting them.
-        gc.freeze()
-        gc.set_threshold(50_000)
         async with asyncio.TaskGroup() as tasks:
             guard = tasks.create_task(worker.watchdog.run(), name="watchdog")
+            collecting = tasks.create_task(collect_garbage(), name="collecting garbage")
             await worker.run()
             guard.cancel()
+            collecting.cancel()
         log.info("worker %s has stopped", worker.info.id)
         return int(worker.failed)
 

@@ -1,0 +1,50 @@
+"""Gives back the memory that a process no longer uses.
+
+Python collects cycles by their number, whatever their size, and one error's traceback can hold a prompt of 32 MiB.
+And glibc keeps much of what is freed, in a heap for each thread. So resident memory says when to collect.
+"""
+
+import asyncio
+import ctypes
+import gc
+import platform
+import time
+
+import psutil
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_GROWTH = 1.15
+_LOOK_EVERY_S = 1.0
+_MOST_OF_THE_LOOP = 0.01
+"""A collection holds the event loop, so one that took long is followed by a longer pause."""
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def limit_heaps(block_bytes: int, *, heaps: int = 0) -> None:
+    """A larger block goes back to the kernel when it is freed. Left alone, glibc keeps those of up to 32 MiB."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, block_bytes)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * block_bytes)
+        if heaps:
+            _GLIBC.mallopt(_M_ARENA_MAX, heaps)
+
+
+async def collect_garbage() -> None:
+    """Start it once the process has loaded, as what exists by then is taken to live for ever."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    process = psutil.Process()
+    usual = float(process.memory_info().rss)
+    while True:
+        await asyncio.sleep(_LOOK_EVERY_S)
+        if process.memory_info().rss > usual * _GROWTH:
+            began = time.thread_time()
+            gc.collect()
+            held_s = time.thread_time() - began
+            if _GLIBC:
+                await asyncio.to_thread(_GLIBC.malloc_trim, 0)
+            await asyncio.sleep(held_s / _MOST_OF_THE_LOOP)
+            # It rises only by steps, so that what is still in use now is looked at again.
+            usual *= _GROWTH
+        usual = min(usual, process.memory_info().rss)
