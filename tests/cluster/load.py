@@ -58,7 +58,7 @@ class Load:
         self._tokenizer = Tokenizer.from_file(str(download(settings["files"], weights=False) / "tokenizer.json"))
         self._undisturbed = None
         self.over = False
-        self.counts, self.problems, self.longest_wait_s = Counter(), Counter(), 0.0
+        self.counts, self.problems, self.pools, self.longest_wait_s = Counter(), Counter(), set(), 0.0
 
     async def learn_answer(self):
         """A real model has no formula, so one greedy answer is the measure of all that follow."""
@@ -125,6 +125,7 @@ class Load:
             async for frame in self._client.stream(**call.body):
                 call.add(frame.text, frame.finish_reason)
                 call.moves = frame.migrations or 0
+                self.pools |= {frame.pool} - {None}
         except RequestError as error:
             raise (Harmed if call.text else Refused)(error) from None
         if not call.ended:
@@ -170,7 +171,8 @@ async def main(settings):
                 print(f"not every kind was answered: {load.problems}", flush=True)
                 os._exit(1)
             print("running", flush=True)
-    print(json.dumps({**load.counts, "problems": load.problems, "longest_wait_s": round(load.longest_wait_s, 1)}))
+    report = {"problems": load.problems, "pools": sorted(load.pools), "longest_wait_s": round(load.longest_wait_s, 1)}
+    print(json.dumps({**load.counts, **report}))
 
 
 if __name__ == "__main__":

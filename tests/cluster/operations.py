@@ -174,6 +174,21 @@ def ingress(fleet):
 
 
 @operation
+def canary(fleet):
+    """Add a pool and give it half of a name's traffic. Roll that back with `segue route`, and then with Helm."""
+    pool = fleet.helm_values()["pools"]["sim"] | {"servedModelName": "canary", "replicas": 1}
+    with fleet.load() as report:
+        fleet.change({"pools": {"canary": pool}, "routes": {"sim": {"sim": 50, "canary": 50}}})
+        fleet.settle()
+        fleet.kubectl("exec", "deployment/segue-router", "--", "segue", "route", "sim", "sim")
+    _check(report["pools"] == ["canary", "sim"], f"these pools answered: {report['pools']}")
+    with fleet.load() as report:
+        fleet.helm("rollback", "segue")
+        fleet.settle()
+    _check(report["pools"] == ["sim"], f"after the rollback, these pools answered: {report['pools']}")
+
+
+@operation
 def rotate(fleet):
     """Change every secret as the manual says, which rolls NATS three times."""
     key, team, token = (secrets.token_hex(16) for _ in range(3))
