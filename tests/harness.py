@@ -9,6 +9,9 @@ from collections import defaultdict
 import nats
 from prometheus_client.parser import text_string_to_metric_families
 
+from segue_fleet.broker import Broker, StoreOptions
+from segue_fleet.nats.bus import Bus, NatsOptions
+from segue_schemas.subjects import Subjects
 from segue_worker.engines.sim import fold, follows_formula, next_token
 
 QUEUE = "segue.v1.queue.smol.normal"
@@ -38,6 +41,10 @@ async def total(processes, name, **labels):
     return sum([await metric(each, name, **labels) or 0 for each in processes])
 
 
+def broker_for(fleet):
+    return Broker(Bus(NatsOptions(fleet.url), "test", Subjects().inbox), Subjects(), StoreOptions())
+
+
 async def command(fleet, *arguments, status=0):
     """What a `segue` command prints."""
     process = fleet.start_segue(
@@ -58,11 +65,11 @@ async def until_metric(process, name, value, **labels):
     await until(reached)
 
 
-def greedy_tokens(prompt, count):
-    """What the sim engine answers at temperature 0."""
+def greedy_tokens(prompt, count, shift=0):
+    """What the sim engine answers at temperature 0. `shift` is an adapter's `sim_seed`."""
     state, tokens = fold(prompt), []
     for _ in range(count):
-        tokens.append(next_token(state, 0))
+        tokens.append(next_token(state + shift, 0))
         state = fold(tokens[-1:], state)
     return tokens
 

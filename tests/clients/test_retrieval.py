@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.pooling.fleets import assert_embeds, embedder, reranker, scores, texts
+from tests.pooling.fleets import embedder, embeds, reranker, scores, texts
 
 TEXTS = texts(150)
 
@@ -20,16 +20,16 @@ async def test_langchain(address):
     from langchain_openai import OpenAIEmbeddings
 
     model = OpenAIEmbeddings(model="mini", base_url=f"{address}/v1", api_key="unused", check_embedding_ctx_length=False)
-    assert_embeds(await model.aembed_documents(TEXTS), TEXTS)
-    assert_embeds([await model.aembed_query("Which?")], ["Which?"])
+    assert embeds(await model.aembed_documents(TEXTS), TEXTS)
+    assert embeds([await model.aembed_query("Which?")], ["Which?"])
 
 
 async def test_llama_index(address):
     from llama_index.embeddings.openai import OpenAIEmbedding
 
     model = OpenAIEmbedding(model_name="mini", api_base=f"{address}/v1", api_key="unused")
-    assert_embeds(await model.aget_text_embedding_batch(TEXTS), TEXTS)
-    assert_embeds([await model.aget_query_embedding("Which?")], ["Which?"])
+    assert embeds(await model.aget_text_embedding_batch(TEXTS), TEXTS)
+    assert embeds([await model.aget_query_embedding("Which?")], ["Which?"])
 
 
 @pytest.mark.parametrize("kind", ["AsyncClient", "AsyncClientV2"])

@@ -12,20 +12,14 @@ from msgspec.structs import replace
 
 from segue.console.server import Console
 from segue.local.process import Process, free_port
-from segue_fleet.broker import Broker, StoreOptions
-from segue_fleet.nats.bus import Bus, NatsOptions
 from segue_schemas.activity import Activity, Durations, Move
 from segue_schemas.calls import WorkerStatus, decode_call
 from segue_schemas.records import FORMAT, PoolInfo, WorkerInfo, pack
 from segue_schemas.routes import Adapter
-from segue_schemas.subjects import Subjects, subject_token
-from tests.harness import until
+from segue_schemas.subjects import subject_token
+from tests.harness import broker_for, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def broker_for(fleet):
-    return Broker(Bus(NatsOptions(fleet.url), "test", Subjects().inbox), Subjects(), StoreOptions())
 
 
 class Page:

@@ -6,9 +6,8 @@ import signal
 
 import pytest
 
-from segue_worker.engines.sim import fold, next_token
 from tests.adapters import write_adapter
-from tests.harness import QUEUE, command, metric, total, until
+from tests.harness import QUEUE, command, greedy_tokens, metric, total, until
 from tests.http import batches
 from tests.http.callers import HELLO, PROMPT, greedy, texts
 
@@ -20,11 +19,7 @@ def adapter(fleet):
 
 
 def tokens_with(seed, count, prompt=PROMPT):
-    state, tokens = fold(prompt), []
-    for _ in range(count):
-        tokens.append(next_token(state + seed, 0))
-        state = fold(tokens[-1:], state)
-    return tokens
+    return greedy_tokens(prompt, count, seed)
 
 
 async def test_an_adapter_works_at_every_door(fleet, adapter, publisher, client, callers, tokenizer):

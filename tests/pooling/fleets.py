@@ -45,9 +45,8 @@ def tokens_in(inputs):
     return sum(len(ids(each)) for each in inputs)
 
 
-def assert_embeds(found, inputs):
-    expected = [vector_for(ids(each), DIMENSIONS) for each in inputs]
-    assert numpy.array_equal(numpy.array(found, numpy.float32), expected)
+def embeds(found, inputs):
+    return numpy.array_equal(numpy.array(found, numpy.float32), [vector_for(ids(each), DIMENSIONS) for each in inputs])
 
 
 def scores(query, documents):

@@ -12,7 +12,7 @@ from segue import Client, RequestError
 from tests.forking import ForkingFleet
 from tests.harness import command, metric, total, until
 from tests.http import batches
-from tests.pooling.fleets import assert_embeds, embedder, folder, ids, reranker, scores, texts, tokens_in
+from tests.pooling.fleets import embedder, embeds, folder, ids, reranker, scores, texts, tokens_in
 from tests.pooling.models import EMBEDDER
 
 TENANTS = """
@@ -69,7 +69,7 @@ def vectors(answer):
 async def test_a_large_call_is_spread_over_the_workers_and_charged_once(fleet, sdk):
     before = [await metric(each, "segue_prompt_tokens_total") for each in fleet.embedders]
     answer = await sdk.with_options(api_key="key-search").embeddings.create(model="mini", input=(inputs := texts(2048)))
-    assert_embeds(vectors(answer), inputs)
+    assert embeds(vectors(answer), inputs)
     assert answer.usage.prompt_tokens == answer.usage.total_tokens == tokens_in(inputs)
     shares = numpy.subtract([await metric(each, "segue_prompt_tokens_total") for each in fleet.embedders], before)
     assert min(shares) > tokens_in(inputs) / 8
@@ -84,7 +84,7 @@ async def test_every_form_of_input_and_output(sdk):
     inputs = texts(40)
     for given, meant in [(inputs[0], inputs[:1]), (ids(inputs[1]), inputs[1:2]), (list(map(ids, inputs)), inputs)]:
         answer = await sdk.embeddings.create(model="text-embedding-3-small", input=given, encoding_format="float")
-        assert_embeds(vectors(answer), meant)
+        assert embeds(vectors(answer), meant)
         assert answer.model == "text-embedding-3-small"
     short = vectors(await sdk.embeddings.create(model="mini", input=inputs, dimensions=8))
     start = numpy.array(vectors(answer))[:, :8]
@@ -132,9 +132,9 @@ async def test_a_bad_call_gets_a_400_with_its_cause(post):
 async def test_tenants_keep_to_their_limits_and_a_large_call_still_fits(fleet, post):
     status, body = await post("/v1/embeddings", "key-few", model="mini", input=(inputs := texts(700)))
     assert status == 200
-    assert_embeds([each["embedding"] for each in body["data"]], inputs)
+    assert embeds([each["embedding"] for each in body["data"]], inputs)
     async with Client(fleet.url) as client:
-        assert_embeds((await client.embed(inputs[:300], model="mini", tenant="few")).embeddings, inputs[:300])
+        assert embeds((await client.embed(inputs[:300], model="mini", tenant="few")).embeddings, inputs[:300])
     assert (await post("/v1/embeddings", "key-metered", model="mini", input=inputs))[0] == 200
     assert (await post("/v1/embeddings", "key-metered", model="mini", input=inputs))[0] == 429
 
@@ -142,7 +142,7 @@ async def test_tenants_keep_to_their_limits_and_a_large_call_still_fits(fleet, p
 async def test_the_client(fleet):
     async with Client(fleet.url) as client:
         answer = await client.embed(inputs := texts(100), model="mini")
-        assert_embeds(answer.embeddings, inputs)
+        assert embeds(answer.embeddings, inputs)
         assert answer.usage.prompt_tokens == tokens_in(inputs)
         scored = await client.score(QUERY, DOCUMENTS, model="ranker")
         assert scored.scores == scores(QUERY, DOCUMENTS)
@@ -157,7 +157,7 @@ async def test_a_plain_publisher(publisher):
     async def call(subject, **fields):
         return (await (await publisher.call(f"segue.v1.{subject}", fields)).end()).last
 
-    assert_embeds((await call("embed", model="mini", input=["a", "b"]))["embeddings"], ["a", "b"])
+    assert embeds((await call("embed", model="mini", input=["a", "b"]))["embeddings"], ["a", "b"])
     assert (await call("score", model="ranker", query=QUERY, documents=DOCUMENTS))["scores"] == scores(QUERY, DOCUMENTS)
     assert "needs `input`" in (await call("embed", model="mini", prompt="a"))["error"]["message"]
     assert "`seed` cannot be combined" in (await call("embed", model="mini", input="a", seed=1))["error"]["message"]
@@ -183,9 +183,9 @@ async def test_an_answer_larger_than_a_message_comes_in_frames_and_can_be_attach
     inbox, inputs = await publisher.nc.subscribe("frames"), texts(1000)
     request = {"id": "large", "input": inputs, "reply_to": "frames"}
     await publisher.nc.jetstream().publish("segue.v1.queue.mini.low", json.dumps(request).encode())
-    assert_embeds(await embeddings_from(0), inputs)
+    assert embeds(await embeddings_from(0), inputs)
     await publisher.nc.publish("segue.v1.attach", b'{"id": "large", "offset": 333}', "frames")
-    assert_embeds(await embeddings_from(333), inputs[333:])
+    assert embeds(await embeddings_from(333), inputs[333:])
 
 
 async def test_a_batch(sdk):
@@ -193,7 +193,7 @@ async def test_a_batch(sdk):
     lines = [batches.line(at, url="/v1/embeddings", body=body) for at, body in enumerate(bodies)]
     batch = await batches.reach(sdk, await batches.submit(sdk, lines, "/v1/embeddings"))
     output, errors = await batches.results(sdk, batch)
-    assert_embeds([each["embedding"] for each in output["line 0"]["response"]["body"]["data"]], texts(50))
+    assert embeds([each["embedding"] for each in output["line 0"]["response"]["body"]["data"]], texts(50))
     assert errors["line 1"]["response"]["status_code"] == 400
     assert batch.usage.input_tokens == tokens_in(texts(50))
 

@@ -10,7 +10,7 @@ import pytest
 
 from segue_schemas.callers import secret_digest
 from tests.harness import metric, until
-from tests.pooling.fleets import assert_embeds, embedder, folder, texts, tokens_in
+from tests.pooling.fleets import embedder, embeds, folder, texts, tokens_in
 from tests.pooling.models import EMBEDDER
 
 INPUTS = texts(512)
@@ -44,7 +44,7 @@ async def holds_work(worker):
 def assert_whole(answer):
     status, body = answer
     assert status == 200, body
-    assert_embeds([each["embedding"] for each in body["data"]], INPUTS)
+    assert embeds([each["embedding"] for each in body["data"]], INPUTS)
     assert body["usage"]["prompt_tokens"] == tokens_in(INPUTS)
 
 
@@ -60,7 +60,7 @@ async def test_what_a_worker_held_is_done_again_and_charged_once(fleet, embed, p
     first.signal(fault)
     assert_whole(await call)
     frame = json.loads((await inbox.next_msg(60)).data)
-    assert_embeds(frame["embeddings"], INPUTS[:32])
+    assert embeds(frame["embeddings"], INPUTS[:32])
     await publisher.queue_empties()
     assert (frame["migrations"], inbox.pending_msgs) == (1, 0)
     assert await metric(second, "segue_handoffs_total", cause=cause) >= 2
@@ -76,7 +76,7 @@ async def test_a_call_outlives_its_router_and_is_not_computed_twice(fleet, embed
     with pytest.raises(aiohttp.ClientError):
         await call
     assert_whole(await embed(second, headers=keyed))
-    assert_embeds((await own).embeddings, INPUTS)
+    assert embeds((await own).embeddings, INPUTS)
     assert await metric(worker, "segue_prefill_tokens_total") == 2 * tokens_in(INPUTS)
 
 

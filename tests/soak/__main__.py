@@ -10,15 +10,11 @@ from pathlib import Path
 
 import aiohttp
 import click
-from tokenizers import Tokenizer
 
-from benchmarks.model import MODEL
-from benchmarks.workload import copy_model
 from segue import Client
 from segue.cli.options import run
 from segue.local.nats_binary import SYNC_EACH_WRITE
 from segue.local.nats_cluster import diverged_streams
-from segue_worker.model import download
 from tests.fleet.partition import Partitions
 from tests.fleet.proxy import Proxy
 from tests.forking import ForkingFleet
@@ -27,8 +23,10 @@ from tests.soak.callers import Caller, Keys
 from tests.soak.faults import WEIGHTS, Faults
 from tests.soak.gauges import Gauges
 from tests.soak.greedy import Greedy
+from tests.soak.models import EMBEDDING, MIXED, PLAIN, ROUTED, SCRIPTED, SEEING, Models
+from tests.soak.routing import Routing
 from tests.soak.stored import LINES, StoredWork
-from tests.soak.traffic import MIXED, PLAIN, SCRIPT, SCRIPTED, Traffic
+from tests.soak.traffic import Traffic
 
 _ROOT = Path(__file__).parents[2]
 _CLIENTS, _RESPONSES = 128, 8
@@ -45,7 +43,6 @@ _SETTINGS = {
     "SEGUE_RETENTION": "45",  # Short enough for claims and dead workers' journals to age out within the run.
 }
 _STANDBY = "--standby-tokens", 550
-_FLAGS = {PLAIN: _STANDBY, MIXED: (), SCRIPTED: ("--sim-say", SCRIPT, "--reasoning-parser", "qwen3")}
 
 
 @click.command()
@@ -76,15 +73,17 @@ async def _soak(streams, faults, kinds, seed, release, *, cluster):
         partitions = await stack.enter_async_context(Partitions(fleet, jetstream=_JETSTREAM)) if cluster else None
         if not cluster:
             await fleet.start_nats(jetstream=_JETSTREAM)
-        model, keys = _long_model(fleet.folder), Keys(fleet.folder / "tenants.yaml")
-        fleet.env["SEGUE_MODEL"] = str(model)
+        models, keys = Models(fleet.folder), Keys(fleet.folder / "tenants.yaml")
+        fleet.env |= {"SEGUE_MODEL": str(models.default), "XDG_CACHE_HOME": str(fleet.folder / "cache")}
         routers = [await fleet.router("--tenants", keys.file) for _ in range(2)]
-        steady, links, models = await _start_workers(fleet, stack, release)
+        steady, links, pools = await _start_workers(fleet, stack, models, release)
         client = await stack.enter_async_context(Client(fleet.url))
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
         await stack.enter_async_context(http)
-        tokenizer, rng = Tokenizer.from_file(str(model / "tokenizer.json")), random.Random(seed)
+        tokenizer, rng = models.tokenizer, random.Random(seed)
         traffic = Traffic(client, tokenizer, rng, mixed=bool(release))
+        routing = await stack.enter_async_context(Routing(fleet, rng))
+        await asyncio.gather(traffic.learn_pictures(), routing.change())
         stored = StoredWork(Caller("a", keys, routers, http, rng), keys, PLAIN, tokenizer, rng)
         greedy = Greedy(Caller("greedy", keys, routers, http, rng), PLAIN)
         clients = [
@@ -92,13 +91,15 @@ async def _soak(streams, faults, kinds, seed, release, *, cluster):
             *(traffic.keep_doing("background", stored.run_response, 1) for _ in range(_RESPONSES)),
             traffic.keep_doing("batch lines", stored.run_batch, LINES),
             traffic.keep_doing("the greedy tenant", greedy.overreach),
+            traffic.keep_doing("routing", routing.change),
             traffic.keep_doing("key rotation", lambda: keys.rotate(routers, http)),
         ]
-        blows = Faults(kinds, random.Random(seed), links, models, routers[1:], fleet.servers, partitions)
+        blows = Faults(kinds, random.Random(seed), links, pools, routers[1:], fleet.servers, partitions)
         gauges, began = Gauges(fleet, {"a worker": steady, "a router": routers[0]}), time.monotonic()
         await _play(clients, traffic, blows, gauges, streams, faults)
         print(f"{time.monotonic() - began:.0f} s, {blows.counts.total()} faults: {dict(blows.counts)}")
         await _tell(traffic, stored, greedy, keys, steady)
+        print(f"the shares of {ROUTED} changed {routing.changes} times")
         harms = traffic.harms or await _unsettled(fleet, gauges) or await _unfreed([steady, *links])
         for process in fleet.processes if harms else ():
             print(f"--- {process.name}\n{process.log.read_text()[-3000:]}")
@@ -119,25 +120,19 @@ async def _tell(traffic, stored, greedy, keys, steady):
     print(f"it fetched {fetched:.0f} caches, and failed to fetch {failed:.0f}")
 
 
-def _long_model(folder):
-    """The model, with a context for the large prompts."""
-    model = folder / "model"
-    copy_model(download(MODEL, weights=False), model, 1 << 18)
-    return model
-
-
-async def _start_workers(fleet, stack, release):
-    """Gives a worker that is never struck, and the other workers with their links and models."""
-    pools = [(PLAIN, ()), (PLAIN, ()), (SCRIPTED, ()), (SCRIPTED, ())]
+async def _start_workers(fleet, stack, models, release):
+    """Gives a worker that is never struck, and the other workers with their links and pools."""
+    planned = [(name, ()) for name in (PLAIN, SCRIPTED, SEEING, EMBEDDING) for _ in range(2)]
     if release:
-        pools[:0] = [(MIXED, release), (MIXED, ())]
-    links, models = {}, {}
-    for number, (name, program) in enumerate(pools):
+        planned[:0] = [(MIXED, release), (MIXED, ())]
+    links, pools = {}, {}
+    for number, (name, program) in enumerate(planned):
         link = await stack.enter_async_context(Proxy(fleet.urls[number % len(fleet.urls)]))
-        worker = fleet.launch("worker", "--served-model-name", name, *_FLAGS[name], "--nats", link.url, program=program)
+        flags = *models.flags[name], *(_STANDBY if name == PLAIN else ())
+        worker = fleet.launch("worker", "--served-model-name", name, *flags, "--nats", link.url, program=program)
         await worker.ready()
-        links[worker], models[worker] = link, name
-    return await fleet.worker("--served-model-name", PLAIN), links, models
+        links[worker], pools[worker] = link, name
+    return await fleet.worker("--served-model-name", PLAIN, *models.flags[PLAIN]), links, pools
 
 
 async def _play(clients, traffic, blows, gauges, streams, faults):

@@ -1,6 +1,5 @@
 """What must not grow: the memory of processes that are never struck, and NATS's files."""
 
-import statistics
 from collections import defaultdict
 from contextlib import suppress
 
@@ -34,13 +33,21 @@ class Gauges:
         return messages["segue_queue"] + messages["segue_bodies"]
 
     def report(self):
-        """Whether all are flat. It compares the last quarter of the run with the second, as the first is warm-up."""
+        """Whether all are flat. It compares the last quarter of the run with the second, as the first is warm-up.
+
+        A level is the lower quartile. A leak raises that, while the greedy tenant's bursts come and go above it.
+        """
         flat = True
         for gauges, limit, floor in ((self._memory, _FLAT_MEMORY, 0), (self._stores, _FLAT_STORE, 2 * _BLOCK_MB)):
             for name, samples in gauges.items():
                 quarter = max(1, len(samples) // 4)
-                early = statistics.median(samples[quarter : 2 * quarter] or samples)
-                late = statistics.median(samples[-quarter:])
-                print(f"{name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last")
-                flat &= late <= max(early * limit, floor)
+                quarters = [samples[at * quarter : (at + 1) * quarter] or samples for at in range(4)]
+                levels = [sorted(each)[len(each) // 4] for each in quarters]
+                peaks = [max(each) for each in quarters]
+                print(f"{name}, in MB by quarter: level {_listed(levels)}; peak {_listed(peaks)}")
+                flat &= levels[3] <= max(levels[1] * limit, floor)
         return flat
+
+
+def _listed(figures):
+    return ", ".join(f"{each:.0f}" for each in figures)

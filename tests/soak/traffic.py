@@ -2,22 +2,33 @@
 
 import asyncio
 import json
+import secrets
 from collections import Counter
 
 from segue import RequestError
 from segue.local.witness import Witness, random_prompt
 from segue_worker.engines.sim import scores_after
+from tests.harness import greedy_tokens
+from tests.pictures import noise, showing
+from tests.pooling.fleets import embeds
 from tests.soak.callers import Harm
+from tests.soak.models import ADAPTER, ADAPTER_SHIFT, CALLS, EMBEDDING, MIXED, PLAIN, ROUTED, SCRIPTED, SEEING
 
-PLAIN, SCRIPTED, MIXED = "plain", "scripted", "mixed"
-"""The models. The last also has a worker of the release."""
-CALLS = [("save", {"text": "Line one.\nLine two: ½ of it."}), ("save", {"text": "more"})]
-SCRIPT = "<think>Both, then.</think>Saving.\n" + "\n".join(
-    f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
-    for name, arguments in CALLS
-)
 _TOOLS = [{"type": "function", "function": {"name": "save", "parameters": {"type": "object"}}}]
-_KINDS = {"plain": 700, "shared prefix": 100, "logprobs": 100, "tools": 40, "large": 1, "beside the release": 100}
+_KINDS = {
+    "plain": 500,
+    "shared prefix": 100,
+    "logprobs": 100,
+    "routed": 150,
+    "adapter": 50,
+    "tools": 40,
+    "picture": 20,
+    "embeddings": 20,
+    "large": 1,
+    "beside the release": 100,
+}
+_MODELS = {"routed": ROUTED, "adapter": ADAPTER, "beside the release": MIXED}
+_PICTURES = [[showing("What is this?", noise(seed))] for seed in range(8)]
 _LENGTHS = [1, 4, 8, 8, 16, 16, 32, 32, 64, 200]
 _LARGE_TOKENS = (20_000, 200_000)
 """The first is stored by a router, and the second by the client."""
@@ -31,18 +42,27 @@ class Traffic:
         self._client, self._tokenizer, self._rng = client, tokenizer, rng
         self._kinds = _KINDS if mixed else _KINDS | {"beside the release": 0}
         self._prefixes = [random_prompt(512) for _ in range(64)]
+        self._sights = []
         self.over = False
         self.streams, self.harms = Counter(), []
         self.moved = self.refused = 0
 
+    async def learn_pictures(self):
+        """No formula knows a picture's tokens, so an undisturbed answer is the measure of all that follow."""
+        for messages in _PICTURES:
+            self._sights.append((messages, await self._look_at(messages, max(_LENGTHS))))
+
     async def keep_asking(self):
+        ways = {"tools": self._call_tools, "picture": self._show_picture, "embeddings": self._embed}
         while not self.over:
             [kind] = self._rng.choices(list(self._kinds), list(self._kinds.values()))
             try:
                 async with asyncio.timeout(_STREAM_LIMIT_S):
-                    migrations, harm = await (self._call_tools() if kind == "tools" else self._follow(kind))
-            except TimeoutError:
-                migrations, harm = 0, "it hung"
+                    migrations, harm = await (ways[kind]() if kind in ways else self._follow(kind))
+            except RequestError as error:
+                migrations, harm = (None if error.code == _CANNOT_START else 0), str(error)
+            except (Harm, TimeoutError) as error:
+                migrations, harm = 0, str(error) or "it hung"
             if migrations is None:
                 self.refused += 1
                 await asyncio.sleep(0.5)
@@ -70,22 +90,45 @@ class Traffic:
         if kind == "shared prefix":
             self._prefixes[rng.randrange(len(self._prefixes))] = random_prompt(512)
             prompt = rng.choice(self._prefixes) + prompt
-        options = {"model": MIXED if kind == "beside the release" else PLAIN, "priority": rng.randint(-1, 1)}
-        options |= {"tenant": rng.choice([None, "a", "b"]), "logprobs": 2 if kind == "logprobs" else None}
+        options = self._anyone() | {"model": _MODELS.get(kind, PLAIN), "logprobs": 2 if kind == "logprobs" else None}
+        options |= {"temperature": 0} if kind == "adapter" else {}
         witness = Witness(prompt, rng.choice(_LENGTHS))
         await witness.follow(self._client, **options)
         if not witness.frames and (witness.error or "").startswith(_CANNOT_START):
             return None, None
-        return witness.migrations, witness.harm(self._tokenizer) or (kind == "logprobs" and _wrong_scores(witness))
+        harm = _wrong_weights(witness) if kind == "adapter" else witness.harm(self._tokenizer)
+        return witness.migrations, harm or (kind == "logprobs" and _wrong_scores(witness))
 
-    async def _call_tools(self):
+    def _anyone(self):
+        return {"tenant": self._rng.choice([None, "a", "b"]), "priority": self._rng.randint(-1, 1)}
+
+    async def _frames(self, **fields):
+        """Raises `RequestError` only if it came before the first frame."""
         frames = []
         try:
-            messages = [{"role": "user", "content": "Save both."}]
-            async for frame in self._client.stream(model=SCRIPTED, messages=messages, tools=_TOOLS):
+            async for frame in self._client.stream(**fields):
                 frames.append(frame)
         except RequestError as error:
-            return (None if error.code == _CANNOT_START and not frames else 0), str(error)
+            if frames:
+                raise Harm(error) from None
+            raise
+        return frames
+
+    async def _look_at(self, messages, length):
+        return await self._frames(model=SEEING, messages=messages, max_tokens=length, temperature=0, **self._anyone())
+
+    async def _show_picture(self):
+        (messages, undisturbed), length = self._rng.choice(self._sights), self._rng.choice(_LENGTHS)
+        frames = await self._look_at(messages, length)
+        return frames[-1].migrations or 0, _tokens(frames) != _tokens(undisturbed)[:length] and "it saw something else"
+
+    async def _embed(self):
+        inputs = [secrets.token_hex(8) for _ in range(self._rng.choice(_LENGTHS))]
+        answer = await self._client.embed(inputs, model=EMBEDDING, **self._anyone())
+        return answer.migrations, not embeds(answer.embeddings, inputs) and "a vector was lost or wrong"
+
+    async def _call_tools(self):
+        frames = await self._frames(model=SCRIPTED, messages=[{"role": "user", "content": "Save both."}], tools=_TOOLS)
         parts = Counter()
         texts = {}
         for part in (part for frame in frames for part in frame.parts or () if part.type == "tool_call"):
@@ -101,8 +144,17 @@ class Traffic:
         return frames[-1].migrations or 0, said != ["Both, then.", "Saving.", calls, "tool_calls"] and f"it said {said}"
 
 
+def _tokens(frames):
+    return [token for frame in frames for token in frame.token_ids]
+
+
+def _wrong_weights(witness):
+    right = greedy_tokens(witness.prompt, witness.max_tokens, ADAPTER_SHIFT)
+    return witness.error or (_tokens(witness.frames) != right and "its tokens are not the adapter's")
+
+
 def _wrong_scores(witness):
-    tokens = [token for frame in witness.frames for token in frame.token_ids]
+    tokens = _tokens(witness.frames)
     scores = [each.logprob for frame in witness.frames for each in frame.logprobs or ()]
     right = [scores_after(*pair, 2)[0] for pair in zip([witness.prompt[-1], *tokens], tokens, strict=False)]
     wrong = len(scores) != len(right) or any(abs(a - b) > 1e-4 for a, b in zip(scores, right, strict=True))

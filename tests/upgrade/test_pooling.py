@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import metric, until
 from tests.http import batches
-from tests.pooling.fleets import assert_embeds, embedder, texts
+from tests.pooling.fleets import embedder, embeds, texts
 
 
 async def test_old_processes_leave_embeddings_and_their_batches_alone(fleet, old, new):
@@ -32,5 +32,5 @@ async def test_old_processes_leave_embeddings_and_their_batches_alone(fleet, old
         output, errors = await batches.results(sdk, await batches.reach(sdk, batch))
         assert (len(output), errors) == (8, {})
         for line in output.values():
-            assert_embeds([each["embedding"] for each in line["response"]["body"]["data"]], texts(40))
+            assert embeds([each["embedding"] for each in line["response"]["body"]["data"]], texts(40))
     assert not any("Traceback" in each.log.read_text() for each in fleet.processes)
