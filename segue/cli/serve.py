@@ -152,7 +152,7 @@ def worker(context: click.Context, /, **flags: Any) -> None:
     "keep_alive_s",
     type=POSITIVE,
     default=RouterConfig.keep_alive_s,
-    help="Send a comment when a streamed response has been silent for so many seconds.",
+    help="Send a keep-alive when a streamed response has been silent for so many seconds.",
 )
 @flag(
     "--drain-timeout",

@@ -39,13 +39,6 @@ async def until_lanes(jetstream, expected):
     await until(all_there, 30)
 
 
-async def until_readyz(process, status):
-    async def reached():
-        return (await process.get("/readyz"))[0] == status
-
-    await until(reached)
-
-
 async def connections(server):
     return [each["name"] for each in json.loads((await server.get("/connz"))[1])["connections"]]
 

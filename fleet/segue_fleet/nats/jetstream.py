@@ -149,7 +149,6 @@ class Limits(Struct):
 
     storage_max_stream_bytes: int = 0
     max_consumers: int = 0
-    max_ack_pending: int = 0
     max_bytes_required: bool = False
 
 
