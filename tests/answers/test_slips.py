@@ -180,6 +180,11 @@ def test_a_call_whose_meaning_is_in_doubt_does_not_end_as_one(key, text):
     assert read(key, text).reason == "stop"
 
 
+def test_half_a_character_in_a_python_escape_stays_an_escape():
+    assert read("lfm2", lfm2(r"weather(city='\U0000d83d\U0000de00')")).calls == city("\U0001f600")
+    assert read("lfm2", lfm2(r"weather(city='\U0000d83d')")).reason == "stop"
+
+
 def test_a_stop_string_inside_a_value_does_not_make_a_shorter_call():
     assert read("qwen3_xml", qwen(f"{CITY}STOP\n{CLOSE}"), stop="STOP").reason == "stop"
 

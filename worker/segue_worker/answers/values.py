@@ -108,7 +108,9 @@ def _in_python_string(cursor: Cursor, text: str, at: int) -> int:
     place = cursor.place
     if text[at] == "\\" and (found := cursor.match(_PYTHON_ESCAPE, text, at)):
         stop = rest_of(found)
-        cursor.add(found["json"] or quoted(codecs.decode(text[at:stop], "unicode_escape"))[1:-1])
+        meant = found["json"] or quoted(codecs.decode(text[at:stop], "unicode_escape"))[1:-1]
+        # Half a character cannot be stored or sent, so it becomes JSON's escape for the same.
+        cursor.add(meant.encode(errors="backslashreplace").decode())
         return stop
     if text[at] == place.quote[0]:
         closing = place.quote if len(place.quote) > 1 else _AFTER_STRING
