@@ -215,6 +215,22 @@ def test_the_format_of_a_bare_string_is_enforced(tmp_path, key):
         assert admits(**{name: right}) and not admits(**{name: wrong}), name
 
 
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [
+        (r"^\d+\$", "5$ each", "5"),
+        (r"^\d\\$", "5\\", "5\\x"),
+        ("(^a$)|(^b$)", "b", "xbx"),
+        ("^a$|b", "a", "ax"),
+        ("(?i)^a$", "A", "xa"),
+        ("a[^$]b", "xa-bx", "a$b"),
+    ],
+)
+def test_the_pattern_of_a_bare_string_is_enforced_wherever_its_anchors_stand(tmp_path, pattern, right, wrong):
+    admits = strictly(tmp_path, "qwen3_xml", {"properties": {"a": {"type": "string", "pattern": pattern}}})
+    assert admits(a=right) and not admits(a=wrong)
+
+
 @pytest.mark.parametrize("key", ["gemma4", "olmo3"])
 def test_a_strict_tool_is_refused_for_such_a_keyword_in_every_notation(tmp_path, key):
     with pytest.raises(RequestError, match=r"invalid_request.*uniqueItems"):

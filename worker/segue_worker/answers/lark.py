@@ -11,6 +11,7 @@ ANY = "/(?s:.*)/"
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates print calls. It also leaves a model no way to pad."""
 _NEEDS_ESCAPE = re.compile(r"\\.|[/\n\r]", re.DOTALL)
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?", re.DOTALL)
 _ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 
@@ -68,10 +69,11 @@ def bare_string(schema: Schema) -> str:
         text = f"({text} & {regex(known)})"
     if not isinstance(pattern, str):
         return text
-    # A schema's pattern may match anywhere, unless it is anchored.
-    inner = pattern.removeprefix("^").removesuffix("$")
-    before, after = ("" if anchored else ANY for anchored in (pattern.startswith("^"), pattern.endswith("$")))
-    return f"({text} & ({before} {regex(inner)} {after}))"
+    # A schema's pattern may match anywhere, unless it is anchored. llguidance skips anchors, so one that holds for only
+    # some alternatives is applied to all. That admits fewer strings than the schema does, and no wrong one.
+    syntax = _ESCAPE_OR_CLASS.sub("", pattern)
+    before, after = ("" if anchor in syntax else ANY for anchor in "^$")
+    return f"({text} & ({before} {regex(pattern)} {after}))"
 
 
 def string(text: str) -> str:
