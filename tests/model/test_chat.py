@@ -157,3 +157,11 @@ async def test_a_prompt_is_truncated_to_its_end(folder):
     tokens = list(range(10, 9010))
     assert (await prepare(folder, prompt=tokens, truncate_prompt_tokens=5)).prompt == tokens[-5:]
     assert (await prepare(folder, prompt=tokens, truncate_prompt_tokens=-1, max_tokens=92)).prompt == tokens[-8100:]
+
+
+async def test_a_limit_that_is_to_be_lowered_does_not_truncate_the_prompt_away(folder):
+    tokens, fields = list(range(10, 110)), {"truncate_prompt_tokens": -1, "max_tokens": 32_000}
+    prepared = await prepare(folder, prompt=tokens, clamp_max_tokens=True, **fields)
+    assert (prepared.prompt, prepared.sampling.max_tokens) == (tokens, 8092)
+    with pytest.raises(RequestError, match="the prompt has 100 tokens"):
+        await prepare(folder, prompt=tokens, **fields)

@@ -150,8 +150,8 @@ class Prompts:
             read, layout = self._read(request, queued_at, model.context_length, scope, tail=bool(most))
         prompt = read.tokens
         if most:
-            room = model.context_length - (request.max_tokens or request.min_tokens or 1)
-            prompt = prompt[-(known_tokens or (most if most > 0 else max(1, room))) :]
+            kept = known_tokens or (most if most > 0 else _room_for_prompt(request, model.context_length))
+            prompt = prompt[-kept:]
         if not prompt:
             raise RequestError("invalid_request", "the prompt is empty once it is tokenized")
         check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
@@ -219,6 +219,12 @@ def _encoded(encode: Callable[[str], list[int]], most: int, field: str, tail: bo
             need = f"the prompt has {len(ids)} tokens in its first {chars} of {len(text)} characters"
             raise ContextOverflow(need, most, field)
         chars *= 4
+
+
+def _room_for_prompt(request: Request, context_length: int) -> int:
+    """A `max_tokens` that fits beside no prompt at all is about to be lowered or refused, so it takes no room."""
+    fitting = (each for each in (request.max_tokens, request.min_tokens) if each and each < context_length)
+    return context_length - next(fitting, 1)
 
 
 def sampling_for(request: Request, room: int, eos_token_ids: frozenset[int], grammar: str | None = None) -> Sampling:
