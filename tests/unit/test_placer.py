@@ -176,3 +176,16 @@ async def test_a_prefix_that_keeps_coming_is_computed_here_even_if_its_holder_lo
             rig.hear("peer", PROMPT)
             rig.vacate(await rig.place(PROMPT))
         assert rig.passed_to == ["peer"] * 4
+
+
+@simulated
+async def test_a_worker_reports_its_adapters_even_if_it_places_nothing():
+    """Or a worker that cannot load one would end requests that this one could run."""
+    async with running() as rig:
+        rig.placer.enabled = False
+        rig.sent.clear()
+        await asyncio.sleep(1)
+        assert not rig.sent
+        rig.placer.adapters = ["digest"]
+        await asyncio.sleep(1)
+        assert {(*load.adapters, load.open) for load in rig.sent} == {("digest", False)}

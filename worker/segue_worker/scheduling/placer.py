@@ -306,7 +306,7 @@ class Placer:
 
     def _describe(self) -> Load | None:
         info, slots, tenants = self._info, self._slots, self._broker.tenants
-        if not (self.enabled or tenants or self.sources.kind):
+        if not (self.enabled or tenants or self.sources.kind or self.adapters):
             return None
         return Load(
             info.id,
