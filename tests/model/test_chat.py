@@ -23,7 +23,7 @@ SWITCHED = PLAIN + "{{ '<think></think>' if enable_thinking is false }}"
 
 def render(template, parsers=(), **fields):
     model = Model(Path(), 1, 1, frozenset(), "", template, parsers=Parsers(*parsers))
-    return Chat(model).render(convert({"messages": HI} | fields, Request), 0)
+    return Chat(model).show(convert({"messages": HI} | fields, Request), 0)[:2]
 
 
 def history(*arguments, **fields):

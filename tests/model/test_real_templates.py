@@ -60,7 +60,7 @@ def called(arguments):
 
 
 def ours(template, **fields):
-    return chat(template).render(convert(fields, Request), time.time())
+    return chat(template).show(convert(fields, Request), time.time())[:2]
 
 
 @lru_cache(maxsize=1)

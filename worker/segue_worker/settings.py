@@ -1,4 +1,4 @@
-"""A worker's timings and policies. The first few have flags; docs/guarantees.md explains what the rest mean."""
+"""A worker's timings and policies. Some have flags; docs/guarantees.md explains what the rest mean."""
 
 from dataclasses import dataclass
 from typing import Literal

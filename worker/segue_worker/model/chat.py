@@ -56,11 +56,8 @@ class Chat:
         if not self._readable and self._for_tools and self._for_tools.lists_tools:
             log.warning("the template's format for tool calls is unknown, so the model is asked for Hermes's format")
 
-    def render(self, request: Request, queued_at: float) -> tuple[str, Layout]:
-        """The prompt, and what may follow it."""
-        return self.show(request, queued_at)[:2]
-
     def show(self, request: Request, queued_at: float) -> Shown:
+        """The prompt, and what may follow it."""
         functions = {function.name: function for function in request.callable_functions()}
         if self._calls is None and demands_a_call(request.tool_choice):
             raise InvalidField("tool_choice", "demands a call, but --tool-call-parser is none")

@@ -141,14 +141,14 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     if not config.get("vocab_size"):
         raise SetupError(f"config.json of {source} gives no vocab_size")
     vocab_size, tokenizer = int(config["vocab_size"]), pretrained.load_tokenizer(path)
-    eos = _end_ids(pretrained.stated_config(path), generation, tokenizer.eos_token_id)
+    stated = pretrained.stated_config(path)
+    eos = _end_ids(stated, generation, tokenizer.eos_token_id)
     own_template = _named_template(tokenizer.chat_template, "default")
     sight = _sight(path)
     template = _named_template(sight and sight.processor.chat_template, "default") or own_template
     template = _read_template(options.chat_template) if options.chat_template else template
     defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
     overrides = {} if template == own_template else {"chat_template": template}
-    stated = pretrained.stated_config(path)
     pooler = read_pooler(path, stated, options.runner, known_type=pretrained.knows_type(stated))
     length = context_length(config, options.max_model_len)
     if pooler and not options.max_model_len:
@@ -171,7 +171,7 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
     settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens)
     pooling = (pooler, length) if pooler else ()
-    of_output = partial(revisions.of_output, path, pretrained.stated_config(path), weights=weights)
+    of_output = partial(revisions.of_output, path, stated, weights=weights)
     essence = of_output((*settings, {}, *pooling))
     with_defaults = of_output((*settings, defaults)) if defaults else ""
     return replace(model, output_revision=essence, revision_with_defaults=with_defaults, tokenizer_revision=vocabulary)

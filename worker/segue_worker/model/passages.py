@@ -13,7 +13,7 @@ from segue_worker.model.files import Model
 from segue_worker.model.pooler import Pooler
 
 MAX_TOKENS = 1 << 22
-"""Of all the inputs of one request, once they are truncated."""
+"""Of all the texts of one request, once they are truncated. Token ids are bounded by the request's size."""
 _TEXTS_AT_ONCE = 32
 _CHARS_A_TOKEN = 16
 _UNSURE_TOKENS = 64

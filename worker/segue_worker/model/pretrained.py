@@ -50,7 +50,7 @@ def generation_config(path: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(path: Path) -> Any:
-    """For its special tokens and templates. Its ids can differ from those of tokenizer.json, and are not used."""
+    """For its special tokens and templates. Its ids can differ from tokenizer.json's, and only pooling uses them."""
     # The model's own class knows special tokens that the files leave out. But that class may be the folder's code,
     # or another library's, and then the files say all there is. A fault in them shows again below.
     with suppress(Exception):

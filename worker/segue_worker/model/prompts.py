@@ -1,4 +1,4 @@
-"""From a request to token ids and sampling settings. This is the only place where text is tokenized."""
+"""From a request to token ids and sampling settings."""
 
 import asyncio
 import dataclasses
@@ -145,7 +145,7 @@ class Prompts:
         model, most, request = self._model, request.truncate_prompt_tokens, self._as_seen(request)
         if ids and not has_images(request.messages):
             read = Inputs(list(struct.unpack(f"<{len(ids) // 4}i", ids)))
-            layout = self._chat.render(request, queued_at)[1] if request.messages else _PLAIN
+            layout = self._chat.show(request, queued_at).layout if request.messages else _PLAIN
         else:
             read, layout = self._read(request, queued_at, model.context_length, scope, tail=bool(most))
         prompt = read.tokens

@@ -92,18 +92,15 @@ class Rpc:
                 load = len(ids), ids[:_LISTED_REQUESTS], stats.context_tokens, stats.cached_tokens
                 moved = self._parts.metrics.fetched_tokens, self._parts.metrics.recomputed_tokens
                 status = WorkerStatus(self._parts.info, state, *load, self._blocked_at(), *moved)
-                return self._with_details(status, call)
+                status = replace(status, kv_usage=stats.kv_usage)
+                if call.moves_after is None:
+                    return status
+                return replace(status, requests=[], activity=self._parts.metrics.activity(call.moves_after))
 
     async def _keep(self, call: calls.KeepKv) -> Answer:
         if (answer := await self._parts.fetcher.keep(call)).held:
             self._parts.bequest.inherit(call)
         return answer
-
-    def _with_details(self, status: WorkerStatus, call: calls.Describe) -> WorkerStatus:
-        status = replace(status, kv_usage=self._parts.batch.engine.stats().kv_usage)
-        if call.moves_after is None:
-            return status
-        return replace(status, requests=[], activity=self._parts.metrics.activity(call.moves_after))
 
     def _reply_later(self, message: Message, answer: asyncio.Task[object]) -> None:
         if not (answer.cancelled() or answer.exception()):

@@ -79,7 +79,7 @@ class Placer:
     ) -> None:
         """`transport` is the engine's, for moving caches."""
         self._info = info
-        self._revision = f"{info.output_revision or info.model_revision}/{info.context_length}"
+        self._revision = f"{info.revision}/{info.context_length}"
         self._broker = broker
         self._slots = slots
         self.directory = Directory()
@@ -87,7 +87,7 @@ class Placer:
         self._metrics = metrics
         self.enabled = enabled
         self.pace = Pace()
-        kind = transport and f"{info.output_revision or info.model_revision}/{transport}"
+        kind = transport and f"{info.revision}/{transport}"
         self.sources = Sources(kind, self.directory, self.pace, broker.clock, slots.__len__)
         self._cache = OwnCache()
         self._prefilled_at = 0.0
