@@ -3,10 +3,16 @@
 import json
 import os
 import sys
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
+import yaml
+
 keys = os.environ.get("API_KEYS", "").replace(",", " ").split()
+if file := os.environ.get("TENANTS_FILE"):
+    for tenant in (yaml.safe_load(Path(file).read_bytes()) or {}).get("tenants") or ():
+        keys += [each["key"] if isinstance(each, dict) else each for each in tenant.get("api_keys") or ()]
 headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {keys[0]}"} if keys else {})
 # What a model is for is not known until its first worker has run. It answers the wrong kinds of call with 400.
 CALLS = {

@@ -1,4 +1,5 @@
 {{- $router := .Values.router }}
+{{- $tenants := and (not $router.apiKeys.existingSecret) ($router.tenants).existingSecret }}
 {{- $part := dict "root" . "component" "test" "settings" (pick $router "nodeSelector" "tolerations") -}}
 apiVersion: v1
 kind: Pod
@@ -29,5 +30,15 @@ spec:
         {{- with $router.apiKeys.existingSecret }}
         {{- include "segue.secretEnv" (list "API_KEYS" . $router.apiKeys.key) | nindent 8 }}
         {{- end }}
+        {{- if $tenants }}
+        - name: TENANTS_FILE
+          value: {{ print "/etc/segue/tenants/" ($router.tenants.key | default "tenants.yaml") | quote }}
+        {{- end }}
       resources:
         requests: {cpu: 10m, memory: 32Mi}
+  {{- with $tenants }}
+      volumeMounts:
+        - {name: tenants, mountPath: /etc/segue/tenants, readOnly: true}
+  volumes:
+    - {name: tenants, secret: {secretName: {{ quote . }}}}
+  {{- end }}
