@@ -5,10 +5,10 @@ ARG BASE
 
 FROM ${BASE}
 COPY . /src
-# Without the extra or constraints.txt, which would replace NVIDIA's own builds of TensorRT-LLM and torch. Segue's
-# ranges admit the llguidance and transformers that TensorRT-LLM pins, and the build fails if pip would change them.
+# Without the `tensorrt-llm` extra or constraints.txt, which would replace NVIDIA's own builds of TensorRT-LLM and torch.
+# Segue admits the llguidance and transformers that TensorRT-LLM pins, and the build fails if pip would change them.
 RUN python3 -m pip list --format freeze | grep -iE '^(llguidance|tokenizers|transformers)==' >/tmp/pinned.txt \
- && python3 -m pip install --no-cache-dir --constraint /tmp/pinned.txt /src \
+ && python3 -m pip install --no-cache-dir --constraint /tmp/pinned.txt "/src[tracing]" \
  && useradd --uid 10001 --create-home segue
 ENV SEGUE_HOST=0.0.0.0 SEGUE_PORT=8000
 USER 10001

@@ -47,6 +47,7 @@ router:
     existingSecret: ""
     key: api-keys
   # A Secret with the file of docs/tenants.md, which holds keys. A change reaches running routers.
+  # Without `apiKeys`, `helm test` calls with its first key.
   tenants:
     existingSecret: ""
     key: tenants.yaml
@@ -108,6 +109,7 @@ worker:
   # Further names for the same workers.
   aliases: []
   # LoRA adapters as NAME: a Hugging Face name, or a folder from `volumeMounts`. Requests give NAME as their model.
+  # A worker adds them as it starts, so a pool at zero does not know one that is new.
   loraModules: {}
   # For vllm and tensorrt-llm with no `loraModules`: be ready for `segue adapter add`.
   enableLora: false
@@ -136,6 +138,7 @@ worker:
   # Not used with `autoscaling`.
   replicas: 2
   # The most requests that one worker runs at once. 0 is what fills the GPU on vllm and tensorrt-llm, and otherwise 32.
+  # For a model that embeds or scores, 0 is a few steps' worth.
   maxConcurrency: 0
   # For vllm: make tokens independent of the batch, so that a moved answer is identical in half precision too.
   batchInvariant: false
@@ -145,7 +148,8 @@ worker:
   standbyTokens: 0
   # Continue answers that other weights began once no worker has those, so that a rollout or a rollback ends none.
   resumeAcrossRevisions: true
-  # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` divides them.
+  # GPUs for each worker. It is also the engine's tensor parallel size, unless `engineOptions` or `extraArgs`
+  # divide them.
   gpus: 0
   gpuResource: nvidia.com/gpu
   # The engine's own options, as in docs/tensorrt-llm.md and docs/vllm.md.

@@ -30,3 +30,4 @@ def test_a_dockerfile_builds_the_image_and_the_user_that_a_pool_runs(engine):
     (text,) = [each for each in map(Path.read_text, ROOT.glob("docker/*")) if f"-t {image} ." in each]
     assert f"useradd --uid {user} " in text
     assert f"\nUSER {user}\n" in text
+    assert re.search(r"/src\[[a-z,]*tracing\]", text), "the chart's tracing.endpoint goes to every pod"

@@ -157,6 +157,13 @@ def test_what_a_pool_leaves_open_is_requested_by_its_gpus(pool, requests, shared
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared}} in pod["volumes"]
 
 
+@pytest.mark.parametrize("words", [["--pipeline-parallel-size=2"], ["-tp", "2", "-pp", "2"], ["--max-num-seqs=8"]])
+def test_the_flags_of_vllm_serve_may_divide_the_gpus(words):
+    manifests = render({"worker": {"engine": "vllm", "gpus": 4, "extraArgs": ["--", *words]}})
+    whole = "--tensor-parallel-size=4" in manifests.container("segue-worker-default")["args"]
+    assert whole == (words == ["--max-num-seqs=8"])
+
+
 def test_the_test_pod_is_removed_however_it_ends():
     notes = render().pods()["segue-test"]["metadata"]["annotations"]
     for policy in ("delete", "output-log"):

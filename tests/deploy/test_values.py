@@ -29,6 +29,7 @@ SCALED = {"autoscaling": {"enabled": True, "minReplicas": 5}}
         ({"worker": {"generationConfig": "vllm"}}, "generationConfig"),
         ({"worker": {"engineOptions": {"max_batch_size": 8}}}, "engineOptions are for tensorrt-llm"),
         ({"worker": {"engine": "vllm", "gpus": 1, "standbyTokens": 8}}, "standbyTokens needs"),
+        ({"worker": {"batchInvariant": True}}, "pool default: batchInvariant is for vllm"),
         ({"worker": {"placement": "any", "standbyTokens": 8}}, "standbyTokens needs"),
         ({"worker": {"role": "prefill"}}, "has only prefill workers"),
         ({"pools": {"a": {"role": "prefill"}, "b": {"role": "decode", "model": "other"}}}, "has only prefill"),

@@ -53,6 +53,9 @@
   {{- if and $pool.engineOptions (not $onGpus) -}}
     {{- fail (printf "pool %s: engineOptions are for tensorrt-llm and vllm; give other engines their flags in extraArgs" $name) -}}
   {{- end -}}
+  {{- if and $pool.batchInvariant (ne $pool.engine "vllm") -}}
+    {{- fail (printf "pool %s: batchInvariant is for vllm, and a %s worker would not start with it" $name $pool.engine) -}}
+  {{- end -}}
 
   {{- if and (include "segue.hasTransport" $pool) (not $.Values.networkPolicy.enabled) -}}
     {{- fail (printf "pool %s: its engine would hand KV caches to anyone, as that transport has no login: set networkPolicy.enabled" $name) -}}

@@ -121,6 +121,7 @@ spec:
             - --engine-options=/etc/segue/engine/options.yaml
             {{- end }}
             {{- $divided := pick ($options | default dict) "tensor_parallel_size" "pipeline_parallel_size" "context_parallel_size" "tensor-parallel-size" "pipeline-parallel-size" }}
+            {{- $divided = or $divided (join " " $pool.extraArgs | regexMatch "(^| )(--(tensor|pipeline)[-_]parallel[-_]size|-[tp]p)[ =]") }}
             {{- if and (has $pool.engine (list "tensorrt-llm" "vllm")) $pool.gpus (not $divided) }}
             - --tensor-parallel-size={{ $pool.gpus }}
             {{- end }}
