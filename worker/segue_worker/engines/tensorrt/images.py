@@ -1,11 +1,8 @@
 """A job's pictures, as TensorRT-LLM's `preprocess` takes them."""
 
-from dataclasses import replace
 from typing import Any
 
 from segue_worker.engines.base import Inputs
-from segue_worker.engines.tensorrt.replay import Replay
-from segue_worker.engines.tensorrt.stops import StopBan
 
 
 def image_prompt(inputs: Inputs, context: list[int]) -> dict[str, Any]:
@@ -18,16 +15,6 @@ def image_prompt(inputs: Inputs, context: list[int]) -> dict[str, Any]:
 
 
 def shifted(sampling: dict[str, Any], tokens: int) -> dict[str, Any]:
-    """For a context that has become longer by so many tokens. Most processors decode it, and tokenize it again."""
-
-    def moved(processor: object) -> object:
-        if isinstance(processor, Replay):
-            return replace(processor, prompt_length=processor.prompt_length + tokens)
-        return (
-            replace(processor, until_length=processor.until_length + tokens)
-            if isinstance(processor, StopBan)
-            else processor
-        )
-
-    processors = [moved(each) for each in sampling.get("logits_processor", ())]
+    """For a context that has become longer by so many tokens. Most models' processors tokenize it again."""
+    processors = [each.shifted(tokens) for each in sampling.get("logits_processor", ())]
     return sampling | ({"logits_processor": processors} if processors else {})

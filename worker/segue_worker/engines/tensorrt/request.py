@@ -14,8 +14,7 @@ from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Constraint, Inputs, Job, Sampling
 from segue_worker.engines.tensorrt import slices
 from segue_worker.engines.tensorrt.capabilities import Capabilities
-from segue_worker.engines.tensorrt.replay import Replay
-from segue_worker.engines.tensorrt.stops import EndWithEos, StopBan
+from segue_worker.engines.tensorrt.processors import EndWithEos, Replay, StopBan
 from segue_worker.engines.tensorrt.ticket import Handle
 from segue_worker.model import Model
 
