@@ -1,7 +1,9 @@
 """What a worker may count on from every engine."""
 
+import asyncio
 import json
 import re
+import threading
 from dataclasses import replace
 
 import pytest
@@ -9,7 +11,9 @@ from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Inputs, Job, Sampling, TransferError
+from segue_worker.engines.grammar import Grammars, tokenizer_of
 from segue_worker.model import Model
+from segue_worker.tokens.budget import begin_with
 from tests.engines.conftest import Start
 from tests.engines.harness import Driver, LocalKv, greedy, prompt_of
 
@@ -322,3 +326,34 @@ async def test_a_freed_cache_cannot_be_read(start_engine: Start) -> None:
         with pytest.raises(TransferError):
             await prefiller.engine.read_kv(ticket, 0, 1024)
     await prefiller.idle()
+
+
+THOUGHT_THEN_ANSWER = 'start: thought "yes"\nthought[lazy]: /(?s:.*)<\\/think>/'
+
+
+async def test_a_grammar_goes_on_after_a_thinking_budget(driver: Driver, engine_name: str, tiny_model: Model) -> None:
+    if engine_name == "sim":
+        pytest.skip("it has no grammars")
+    tokenizer = tokenizer_of(tiny_model)
+    thought, closing = (tokenizer.encode(text, add_special_tokens=False).ids for text in ("Let me see", "</think>"))
+    sampling = Sampling(30, seed=1, stop_token_ids=tiny_model.eos_token_ids, grammar=THOUGHT_THEN_ANSWER, logprobs=1)
+    begin_with(job := Job(Inputs(prompt_of(8)), sampling, thought), closing)
+    driver.engine.submit(job)
+    assert tokenizer.decode(await driver.collect(job)) == "</think>yes"
+
+
+async def test_slow_schemas_leave_the_loops_threads_to_other_requests(
+    driver: Driver, engine_name: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    if engine_name == "sim":
+        pytest.skip("it has no grammars")
+    compiling, may_end, real = threading.Event(), threading.Event(), Grammars.start
+    monkeypatch.setattr(Grammars, "start", lambda *each: (compiling.set(), may_end.wait(), real(*each))[-1])
+    jobs = [driver.submit(prompt_of(8), greedy(4, grammar='start: "a"')) for _ in range(32)]
+    try:
+        await driver.until(compiling.is_set)
+        await asyncio.wait_for(asyncio.to_thread(int), 10)
+    finally:
+        for job in jobs:
+            driver.engine.abort(job)
+        may_end.set()

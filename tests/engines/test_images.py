@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from threading import get_ident
 
 import pytest
 
@@ -84,3 +85,10 @@ async def test_tensorrt_llm_gets_the_pictures_and_resumes_after_its_context_was_
     rest, _ = await viewer.answer(CHAT, sampling=sampling, prefix=letters)
     assert received[-1].prompt == [*job.prompt, tokenizer.token_to_id("Ġthe")] and len(rest) == TOKENS - 4
     assert received[-1].params.logits_processor[0].until_length == len(received[-1].prompt) + 4
+
+    # Decoded pictures are large, so few jobs have them at once.
+    threads, real = set(), sys.modules["tensorrt_llm"].LLM.preprocess
+    monkeypatch.setattr("tensorrt_llm.LLM.preprocess", lambda *each: threads.add(get_ident()) or real(*each))
+    for each in (jobs := [Job(job.inputs, greedy(1)) for _ in range(5)]):
+        viewer.driver.engine.submit(each)
+    assert all([await viewer.driver.collect(each) for each in jobs]) and len(threads) <= 2

@@ -1,11 +1,13 @@
 """Pictures on the real vLLM and on the transformers engine, against transformers' own answer."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
 from PIL import Image
 
+from segue_worker.engines.vllm import images
 from segue_worker.model import download, load_model
 from tests.engines.harness import greedy
 from tests.engines.pictures import Viewer
@@ -36,7 +38,7 @@ def wanted(smolvlm):
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 async def test_a_real_model_tells_pictures_apart_as_in_transformers_also_when_it_resumes(
-    launch, smolvlm, wanted, tmp_path, engine
+    launch, smolvlm, wanted, tmp_path, engine, monkeypatch
 ):
     changes = {"compilation_config": {"custom_ops": ["none"]}, "max_model_len": 1024, "skip_mm_profiling": True}
     viewer = Viewer(await launch(engine, smolvlm, engine_options=options_file(tmp_path, **changes)), smolvlm)
@@ -49,3 +51,23 @@ async def test_a_real_model_tells_pictures_apart_as_in_transformers_also_when_it
     assert again.cached_tokens >= 96
     resumed, _ = await viewer.answer(CHATS[1], "elsewhere", sampling=greedy(TOKENS), prefix=wanted[1][:3])
     assert resumed == wanted[1][3:]
+    if engine == "vllm":
+        await abandon_jobs_whose_picture_is_processed(viewer, "abandoned", monkeypatch)
+        assert (await viewer.answer(CHATS[0], "abandoned", sampling=greedy(2)))[0] == wanted[0][:2]
+
+
+async def abandon_jobs_whose_picture_is_processed(viewer, salt, monkeypatch):
+    real, entered, processed = images.with_images, [], []
+
+    async def process_and_wait(*arguments):
+        entered.append(1)
+        processed.append(await real(*arguments))
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(images, "with_images", process_and_wait)
+        jobs = [await viewer.submit(CHATS[0], salt) for _ in range(4)]
+        await viewer.driver.until(lambda: len(processed) >= 2)
+        for job in jobs:
+            viewer.driver.engine.abort(job)
+    assert len(entered) == 2, "the others' pictures must not be decoded yet"

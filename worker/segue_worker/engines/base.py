@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # The benchmark runs the sim engine in an environment that ha
 MAX_TICKET_BYTES = 64 << 10
 MOST_UNCACHED_TOKENS = 128
 """What a `cached_only` job may compute, since engines cache only whole blocks."""
+DECODED_JOBS = 2
+"""So many jobs may have all their pictures decoded at once, as those of one job can take 800 MB."""
 _GREEDY_BELOW = 1e-6
 # Engines sample in float32, and one NaN can kill them. Within these bounds a logit that is scaled by both the
 # penalty and the temperature stays finite, and a value beyond one picks the same tokens as the bound does.

@@ -6,14 +6,16 @@ TensorRT-LLM pins llguidance 0.7 and vLLM 1.7, so only what those have is used. 
 may repeat without end, and 0.7 knows one end of text, so a guide sees to both itself.
 """
 
+import asyncio
 import math
 import re
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
@@ -38,6 +40,14 @@ _LAYOUT: "JsonCompileOptions" = {
 }
 _KEPT_GRAMMARS = 16
 _QUOTATION = re.compile(r"\n(?:<state>| *\d+ \|)")
+_T = TypeVar("_T")
+
+COMPILERS = ThreadPoolExecutor(4, "grammar")
+"""Slow schemas must not fill the event loop's default executor, on which every large request is read."""
+
+
+def on_compiler(call: Callable[..., _T], *arguments: object) -> asyncio.Future[_T]:
+    return asyncio.wrap_future(COMPILERS.submit(call, *arguments))
 
 
 @dataclass(frozen=True)
@@ -120,7 +130,7 @@ class Grammars:
     def start(self, constraint: Constraint, prefix: list[int]) -> Guide:
         """A guide that stands after `prefix`, which may already complete it. Raises `RequestError`.
 
-        Blocks for up to seconds, so call it off the event loop.
+        Blocks for up to seconds, so call it `on_compiler`.
         """
         with FailingAlone("compiling a grammar"):
             guide = Guide(self._matcher(constraint), self._vocabulary(), bounds_padding=not constraint.lark)

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 
 from segue_schemas.errors import RequestError
 from segue_worker.engines.base import Engine, Job, Report
-from segue_worker.engines.grammar import Grammars, Guide, tokenizer_of
+from segue_worker.engines.grammar import Grammars, Guide, on_compiler, tokenizer_of
 from segue_worker.model import Model
 
 log = logging.getLogger(__name__)
@@ -134,8 +134,7 @@ class JsonChecked:
         except RequestError:
             self._forget(job)
             raise
-        reading = asyncio.get_running_loop().run_in_executor(None, self._read_prefix, job)
-        reading.add_done_callback(partial(self._begin, copy))
+        on_compiler(self._read_prefix, job).add_done_callback(partial(self._begin, copy))
 
     def abort(self, job: Job) -> None:
         self._engine.abort(self._forget(job))

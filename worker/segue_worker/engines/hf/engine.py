@@ -11,7 +11,6 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +20,7 @@ import torch
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
-from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.grammar import Grammars, on_compiler
 from segue_worker.engines.hf.adapters import PeftAdapters
 from segue_worker.engines.hf.attention import KvLayout
 from segue_worker.engines.hf.batch import Batch, Outcome, Request
@@ -51,8 +50,6 @@ class TransformersEngine:
         self._model = model
         self._options = options
         self._grammars = Grammars(model)
-        # Slow schemas must not fill the loop's default executor.
-        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         self._commands: queue.SimpleQueue[Callable[[Batch], None] | None] = queue.SimpleQueue()
         self._batch: Batch | None = None
         self._stats = EngineStats()
@@ -80,7 +77,6 @@ class TransformersEngine:
 
     def close(self) -> None:
         self._commands.put(None)
-        self._compiler.shutdown(wait=False, cancel_futures=True)
         if self._encoder:
             self._encoder.close()
         if self._thread is not None:
@@ -204,8 +200,7 @@ class TransformersEngine:
         """The slow work that comes before a job joins the batch."""
         try:
             if constraint := job.sampling.constraint:
-                loop = asyncio.get_running_loop()
-                request.guide = await loop.run_in_executor(self._compiler, self._grammars.start, constraint, job.prefix)
+                request.guide = await on_compiler(self._grammars.start, constraint, job.prefix)
             if job.kv is not None:
                 request.transferred = await self._fetch(request, job.kv)
                 if job.cached_only and request.transferred is None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
-from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.grammar import Grammars, on_compiler
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.tensorrt import request, slices
 from segue_worker.engines.tensorrt.adapters import TensorRtAdapters
@@ -160,7 +160,7 @@ class TensorRtEngine:
         try:
             if constraint := job.sampling.constraint:
                 # The engine compiles a schema inside its step, where a bad one can fail the whole batch.
-                await asyncio.to_thread(self._grammars.start, constraint, [])
+                await on_compiler(self._grammars.start, constraint, [])
         except RequestError as error:
             self._close_kv(job, used=False)
             self._end(job, error)

@@ -12,10 +12,12 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from segue_worker.engines.base import DECODED_JOBS
 from segue_worker.engines.logprobs import Position
 from segue_worker.engines.tensorrt.request import Request
 from segue_worker.engines.tensorrt.ticket import Handle
@@ -81,6 +83,7 @@ class Runner:
         self._on_updates, self._on_sample, self._on_fatal = on_updates, on_sample, on_fatal
         self._worker_loop = asyncio.get_running_loop()
         self._loop = asyncio.new_event_loop()
+        self._pictures = ThreadPoolExecutor(DECODED_JOBS, "tensorrt-pictures")
         self._streams: set[Stream] = set()
         self._outbox: list[Update] = []
         self._stopped = threading.Event()
@@ -112,6 +115,7 @@ class Runner:
         # Leaving the block cancels the streams, awaits them and closes the loop.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
+        self._pictures.shutdown(wait=False)
 
     def _monitor(self) -> None:
         warned = False
@@ -176,7 +180,9 @@ class Runner:
             raise
 
     async def _submit(self, request: Request) -> "Result":
-        processed = await asyncio.to_thread(self._library.preprocess, request) if request.inputs.images else None
+        processed = None
+        if request.inputs.images:
+            processed = await self._loop.run_in_executor(self._pictures, self._library.preprocess, request)
         for _ in range(BUSY_TRIES - 1):
             try:
                 return self._library.generate(request, processed)

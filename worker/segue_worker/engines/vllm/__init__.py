@@ -1,1 +1,1 @@
-"""The vLLM engine. Only `library`, `command_line`, `internals` and `raw_logprobs` import vLLM."""
+"""The vLLM engine. Only `library`, `command_line`, `internals` and `raw_logprobs` need vLLM to be imported."""

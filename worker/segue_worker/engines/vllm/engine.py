@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, Metric
 from segue_schemas.errors import RequestError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.base import EngineStats, Job, KvSource, Report, Sampling, TransferError, not_cached
-from segue_worker.engines.grammar import Grammars
+from segue_worker.engines.grammar import Grammars, on_compiler
 from segue_worker.engines.kv_budget import KvBudget
 from segue_worker.engines.logprobs import prompt_scores, scores_of
 from segue_worker.engines.vllm import transfer
@@ -31,11 +31,14 @@ log = logging.getLogger(__name__)
 
 _LIFE_CHECK_S = 0.1
 _MIN_KV_USAGE = 1e-6
+_PICTURE_RESENDS = 2
+"""vLLM takes a picture for sent once it has processed it, even if that request is aborted before it reaches the engine.
+The next one with that picture then fails, which mends vLLM's record, and its caller is meant to send it again."""
 
 
 @dataclass(slots=True)
 class _Attempt:
-    """One request in vLLM. A job needs a second if the first fails to fetch its cache, or stops too early."""
+    """One request in vLLM. A job needs another if this one misses its cache or a picture, or stops too early."""
 
     output: list[int]
     """The job's prefix, and every token since."""
@@ -45,6 +48,7 @@ class _Attempt:
     starting: asyncio.Task[None] | None = None
     outputs: "Outputs | None" = None
     counted: bool = False
+    resends: int = 0
 
 
 class VllmEngine:
@@ -155,7 +159,7 @@ class VllmEngine:
         try:
             if constraint := job.sampling.constraint:
                 # vLLM's process compiles it too, but from there an error would come back without its code.
-                await asyncio.to_thread(self._grammars.start, constraint, attempt.output)
+                await on_compiler(self._grammars.start, constraint, attempt.output)
             kv_params = await self._kv_params(job, attempt)
             lora = self.adapters.handle_for(job)
             attempt.outputs = await self._library.add(attempt.name, job, attempt.output, kv_params, lora)
@@ -218,12 +222,14 @@ class VllmEngine:
         _close_kv(attempt, used=fetched)
 
     def _fail(self, job: Job, attempt: _Attempt, error: RequestError) -> bool:
-        if attempt.kv is None or job.cached_only:
+        resends = bool(job.inputs.images) and attempt.resends < _PICTURE_RESENDS
+        if job.cached_only or not (attempt.kv or resends):
             self._end(job, error)
             return True
-        log.warning("recomputing a KV cache that vLLM could not fetch")
+        if attempt.kv:
+            log.warning("recomputing a KV cache that vLLM could not fetch")
         _close_kv(attempt, used=False)
-        self._begin(job, _Attempt(attempt.output))
+        self._begin(job, _Attempt(attempt.output, counted=attempt.counted, resends=attempt.resends + 1))
         return False
 
     def _finish(self, job: Job, attempt: _Attempt, kv_params: dict[str, Any] | None) -> None:

@@ -18,7 +18,7 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_LOGIT_BIAS_TOKENS, MAX_
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines.base import MOST_UNCACHED_TOKENS, Constraint, not_cached
-from segue_worker.engines.grammar import Grammars, Guide
+from segue_worker.engines.grammar import COMPILERS, Grammars, Guide
 from segue_worker.engines.vllm.processes import die_with_children, die_with_parent
 from segue_worker.model import Model
 
@@ -53,7 +53,6 @@ WORKER_EXTENSION = "segue_worker.engines.vllm.raw_logprobs.Extension"
 CACHED_ONLY = "segue_cached_only"
 
 _PREFIX, _GRAMMAR = "segue_prefix_tokens", "segue_grammar"
-_GRAMMAR_THREADS = 4
 _MAX_DRAFT_TOKENS = 256
 
 # vLLM's configuration names a class of this module, so each of its processes imports it before loading anything.
@@ -113,7 +112,6 @@ def stat_logger(on_step: Callable[[Any], None], *, serves_metrics: bool) -> type
 class ResumingScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         if self.vllm_config.parallel_config.distributed_executor_backend == "mp":
             die_with_children()
 
@@ -144,7 +142,7 @@ class ResumingScheduler(Scheduler):  # type: ignore[misc]
         # The sampler looks only at whether this is set. If so, a grammar outranks `min_tokens`.
         params.structured_outputs = StructuredOutputsParams(json_object=True)
         structured = StructuredOutputRequest(params.structured_outputs, reasoning_ended=True)
-        structured.grammar = self._compilers.submit(_Grammar, grammars, Constraint(source, lark), prefix, ends)
+        structured.grammar = COMPILERS.submit(_Grammar, grammars, Constraint(source, lark), prefix, ends)
         request.structured_output_request = structured
         request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 

@@ -1,5 +1,6 @@
 """vLLM's `AsyncLLM`, in Segue's terms."""
 
+import asyncio
 import copy
 import dataclasses
 import difflib
@@ -15,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
-from segue_worker.engines.base import Job
+from segue_worker.engines.base import DECODED_JOBS, Job
 from segue_worker.engines.vllm import images, internals, transfer
 from segue_worker.engines.vllm.processes import children_ignore_signals
 from segue_worker.engines.vllm.settings import engine_arguments
@@ -47,6 +48,7 @@ class Library:
         """Starts vLLM's processes, and blocks until the model is loaded."""
         internals.check()
         self._model = model
+        self._decoding = asyncio.Semaphore(DECODED_JOBS)
         self.on_step: Callable[[float, int], None] = lambda kv_usage, running: None
         """Called on the event loop when a step's outputs can be taken."""
         config, serves_metrics = _configure(model, options)
@@ -79,7 +81,8 @@ class Library:
         salt = name if job.canary else job.hashed_salt
         prompt = {"type": "token", "prompt_token_ids": job.prompt + prefix, "cache_salt": salt}
         if job.inputs.images:
-            prompt = await images.with_images(self.llm.renderer, job.inputs, prefix, salt)
+            async with self._decoding:
+                prompt = await images.with_images(self.llm.renderer, job.inputs, prefix, salt)
         priority = _TOP_PRIORITY if job.canary else max(-_TOP_PRIORITY, min(job.priority, _TOP_PRIORITY - 1))
         try:
             params = self._sampling_params(job, len(prefix), kv_params)
