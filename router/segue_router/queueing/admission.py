@@ -132,7 +132,7 @@ class Admission:
     ) -> str:
         """Queues the requests of one call together, or joins each to the same one that came before. Gives their pool.
 
-        `size` is roughly that of the body that they came in, and `stored` is where its sender has put that body.
+        `size` is roughly that of each request, or far more, and `stored` is where its sender has put its body.
         With `may_wait` they may be in the queue already, with no claim. A caller that `resumes` has some of the answer,
         so its requests must not start afresh.
 

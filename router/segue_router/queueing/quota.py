@@ -8,18 +8,19 @@ from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from segue_fleet.broker import Broker
 from segue_fleet.quota import Room, Tally
-from segue_fleet.tasks import persist
+from segue_fleet.tasks import off_loop, persist
 from segue_router.queueing.backlog import BYTES, Backlog
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.queueing.token_rates import TokenRates
-from segue_schemas.bodies import INLINE_BYTES
+from segue_schemas.bodies import INLINE_BYTES, encode_body
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
-from segue_schemas.images import MAX_IMAGES, images_in
+from segue_schemas.images import MAX_IMAGES, images_in, with_notes
 from segue_schemas.request import Request
 from segue_schemas.tenants import DEFAULT_NAME, Tenant
 
@@ -65,6 +66,7 @@ class Quota:
         in_batch = any(self._broker.subjects.is_batch_result(each.subject) for each in first.listeners)
         caller, share = first.caller, _BATCH_SHARE if in_batch else 1.0
         self._check_rate(tenant, share)
+        likely = await off_loop(body_bytes * count, _likely_tokens, call) if tenant.tokens_per_minute else 0
         requests, places, size = limits = self._limits(tenant, pool, caller, count, body_bytes, share)
         if tenant.max_requests:
             await self._recount_requests(requests)
@@ -72,7 +74,7 @@ class Quota:
             raise self._refusal(tenant, pool, share, own_limit=full is requests)
         if tenant.tokens_per_minute:
             self._check_rate(tenant, share)
-            self.rates.estimate(tenant, ids, _likely_tokens(first.request, count, body_bytes))
+            self.rates.estimate(tenant, ids, likely)
         self._queueing[caller] += count
         self._queueing_bytes[caller] += size.amount
         try:
@@ -82,7 +84,7 @@ class Quota:
                 size.tally.adding(size.amount, size.key),
             ):
                 yield
-        except RequestError:
+        except BaseException:  # One that was queued all the same is charged in full when it ends.
             if tenant.tokens_per_minute:
                 self.rates.withdraw(tenant, ids)
             raise
@@ -158,10 +160,17 @@ async def _exceeded(limits: Sequence[_Limit]) -> _Limit | None:
     return full
 
 
-def _likely_tokens(first: Request, count: int, body_bytes: int) -> int:
-    if first.task != "generate":
-        return count * body_bytes // _BYTES_A_TOKEN
-    urls = [len(image.source) for _, image in islice(images_in(first.messages), MAX_IMAGES)]
-    text = max(0, body_bytes - sum(urls)) // _BYTES_A_TOKEN
-    prompt = len(first.prompt) if isinstance(first.prompt, list) else text + _LIKELY_PICTURE * len(urls)
-    return prompt + count * min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT)
+def _likely_tokens(call: Sequence[Envelope]) -> int:
+    """It goes by the requests, as their body may hold pictures that became notes, or only name a conversation."""
+    prompts = sum(_likely_prompt(each.request) for each in call if not each.later_choice)
+    first = call[0].request
+    output = min(first.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT) if first.task == "generate" else 0
+    return prompts + len(call) * output
+
+
+def _likely_prompt(request: Request) -> int:
+    if isinstance(request.prompt, list):
+        return len(request.prompt)
+    if pictures := len(list(islice(images_in(request.messages), MAX_IMAGES))):
+        request = replace(request, messages=with_notes(request.messages or []))
+    return len(encode_body(request)) // _BYTES_A_TOKEN + _LIKELY_PICTURE * pictures

@@ -41,7 +41,7 @@ _REST = 20
 _ADMISSION_S = 60.0
 """A response is stored just before its request is queued."""
 ANY_SIZE = 1 << 30
-"""For work whose size is not known, so that it goes to a thread."""
+"""For work whose size is not known, so that it goes to a thread. Nothing may be charged by it."""
 _TOKEN_BYTES = 1024
 _PAGE_BYTES = 4 << 20
 """The memory of a claim's page as deltas, whether it is full of tokens or of their logprobs."""
