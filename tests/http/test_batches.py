@@ -26,6 +26,14 @@ async def test_a_file_comes_back_as_it_went_in_until_it_is_deleted(sdk):
         await sdk.files.content(files[1].id)
 
 
+async def test_asking_for_only_the_head_of_a_file_leaves_the_connection_usable(shared, sdk, callers):
+    file = await sdk.files.create(file=("in.jsonl", CLEAN), purpose="batch")
+    connection = await callers.post(shared.router, b"", line=f"HEAD /v1/files/{file.id}/content HTTP/1.1")
+    assert (await connection.head(), connection.headers["content-length"]) == (200, str(len(CLEAN)))
+    connection.send(b"", line=f"GET /v1/files/{file.id} HTTP/1.1")
+    assert (await connection.json())["id"] == file.id
+
+
 @pytest.mark.parametrize(
     "data",
     [CLEAN, b"\xef\xbb\xbf" + CLEAN, CLEAN.replace(b"\n", b"\r\n"), b"\n" + CLEAN.replace(b"\n", b"\n \n"), CLEAN[:-1]],

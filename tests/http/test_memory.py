@@ -121,6 +121,17 @@ async def test_ten_times_what_fills_the_budget_harms_nobody_else(router, callers
     await until(has_its_room_back)
 
 
+@pytest.mark.parametrize("way", ["uploads", "downloads"])
+async def test_files_that_stall_on_their_way_are_counted(router, callers, tokenizer, send_all, way):
+    if way == "uploads":
+        form = b'--a\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + b"b" * (MIB - 1000)
+        call = post(form, "Content-Type: multipart/form-data; boundary=a", path="/v1/files")[:-1]
+    else:
+        file = await callers.sdk(router).files.create(file=("in.jsonl", bytes(8 * MIB)), purpose="batch")
+        call = post(b"", path=f"/v1/files/{file.id}/content").replace(b"POST", b"GET", 1)
+    await unnoticed(router, callers, tokenizer, send_all(call, 300))
+
+
 async def test_large_bodies_take_turns_and_waiting_calls_keep_none(router, callers):
     body = json.dumps(greedy(1, "a" * 8 * MIB, model="idle")).encode()
     for _ in range(12):

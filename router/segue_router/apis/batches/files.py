@@ -11,13 +11,16 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 from msgspec import Meta
 
+from segue_fleet.budget import reserve
 from segue_fleet.stores.blobs import Blob
 from segue_fleet.stores.files import Files
+from segue_fleet.stores.objects import CHUNKS_AT_ONCE
 from segue_router.apis.openai.errors import error_response
 from segue_router.apis.paging import page
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.http.callers import Caller
-from segue_router.http.server import BODY_S, HttpServer
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import BODY_S, UNREAD_S
 from segue_schemas.decoding import convert
 from segue_schemas.errors import InvalidField, RequestError, Unavailable
 from segue_schemas.records import FORMAT
@@ -28,7 +31,8 @@ _ID = re.compile(r"file-[0-9a-z]{1,64}")
 _MOST_FIELDS = 16
 _READ_BYTES = 64 << 10
 _MAX_NAME_CHARS = 255
-_UNREAD_S = 300.0
+_CHUNK_WEIGHT = 3
+"""How many copies of a chunk there are between the socket and NATS."""
 
 
 class FilesApi:
@@ -53,6 +57,7 @@ class FilesApi:
     async def _upload(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         if http.content_type != "multipart/form-data":
             raise RequestError("invalid_request", "send the `file` and its `purpose` as multipart/form-data", "file")
+        await self._reserve_chunks(None if "Content-Encoding" in http.headers else http.content_length)
         blob = self._files.new_blob(caller.owner)
         try:
             file = await self._read_form(http, blob)
@@ -93,19 +98,25 @@ class FilesApi:
 
     async def _download(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         file = await self.find(caller, http.match_info["id"])
+        await self._reserve_chunks(file.content.size)
         chunks = self._files.read(file.content)
         chunk, response = await anext(chunks, b""), web.StreamResponse()
         response.content_type, response.content_length = "application/octet-stream", file.content.size
         await response.prepare(http)
         try:
-            while chunk:
-                async with asyncio.timeout(_UNREAD_S):
+            while chunk and http.method != "HEAD":
+                async with asyncio.timeout(UNREAD_S):
                     await response.write(chunk)
                 chunk = await anext(chunks, b"")
         except (TimeoutError, Unavailable, RequestError):
             if http.transport:  # The length tells the client that it has not got it all.
                 http.transport.abort()
         return response
+
+    async def _reserve_chunks(self, size: int | None) -> None:
+        """Makes room for those that pass through at a time, of a file whose `size` may be unknown."""
+        most = CHUNKS_AT_ONCE * self._files.objects.chunk_bytes
+        await reserve(_CHUNK_WEIGHT * (most if size is None else min(size, most)))
 
     async def _delete(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         file = await self.find(caller, http.match_info["id"])
