@@ -60,6 +60,7 @@ class Site:
 
     def __init__(self):
         self.file, self.hits = ONE, Counter()
+        self.at_once = self.most_at_once = 0
 
     async def serve(self, http):
         self.hits[http.url.host, http.path] += 1
@@ -67,6 +68,12 @@ class Site:
             raise web.HTTPFound(http.query.get("to", "/redirect"))
         if http.path == "/stalls":
             await asyncio.Event().wait()
+        if http.path == "/slow":
+            self.at_once += 1
+            self.most_at_once = max(self.most_at_once, self.at_once)
+            await asyncio.sleep(0.2)
+            self.at_once -= 1
+            return web.Response(body=self.file)
         if http.path == "/endless":
             await (response := web.StreamResponse()).prepare(http)
             while True:
@@ -198,6 +205,13 @@ async def test_a_picture_is_fetched_once_and_an_answer_goes_on_across_a_dead_rou
     assert await metric(last, "segue_handoffs_total", cause="crash") == 1
     assert site.hits == {("127.0.0.1", "/redirect"): 1, ("127.0.0.1", "/picture"): 1}
     last.kill()
+
+
+async def test_a_batch_fetches_the_pictures_of_few_lines_at_a_time(sdk, site):
+    body = GREEDY | {"messages": [showing(f"{site.allowed}/slow")], "max_tokens": 1}
+    lines = [{"custom_id": str(number), "body": body} for number in range(24)]
+    batch = await batches.reach(sdk, await batches.submit(sdk, lines, "/v1/chat/completions"))
+    assert batch.request_counts.completed == 24 and 1 <= site.most_at_once <= 8
 
 
 async def test_a_stored_response_keeps_the_picture_that_it_saw(sdk, site):

@@ -6,6 +6,7 @@ A line's id follows from its place, so a later runner joins its request or finds
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -26,6 +27,7 @@ from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, size_of
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.images import has_images
 from segue_schemas.pooling import CANCELLED
 from segue_schemas.records import Listener
 from segue_schemas.stored import Batch, Tally
@@ -33,6 +35,8 @@ from segue_schemas.stored import Batch, Tally
 _STARTS = 3
 """Nobody has seen a line's output, so one that cannot be resumed may start again."""
 _CANCELS_AT_ONCE = 32
+_PICTURED_AT_ONCE = 8
+"""So many lines with pictures are on their way into the queue. The window counts a URL, and not its file."""
 Translate = Callable[[bytes, Caller], Awaitable[Call]]
 
 
@@ -52,6 +56,7 @@ class LineServer:
         self._doors = doors
         self._batch = batch
         self._queued: set[str] = set()
+        self._pictured = asyncio.Semaphore(_PICTURED_AT_ONCE)
         self.models: dict[str, None] = {}
         """Those of its lines so far, in order."""
         self.stopped: Stopped | None = None
@@ -114,11 +119,6 @@ class LineServer:
 
     async def _try(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
         batches, relay, request_id = self._doors.batches, self._doors.relay, envelope.request.id or ""
-        if self.stopped:
-            if doubtful:
-                await self._cancel(request_id)
-            if not (doubtful and await batches.has_ended(self._batch.id, request_id)):
-                return [Delta(request_id, 0, 0, finish_reason="cancelled")]
         deltas, ended = list[Delta](), asyncio.Event()
 
         def deliver(delta: Delta) -> None:
@@ -128,14 +128,19 @@ class LineServer:
 
         kept_at = Listener(batches.result_subject(self._batch.id, request_id))
         envelope = replace(envelope, fresh=not doubtful, listeners=(kept_at,))
-        subscription = relay.follow(envelope, 0, deliver, stream=False)
-        self._queued.add(request_id)
-        try:
-            await relay.submit([subscription], size, may_wait=doubtful)
+        pictured = await off_loop(size, has_images, envelope.request.messages)
+        with ExitStack() as following:
+            async with self._pictured if pictured else nullcontext():
+                if self.stopped:
+                    if doubtful:
+                        await self._cancel(request_id)
+                    if not (doubtful and await batches.has_ended(self._batch.id, request_id)):
+                        return [Delta(request_id, 0, 0, finish_reason="cancelled")]
+                following.callback(relay.leave, subscription := relay.follow(envelope, 0, deliver, stream=False))
+                self._queued.add(request_id)
+                following.callback(self._queued.discard, request_id)
+                await relay.submit([subscription], size, may_wait=doubtful)
             await ended.wait()
-        finally:
-            self._queued.discard(request_id)
-            relay.leave(subscription)
         if (error := deltas[-1].error) and deltas[-1].usage is None and error.code in ("unavailable", "not_resumable"):
             raise Unavailable(error.message)  # Not its ending: the router has only lost track of it.
         return deltas
