@@ -1,1 +1,1 @@
-"""The client library, admission, and the NATS and OpenAI front doors."""
+"""The front doors over HTTP and NATS, and admission to the queue."""

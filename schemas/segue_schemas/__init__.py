@@ -1,1 +1,1 @@
-"""What workers and routers agree on: messages, subjects, stored records and the ways to reach them."""
+"""What workers and routers agree on: messages, subjects and stored records."""

@@ -250,7 +250,7 @@ class Page(Record, frozen=True):
 
 
 class Hold(Struct, frozen=True):
-    """A queue message that a worker has. If the worker dies, its watcher has the message redelivered."""
+    """A queue message that a worker has. If the worker dies, its monitor has the message redelivered."""
 
     slot: int
     id: str

@@ -46,6 +46,23 @@ async def test_an_ordinary_body_gives_what_a_clean_one_does_and_names_what_was_i
     assert connection.headers.get("segue-ignored-fields") == ignored
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "fields"),
+    [
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 1}, {"logprobs": True, "reasoning_effort": "none"}),
+        ("/v1/messages", GREEDY, {"continue_final_message": True, "parallel_tool_calls": False, "stop": ["a"]}),
+    ],
+)
+async def test_a_field_of_chat_that_another_api_spells_differently_is_named(post, path, body, fields):
+    _, connection = await post(path, body | fields)
+    assert (connection.status, connection.headers.get("segue-ignored-fields")) == (200, ", ".join(fields))
+
+
+async def test_a_background_response_names_its_pool(post):
+    _, connection = await post("/v1/responses", {"input": "Hello", "max_output_tokens": 1, "background": True})
+    assert connection.headers.get("segue-pool") == "smol"
+
+
 async def test_a_body_with_a_bom_is_understood(post, tokenizer):
     answer, _ = await post("/v1/completions", ("\ufeff" + json.dumps(greedy(3), indent=1) + "\r\n").encode())
     assert answer["choices"][0]["text"] == greedy_text(tokenizer, 3)

@@ -1,6 +1,7 @@
 """Reads HTTP bodies as clients really send them. What a body's type does not list is left out, and named."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -62,6 +63,12 @@ def take(fields: dict[str, Any], kind: type[_T], ignored: Ignored) -> _T:
     """Takes the fields that a struct lists out of a body."""
     names = _shape(cast(Any, kind)).fields.keys() & fields.keys()
     return read({name: fields.pop(name) for name in sorted(names)}, kind, "", ignored)
+
+
+def leave_out(fields: dict[str, Any], names: Iterable[str], ignored: Ignored) -> None:
+    for name in names:
+        if fields.pop(name, None) is not None:
+            ignored.add(name)
 
 
 def unsupported(name: str, advice: str = "") -> RequestError:

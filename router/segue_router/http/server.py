@@ -15,7 +15,7 @@ from segue_router.http.encoder import Call, Encoder, ErrorResponse
 from segue_router.http.gate import Gate
 from segue_router.http.socket_writer import SocketWriter
 from segue_router.http.sse import EventStream
-from segue_router.http.transfer import BODY_S, SLICE_BYTES, large_body, read_body, send_in_slices
+from segue_router.http.transfer import SLICE_BYTES, large_body, send_in_slices
 from segue_router.http.visit import Visit, trace_in
 from segue_router.http.whole import WholeAnswer
 from segue_router.metrics import RouterMetrics
@@ -24,8 +24,6 @@ from segue_router.streaming.relay import Relay
 from segue_schemas.bodies import INLINE_BYTES, outline_of
 from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
-
-__all__ = ["BODY_S", "HttpServer", "read_body"]
 
 _CHOICE_BYTES = 4 << 10
 _MAX_TICK_S = 2.0

@@ -16,7 +16,8 @@ from segue_router.apis.paging import page
 from segue_router.apis.replies import Json, encode, json_response
 from segue_router.apis.responses.body import Metadata
 from segue_router.http.callers import Caller
-from segue_router.http.server import HttpServer, read_body
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import read_body
 from segue_schemas.decoding import decode
 from segue_schemas.errors import InvalidField, RequestError
 from segue_schemas.stored import BATCH_ID, Batch, window_s

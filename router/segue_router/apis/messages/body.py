@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from segue_router.apis.bodies import Ignored, read, take, unsupported
+from segue_router.apis.bodies import Ignored, leave_out, read, take, unsupported
 from segue_router.apis.content import Content, content_of, content_of_part, joined
 from segue_router.apis.messages.tools import Toolbox, ToolChoice
 from segue_router.apis.openai.body import chat_request
@@ -16,6 +16,8 @@ from segue_schemas.errors import InvalidField
 from segue_schemas.request import Request
 
 _LACKING = ("container", "mcp_servers")
+_SPELT_OTHERWISE = ("continue_final_message", "parallel_tool_calls", "stop")
+"""Fields of a chat that this API sets from its own."""
 _EFFORTS = {"xhigh": "high", "max": "high"}
 """Templates refuse a level that they do not know."""
 
@@ -78,6 +80,7 @@ def parse_body(data: bytes, ignored: Ignored) -> Request:
     for name in _LACKING:
         if fields.pop(name, None):
             raise unsupported(name)
+    leave_out(fields, _SPELT_OTHERWISE, ignored)
     body = take(fields, _Body, ignored)
     if not body.messages:
         raise InvalidField("messages", "is empty")

@@ -18,7 +18,8 @@ from segue_router.apis.openai.tokenizing import reserve_tokens
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
-from segue_router.http.server import HttpServer, read_body
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.calls import Tokenize
@@ -58,8 +59,6 @@ class MessagesApi:
     async def _read(self, http: web.Request) -> tuple[Request, bool, int, dict[str, str]]:
         data, ignored = await read_body(http), Ignored()
         request = await off_loop(len(data), parse_body, data, ignored)
-        stream, request = (
-            bool(request.stream),
-            await checked(self._admission, self._catalog, request, len(data), ignored),
-        )
+        stream = bool(request.stream)
+        request = await checked(self._admission, self._catalog, request, len(data), ignored)
         return request, stream, len(data), ignored.headers

@@ -17,7 +17,8 @@ from segue_router.apis.openai.wire import OpenAiEncoder
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
-from segue_router.http.server import HttpServer, read_body
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.errors import Unavailable

@@ -13,7 +13,7 @@ from segue_router.apis.openai.body import request_fields
 from segue_router.apis.openai.custom import read_tools
 from segue_router.apis.replies import encode, json_response
 from segue_router.http.callers import Caller
-from segue_router.http.server import read_body
+from segue_router.http.transfer import read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.bodies import MAX_BODY_BYTES

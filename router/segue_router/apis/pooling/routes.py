@@ -14,7 +14,8 @@ from segue_router.apis.pooling.body import Endpoint, parse_body
 from segue_router.apis.pooling.wire import PoolingEncoder
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call, Receiver
-from segue_router.http.server import HttpServer, read_body
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.delta import Delta, ErrorInfo

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, to_builtins
 
-from segue_router.apis.bodies import Ignored, take, unsupported
+from segue_router.apis.bodies import Ignored, leave_out, take, unsupported
 from segue_router.apis.content import Content
 from segue_router.apis.openai.body import chat_request
 from segue_router.apis.replies import Json
@@ -23,6 +23,8 @@ Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
 _LACKING = ("conversation", "prompt", "context_management", "messages")
+_SPELT_OTHERWISE = ("logprobs", "reasoning_effort")
+"""Fields of a chat that this API sets from its own."""
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -104,6 +106,7 @@ def parse_body(data: bytes) -> Parsed:
     for name in _LACKING:
         if fields.pop(name, None):
             raise unsupported(name, "send `input`, and `previous_response_id` to go on")
+    leave_out(fields, _SPELT_OTHERWISE, ignored)
     body = take(fields, _Body, ignored)
     if body.background and not body.store:
         raise InvalidField("background", "needs `store`")

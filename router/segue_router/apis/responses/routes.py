@@ -23,7 +23,8 @@ from segue_router.apis.responses.keeper import ANY_SIZE, Found, Keeper
 from segue_router.apis.responses.wire import ResponseEncoder
 from segue_router.http.callers import Caller
 from segue_router.http.encoder import Call
-from segue_router.http.server import HttpServer, read_body
+from segue_router.http.server import HttpServer
+from segue_router.http.transfer import read_body
 from segue_router.queueing.admission import Admission
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.calls import Tokenize
@@ -94,8 +95,8 @@ class ResponsesApi:
             del data, parsed, request, given  # The call may wait for hours, and its lease will no longer cover these.
             if found.given.background and not stream:
                 self._server.note(http, call)
-                await self._admission.admit(caller.wrap(call.requests, fresh=False), call.size)
-                return json_response(encode(encoder.body()), headers=headers)
+                pool = await self._admission.admit(caller.wrap(call.requests, fresh=False), call.size)
+                return json_response(encode(encoder.body()), headers=self._server.note_pool(http, pool) | headers)
             encoder.keep = partial(self._keeper.keep, found) if store else None
             response = await self._server.serve(http, caller, call, lasting=found.given.background)
             if store and not known and not response.prepared and response.status >= 400 and not caller.keyed:
