@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 import subprocess
 import time
 from contextlib import AsyncExitStack, suppress
@@ -18,7 +19,7 @@ from segue.local.nats_cluster import diverged_streams
 from tests.fleet.partition import Partitions
 from tests.fleet.proxy import Proxy
 from tests.forking import ForkingFleet
-from tests.harness import total
+from tests.harness import broker_for, total
 from tests.soak.callers import Caller, Keys
 from tests.soak.faults import WEIGHTS, Faults
 from tests.soak.gauges import Gauges
@@ -29,6 +30,7 @@ from tests.soak.stored import LINES, StoredWork
 from tests.soak.traffic import Traffic
 
 _ROOT = Path(__file__).parents[2]
+_LOGS = _ROOT / "build/soak"
 _CLIENTS, _RESPONSES = 128, 8
 _JETSTREAM = f"{SYNC_EACH_WRITE}\nmax_file_store: 512MB"
 """Small enough for the greedy tenant to fill its share."""
@@ -81,8 +83,9 @@ async def _soak(streams, faults, kinds, seed, release, *, cluster):
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
         await stack.enter_async_context(http)
         tokenizer, rng = models.tokenizer, random.Random(seed)
-        traffic = Traffic(client, tokenizer, rng, mixed=bool(release))
-        routing = await stack.enter_async_context(Routing(fleet, rng))
+        await (broker := broker_for(fleet)).bus.connect(patient=False)
+        stack.push_async_callback(broker.bus.close)
+        traffic, routing = Traffic(client, broker, tokenizer, rng, mixed=bool(release)), Routing(broker, rng)
         await asyncio.gather(traffic.learn_pictures(), routing.change())
         stored = StoredWork(Caller("a", keys, routers, http, rng), keys, PLAIN, tokenizer, rng)
         greedy = Greedy(Caller("greedy", keys, routers, http, rng), PLAIN)
@@ -101,8 +104,11 @@ async def _soak(streams, faults, kinds, seed, release, *, cluster):
         await _tell(traffic, stored, greedy, keys, steady)
         print(f"the shares of {ROUTED} changed {routing.changes} times")
         harms = traffic.harms or await _unsettled(fleet, gauges) or await _unfreed([steady, *links])
-        for process in fleet.processes if harms else ():
-            print(f"--- {process.name}\n{process.log.read_text()[-3000:]}")
+        if harms:
+            _LOGS.mkdir(parents=True, exist_ok=True)
+            for process in fleet.processes:
+                shutil.copy(process.log, _LOGS)
+            print(f"the fleet's logs are in {_LOGS}")
         print(f"{len(harms)} harmed {harms[:5] or ''}")
         return gauges.report() and not harms
 

@@ -4,7 +4,6 @@ import asyncio
 
 from segue_fleet.routing import with_route
 from segue_fleet.tasks import persist
-from tests.harness import broker_for
 from tests.soak.models import PLAIN, ROUTED, SEEING
 
 _CHANGE_EVERY_S = 5
@@ -12,17 +11,9 @@ _SHARES = {PLAIN: 50, SEEING: 50}, {PLAIN: 10, SEEING: 90}, {SEEING: 100}, {PLAI
 
 
 class Routing:
-    def __init__(self, fleet, rng):
-        self._broker = broker_for(fleet)
-        self._rng = rng
+    def __init__(self, broker, rng):
+        self._broker, self._rng = broker, rng
         self.changes = 0
-
-    async def __aenter__(self):
-        await self._broker.bus.connect(patient=False)
-        return self
-
-    async def __aexit__(self, *_):
-        await self._broker.bus.close()
 
     async def change(self):
         shares, registry = self._rng.choice(_SHARES), self._broker.registry

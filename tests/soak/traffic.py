@@ -4,9 +4,12 @@ import asyncio
 import json
 import secrets
 from collections import Counter
+from functools import partial
 
 from segue import RequestError
+from segue.explain import read_story, tell
 from segue.local.witness import Witness, random_prompt
+from segue_schemas.errors import Unavailable
 from segue_worker.engines.sim import scores_after
 from tests.harness import greedy_tokens
 from tests.pictures import noise, showing
@@ -38,8 +41,8 @@ _CANNOT_START = "unavailable"
 
 
 class Traffic:
-    def __init__(self, client, tokenizer, rng, *, mixed):
-        self._client, self._tokenizer, self._rng = client, tokenizer, rng
+    def __init__(self, client, broker, tokenizer, rng, *, mixed):
+        self._client, self._broker, self._tokenizer, self._rng = client, broker, tokenizer, rng
         self._kinds = _KINDS if mixed else _KINDS | {"beside the release": 0}
         self._prefixes = [random_prompt(512) for _ in range(64)]
         self._sights = []
@@ -50,15 +53,16 @@ class Traffic:
     async def learn_pictures(self):
         """No formula knows a picture's tokens, so an undisturbed answer is the measure of all that follow."""
         for messages in _PICTURES:
-            self._sights.append((messages, await self._look_at(messages, max(_LENGTHS))))
+            self._sights.append((messages, await self._look_at(messages, max(_LENGTHS), {})))
 
     async def keep_asking(self):
         ways = {"tools": self._call_tools, "picture": self._show_picture, "embeddings": self._embed}
         while not self.over:
             [kind] = self._rng.choices(list(self._kinds), list(self._kinds.values()))
+            options = self._anyone()
             try:
                 async with asyncio.timeout(_STREAM_LIMIT_S):
-                    migrations, harm = await (ways[kind]() if kind in ways else self._follow(kind))
+                    migrations, harm = await ways.get(kind, partial(self._follow, kind))(options)
             except RequestError as error:
                 migrations, harm = (None if error.code == _CANNOT_START else 0), str(error)
             except (Harm, TimeoutError) as error:
@@ -71,6 +75,7 @@ class Traffic:
             self.moved += migrations > 0
             if harm:
                 self.harms.append(f"{kind}: {harm}")
+                await self._explain(options["id"])
 
     async def keep_doing(self, kind, work, streams=0):
         """Repeats `work`, which runs so many streams, and raises `Harm` if it finds a fault."""
@@ -83,14 +88,14 @@ class Traffic:
                 return
             self.streams += Counter({kind: streams})
 
-    async def _follow(self, kind):
+    async def _follow(self, kind, options):
         """Its migrations, or None if it was refused at the door, and what is wrong with it."""
         rng = self._rng
         prompt = random_prompt(rng.choice(_LARGE_TOKENS) if kind == "large" else rng.randint(1, 100))
         if kind == "shared prefix":
             self._prefixes[rng.randrange(len(self._prefixes))] = random_prompt(512)
             prompt = rng.choice(self._prefixes) + prompt
-        options = self._anyone() | {"model": _MODELS.get(kind, PLAIN), "logprobs": 2 if kind == "logprobs" else None}
+        options |= {"model": _MODELS.get(kind, PLAIN), "logprobs": 2 if kind == "logprobs" else None}
         options |= {"temperature": 0} if kind == "adapter" else {}
         witness = Witness(prompt, rng.choice(_LENGTHS))
         await witness.follow(self._client, **options)
@@ -100,7 +105,14 @@ class Traffic:
         return witness.migrations, harm or (kind == "logprobs" and _wrong_scores(witness))
 
     def _anyone(self):
-        return {"tenant": self._rng.choice([None, "a", "b"]), "priority": self._rng.randint(-1, 1)}
+        rng = self._rng
+        return {"id": secrets.token_hex(8), "tenant": rng.choice([None, "a", "b"]), "priority": rng.randint(-1, 1)}
+
+    async def _explain(self, request_id):
+        try:
+            print(tell(await read_story(self._broker, request_id)))
+        except (RequestError, Unavailable) as error:
+            print(f"request {request_id} cannot be explained: {error}")
 
     async def _frames(self, **fields):
         """Raises `RequestError` only if it came before the first frame."""
@@ -114,21 +126,22 @@ class Traffic:
             raise
         return frames
 
-    async def _look_at(self, messages, length):
-        return await self._frames(model=SEEING, messages=messages, max_tokens=length, temperature=0, **self._anyone())
+    async def _look_at(self, messages, length, options):
+        return await self._frames(model=SEEING, messages=messages, max_tokens=length, temperature=0, **options)
 
-    async def _show_picture(self):
+    async def _show_picture(self, options):
         (messages, undisturbed), length = self._rng.choice(self._sights), self._rng.choice(_LENGTHS)
-        frames = await self._look_at(messages, length)
+        frames = await self._look_at(messages, length, options)
         return frames[-1].migrations or 0, _tokens(frames) != _tokens(undisturbed)[:length] and "it saw something else"
 
-    async def _embed(self):
+    async def _embed(self, options):
         inputs = [secrets.token_hex(8) for _ in range(self._rng.choice(_LENGTHS))]
-        answer = await self._client.embed(inputs, model=EMBEDDING, **self._anyone())
+        answer = await self._client.embed(inputs, model=EMBEDDING, **options)
         return answer.migrations, not embeds(answer.embeddings, inputs) and "a vector was lost or wrong"
 
-    async def _call_tools(self):
-        frames = await self._frames(model=SCRIPTED, messages=[{"role": "user", "content": "Save both."}], tools=_TOOLS)
+    async def _call_tools(self, options):
+        messages = [{"role": "user", "content": "Save both."}]
+        frames = await self._frames(model=SCRIPTED, messages=messages, tools=_TOOLS, **options)
         parts = Counter()
         texts = {}
         for part in (part for frame in frames for part in frame.parts or () if part.type == "tool_call"):

@@ -7,6 +7,7 @@ And glibc keeps much of what is freed, in a heap for each thread. So resident me
 import asyncio
 import ctypes
 import gc
+import math
 import platform
 import time
 
@@ -35,16 +36,23 @@ async def collect_garbage() -> None:
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     process = psutil.Process()
-    usual = float(process.memory_info().rss)
+    level, again_s, due_at = process.memory_info().rss, math.inf, math.inf
     while True:
         await asyncio.sleep(_LOOK_EVERY_S)
-        if process.memory_info().rss > usual * _GROWTH:
-            began = time.thread_time()
-            gc.collect()
-            held_s = time.thread_time() - began
-            if _GLIBC:
-                await asyncio.to_thread(_GLIBC.malloc_trim, 0)
+        level = min(level, resident := process.memory_info().rss)
+        if (grown := resident > level * _GROWTH) or time.monotonic() >= due_at:
+            held_s = await _collect()
+            # What made it grow may still be in use, so it tries again, ever more rarely.
+            again_s = _LOOK_EVERY_S if grown else 2 * again_s
+            level, due_at = process.memory_info().rss, time.monotonic() + again_s
             await asyncio.sleep(held_s / _MOST_OF_THE_LOOP)
-            # It rises only by steps, so that what is still in use now is looked at again.
-            usual *= _GROWTH
-        usual = min(usual, process.memory_info().rss)
+
+
+async def _collect() -> float:
+    """Gives the time for which it held the event loop."""
+    began = time.thread_time()
+    gc.collect()
+    held_s = time.thread_time() - began
+    if _GLIBC:
+        await asyncio.to_thread(_GLIBC.malloc_trim, 0)
+    return held_s
