@@ -9,6 +9,7 @@ import pytest
 
 from segue.local.witness import random_prompt
 from tests.fleet.load import Streams
+from tests.fleet.proxy import Proxy
 from tests.harness import command, metric, total, until, until_metric
 from tests.http.callers import ENDLESS, greedy, greedy_text, read_text
 
@@ -195,3 +196,15 @@ async def test_requests_of_a_tenant_that_has_left_the_file_are_still_served(flee
 async def test_a_mistake_in_the_file_stops_the_start(fleet):
     (file := fleet.folder / "tenants.yaml").write_text("tenants: [{name: a, weight: -1}]")
     assert "tenants[0].weight" in await command(fleet, "router", "--tenants", file, status=1)
+
+
+async def test_a_message_in_a_dead_workers_hands_holds_up_no_other_lane_on_a_slow_link(fleet, router, publisher):
+    """Each count of the queue shows it as waiting, and here a new count is due after every pull."""
+    await router("--ack-wait", 600)
+    await publisher.enqueue("segue.v1.queue.smol.normal.big", **greedy(1))
+    await (await publisher.nc.jetstream().pull_subscribe_bind("smol_normal@big", "segue_queue")).fetch(1, 30)
+    others = [await publisher.enqueue(f"segue.v1.queue.smol.{lane}", **greedy(1)) for lane in ("low.big", "low.small")]
+    async with Proxy(fleet.url) as link:
+        link.latency_s = 0.03
+        await fleet.worker("--nats", link.url)
+        assert [(await each.end()).error for each in others] == [None, None]

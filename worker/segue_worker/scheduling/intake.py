@@ -163,6 +163,8 @@ class Intake:
         lane.out_of_turn = lane is not closed[0]
         taken = await self._fetch(lane, 1 if lane.out_of_turn else min(self._slots.free, most))
         lane.out_of_turn = False
+        if not taken:  # A count includes what is on its way to others. On a slow link, each would send it here again.
+            self._counted_at = self._broker.clock()
         for lower in closed[closed.index(lane) + 1 :]:
             lower.passed_over += taken
 
