@@ -26,8 +26,13 @@ class FailingAlone:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
-        if error is None or isinstance(error, _EXPECTED + _NO_FAULT):
-            return
-        cause = f"{self._doing} failed with {type(error).__name__}"
-        log.error("%s, which ends that request\n%s", cause, "".join(traceback.format_tb(stack)).rstrip())
-        raise RequestError("engine_error", f"{cause}: the worker's log says where") from None
+        if not (error is None or isinstance(error, _EXPECTED + _NO_FAULT)):
+            raise self.error_for(error) from None
+
+    def error_for(self, error: BaseException) -> RequestError:
+        """For a hot path, where a `try` costs nothing and a `with` does. It raises what is no fault again."""
+        if isinstance(error, _NO_FAULT):
+            raise error
+        cause, stack = f"{self._doing} failed with {type(error).__name__}", traceback.format_tb(error.__traceback__)
+        log.error("%s, which ends that request\n%s", cause, "".join(stack).rstrip())
+        return RequestError("engine_error", f"{cause}: the worker's log says where")

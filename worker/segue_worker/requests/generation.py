@@ -42,7 +42,6 @@ def set_up(prepared: Prepared, claim: Claim, parts: Parts) -> Generation:
         with FailingAlone("setting up an answer"):
             stream = stream_for(claim, job, prepared.request, prepared.prompt.layout, vocabulary)
     except RequestError as error:
-        stream = Stream(claim, job, Transcript(vocabulary, sampling, []))
-        stream.ending = Ending.of(error)
+        stream = Stream(claim, job, Transcript(vocabulary, sampling, []), Ending.of(error))
     listeners = Listeners(stream, parts.operations.replayer, claim)
     return Generation(prepared, claim, stream, listeners, resumable and not job.prefill_only, source)

@@ -75,8 +75,8 @@ class DetailedStream(Stream):
             self.job.tokens = []
         super().seal()
 
-    def completed(self, ending: Ending) -> Ending:
-        ending, splitter = super().completed(ending), self._splitter
+    def _with_held_back(self, ending: Ending) -> Ending:
+        ending, splitter = super()._with_held_back(ending), self._splitter
         if splitter is None:
             return ending
         text, stop = ("", None) if splitter.ended else (ending.text, ending.stop)

@@ -114,7 +114,12 @@ class JournalWriter:
             stream = streams.get(job)
             if stream is None or not stream.live:
                 continue
-            if entry := stream.cut():
+            try:
+                entry = stream.cut()
+            except BaseException as error:
+                stream.fail(error)
+                continue
+            if entry:
                 staged[stream] = entry
                 room -= _ENTRY_BYTES + _TOKEN_BYTES * len(entry.tokens) + 4 * len(entry.text)
                 if stream.details:

@@ -25,5 +25,4 @@ class PooledStream(Stream):
         else:  # A checkpoint that is under way keeps the old `Output`, so only a finished claim has vectors.
             self.ending, self._output = self._success, Output(vectors=self.job.vectors)
         self.live = False
-        if self.on_done:
-            self.on_done()
+        self._report_done()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from segue_fleet.isolation import FailingAlone
 from segue_schemas.delta import Delta, Logprob
 from segue_schemas.output import Details, Entry, Output
 from segue_schemas.parts import Meaning, parts_in
@@ -13,6 +14,7 @@ from segue_worker.engines.base import Job
 from segue_worker.model.detokenizer import Transcript
 
 MAX_FRAME_TOKENS = 256
+_READING = FailingAlone("reading an answer")
 
 
 class Stream:
@@ -20,9 +22,12 @@ class Stream:
 
     A step that brings one ordinary token takes a short way, which saves 9% of a paced token's CPU: the token is only
     listed, and reaches `transcript` and `output` together with others when those are next read.
+
+    `output` only ever gains whole frames, so it is fit to be stored whatever has failed in the making of the next.
     """
 
     __slots__ = (
+        "_done",
         "_first_job",
         "_listed",
         "_output",
@@ -48,7 +53,8 @@ class Stream:
         "spoke_at",
     )
 
-    def __init__(self, claim: Claim, job: Job, transcript: Transcript) -> None:
+    def __init__(self, claim: Claim, job: Job, transcript: Transcript, ending: Ending | None = None) -> None:
+        """With an `ending`, it only carries the stored output to the claim's last write, and reads none of it."""
         self.id = claim.id
         self.epoch = claim.epoch
         self.slot = claim.slot
@@ -72,14 +78,16 @@ class Stream:
         self.meaning: Meaning = None
         self.logprobs: list[Logprob] | None = None
         """What listeners get with it."""
-        transcript.resume(claim.generated)
+        if ending is None:
+            transcript.resume(claim.generated)
+        self._done = False
         self._transcript = transcript
         self._output = claim.output.copy()
         self._listed = array("i")
         self._texts = transcript.texts
         self._stop_ids = job.sampling.stop_token_ids or ()
         self._plain_below = transcript.plain_below
-        self.ending = self.completed(Ending(transcript.reason)) if transcript.reason else None
+        self.ending = self.completed(Ending(transcript.reason)) if transcript.reason else ending
 
     @property
     def output(self) -> Output:
@@ -97,7 +105,10 @@ class Stream:
         return self._transcript
 
     def cut(self) -> Entry | None:
-        """Makes a frame of the new tokens. The last is not returned: it goes out after the claim is finished."""
+        """Makes a frame of the new tokens. The last is not returned: it goes out after the claim is finished.
+
+        It reads whatever a model has written, so its caller must pass any exception to `fail`.
+        """
         job, offset = self.job, self.made
         tokens = job.tokens
         if len(tokens) == 1 and offset + 1 < self._plain_below and not job.done:
@@ -135,7 +146,17 @@ class Stream:
 
     def completed(self, ending: Ending) -> Ending:
         """The ending with all that was held back. Call it once."""
-        return replace(ending, text=self.transcript.flush(), stop=self.transcript.stop)
+        try:
+            return self._with_held_back(ending)
+        except BaseException as error:
+            return Ending.of(_READING.error_for(error))
+
+    def fail(self, error: BaseException) -> None:
+        """Ends the answer after its last whole frame. Every successor would fail on the same text."""
+        if self._done:  # It came from `on_done`, so the fault is the worker's own.
+            raise error
+        self.ending, self.live = Ending.of(_READING.error_for(error)), False
+        self._report_done()
 
     def mute(self) -> None:
         self.live = False
@@ -145,7 +166,13 @@ class Stream:
         self.live = False
         self.on_done = self.on_sent = None
         while self.job.tokens and self.ending is None:
-            self.cut()
+            try:
+                self.cut()
+            except BaseException as error:
+                self.fail(error)
+
+    def _with_held_back(self, ending: Ending) -> Ending:
+        return replace(ending, text=self.transcript.flush(), stop=self.transcript.stop)
 
     def _apply_listed(self) -> None:
         if tokens := self._listed.tolist():
@@ -160,5 +187,9 @@ class Stream:
             self.ending = self.completed(Ending.of(job.error))
         if self.ending:
             self.live = False
+        self._report_done()
+
+    def _report_done(self) -> None:
+        self._done = True
         if self.on_done:
             self.on_done()
