@@ -1,6 +1,7 @@
 """The holder's side of a move: it answers a call for the cache of some tokens with a ticket."""
 
-from collections import OrderedDict
+import asyncio
+from typing import NamedTuple
 
 from segue_fleet.tasks import wait_for_event
 from segue_schemas.calls import Answer, ExportKv
@@ -11,7 +12,16 @@ from segue_worker.tokens.batch import Batch
 
 _SPARE_LOANS = 32
 """There may be one loan for each slot, as a drain moves all requests at once, and so many more."""
-_REMEMBERED_AFTERWARDS = 16
+_FORMER_REQUESTS, _FORMER_BYTES, _FORMER_S = 16, 64 << 20, 60.0
+"""The inputs of requests that have moved away are kept within these bounds, for a successor that comes afterwards."""
+_TOKEN_BYTES = 40
+"""An int, and its place in a list."""
+
+
+class _Former(NamedTuple):
+    inputs: Inputs
+    size: int
+    expiry: asyncio.TimerHandle
 
 
 class Lender:
@@ -21,7 +31,8 @@ class Lender:
         self._pending: set[str] = set()
         self._inputs: dict[str, Inputs] = {}
         """Those of the running requests whose inputs are not plain. A call cannot carry them, and names them."""
-        self._former_inputs = OrderedDict[str, Inputs]()
+        self._former: dict[str, _Former] = {}
+        """The oldest comes first."""
 
     @property
     def busy(self) -> bool:
@@ -30,12 +41,14 @@ class Lender:
     def began(self, context: Context) -> None:
         if self._kind and not context.plain:
             self._inputs[context.request] = context.inputs
+            self._forget(context.request)
 
     def ended(self, request: str, *, moves: bool) -> None:
-        if (inputs := self._inputs.pop(request, None)) and moves:
-            self._former_inputs[request] = inputs
-            if len(self._former_inputs) > _REMEMBERED_AFTERWARDS:
-                self._former_inputs.popitem(last=False)
+        if (inputs := self._inputs.pop(request, None)) and moves and (size := _size_of(inputs)) <= _FORMER_BYTES:
+            former, expiry = self._former, asyncio.get_running_loop().call_later(_FORMER_S, self._forget, request)
+            former[request] = _Former(inputs, size, expiry)
+            while len(former) > _FORMER_REQUESTS or sum(each.size for each in former.values()) > _FORMER_BYTES:
+                self._forget(next(iter(former)))
 
     async def export(self, call: ExportKv) -> Answer:
         crowded = len(self._pending) + self._transfers.loans >= self._most_loans
@@ -62,11 +75,21 @@ class Lender:
         self._pending.discard(name)
         self._transfers.free(name, epoch)
 
+    def _forget(self, request: str) -> None:
+        if former := self._former.pop(request, None):
+            former.expiry.cancel()
+
     def _context_of(self, call: ExportKv) -> Context | None:
         asked = Context.unpacked(call.tokens, call.salt)
         if not call.request:
             return asked
-        if (inputs := self._inputs.get(call.request) or self._former_inputs.get(call.request)) is None:
+        former = self._former.get(call.request)
+        if (inputs := former.inputs if former else self._inputs.get(call.request)) is None:
             return None
         own = Context(inputs, asked.inputs.tokens[len(inputs.tokens) :])
         return own if (own.salt, own.packed()) == (call.salt, call.tokens) else None
+
+
+def _size_of(inputs: Inputs) -> int:
+    pictures = sum(len(image.picture.data) for image in inputs.images)
+    return pictures + _TOKEN_BYTES * (len(inputs.tokens) + len(inputs.unexpanded))
