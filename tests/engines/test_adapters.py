@@ -122,3 +122,12 @@ async def test_tensorrt_llm_gets_each_adapter_under_a_number_of_its_own(launch, 
         host.check(fetch(3, alpha_pattern={"q_proj": 1}))
     with pytest.raises(SetupError, match="without --enable-lora"):
         (await launch("tensorrt-llm", tiny_model)).engine.adapters.check_enabled()
+
+
+@not_on_vllm
+async def test_sim_applies_an_adapter_beside_a_logit_bias(launch, tiny_model, tmp_path):
+    driver, prompt = await launch("sim", tiny_model), prompt_of(8)
+    folder = write_adapter(tmp_path / "a", 5, {"model.layers.0.self_attn.q_proj": (32, 32)})
+    await driver.engine.adapters.load(files := fetch_adapter(str(folder), tiny_model))
+    driver.engine.submit(job := Job(Inputs(prompt, adapter=files.digest), greedy(1, logit_bias=((3, -1.0),))))
+    assert await driver.collect(job) == [next_token(fold(prompt) + 5, 0)]

@@ -282,10 +282,11 @@ class SimEngine:
             choice = random.getrandbits(2)
         else:
             choice = hash((sampling.seed, sequence.made)) >> 20 & 3
+        state = sequence.state + sequence.shift
         if not sampling.logit_bias:
-            return next_token(sequence.state + sequence.shift, choice)
+            return next_token(state, choice)
         # Its four tokens are a little likelier than all the others.
-        logits = {next_token(sequence.state, (choice + rank) % _CHOICES): 10.0 - rank for rank in range(_CHOICES)}
+        logits = {next_token(state, (choice + rank) % _CHOICES): 10.0 - rank for rank in range(_CHOICES)}
         logits |= {token: logits.get(token, 0) + bias for token, bias in sampling.logit_bias}
         return max(logits, key=logits.__getitem__)
 
