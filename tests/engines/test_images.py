@@ -66,7 +66,7 @@ async def test_a_picture_that_fails_in_the_engine_ends_only_its_own_job(launch, 
 
 
 @pytest.mark.skipif(REAL_TENSORRT, reason="it looks inside the stand-in")
-async def test_tensorrt_llm_gets_the_pictures_and_resumes_after_its_context_was_tokenized_again(
+async def test_tensorrt_llm_gets_the_pictures_and_resumes_from_the_very_tokens_of_the_answer(
     launch, tmp_path, tokenizer, monkeypatch
 ):
     monkeypatch.syspath_prepend(STANDIN)
@@ -83,12 +83,26 @@ async def test_tensorrt_llm_gets_the_pictures_and_resumes_after_its_context_was_
     letters = [tokenizer.token_to_id(each) for each in "Ġthe"]
     sampling = greedy(TOKENS, min_tokens=8, stop_token_ids=frozenset({2, 7}))
     rest, _ = await viewer.answer(CHAT, sampling=sampling, prefix=letters)
-    assert received[-1].prompt == [*job.prompt, tokenizer.token_to_id("Ġthe")] and len(rest) == TOKENS - 4
-    assert received[-1].params.logits_processor[0].until_length == len(received[-1].prompt) + 4
+    assert received[-1].prompt == job.prompt + letters and len(rest) == TOKENS - 4
+
+    # A processor may add to the end, which has the answer tokenized again, or make the prompt longer.
+    real, word = sys.modules["tensorrt_llm"].LLM.preprocess, tokenizer.token_to_id("Ġthe")
+    for before, after, answer in (([], [9], [word, 9]), ([9, 9], [], letters)):
+
+        def preprocess(*arguments, before=before, after=after, **keywords):
+            result = real(*arguments, **keywords)
+            return replace(result, prompt_token_ids=before + result.prompt_token_ids + after)
+
+        monkeypatch.setattr("tensorrt_llm.LLM.preprocess", preprocess)
+        await viewer.answer(CHAT, sampling=sampling, prefix=letters)
+        sent = received[-1]
+        assert sent.prompt == before + job.prompt + answer
+        assert sent.params.logits_processor[0].until_length == len(sent.prompt) + 4
+    assert sent.params.prompt_ignore_length == len(job.prompt) + 2
 
     # Decoded pictures are large, so few jobs have them at once.
-    threads, real = set(), sys.modules["tensorrt_llm"].LLM.preprocess
-    monkeypatch.setattr("tensorrt_llm.LLM.preprocess", lambda *each: threads.add(get_ident()) or real(*each))
+    threads = set()
+    monkeypatch.setattr("tensorrt_llm.LLM.preprocess", lambda *a, **k: threads.add(get_ident()) or real(*a, **k))
     for each in (jobs := [Job(job.inputs, greedy(1)) for _ in range(5)]):
         viewer.driver.engine.submit(each)
     assert all([await viewer.driver.collect(each) for each in jobs]) and len(threads) <= 2

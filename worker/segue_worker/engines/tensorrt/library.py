@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 import msgspec
@@ -68,6 +69,7 @@ class Library:
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self._loras: dict[str, object] = {}
+        self._filler = images.Filler(model)
         release = str(tensorrt_llm.__version__)
         if Version(release) < _OLDEST_RELEASE:
             raise SetupError(f"TensorRT-LLM {release} is not supported: install {_OLDEST_RELEASE} or later")
@@ -121,7 +123,8 @@ class Library:
         """Runs the model's processor on a request with pictures, which can take seconds."""
         # The prompt has its special tokens already, and may be tokenized again.
         sampling = tensorrt_llm.SamplingParams(add_special_tokens=False)
-        return self._llm.preprocess(images.image_prompt(request.inputs, request.context), sampling)
+        run = partial(self._llm.preprocess, sampling_params=sampling)
+        return images.processed(run, request.inputs, request.context, self._filler)
 
     def generate(self, request: Request, processed: Any = None) -> Result:
         """Call it on the event loop that will iterate the result. Pictures must have been `processed`."""
