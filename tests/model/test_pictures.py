@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 from PIL import Image
@@ -166,3 +167,25 @@ async def test_line_breaks_that_a_processor_puts_around_a_picture_merge_with_the
     prompt = await prepared(Prompts(load(tmp_path)), *messages)
     assert prompt.prompt == reference_inputs(processor, messages)["input_ids"][0].tolist()
     assert [image.end - image.start for image in prompt.images] == [4, 4]
+
+
+def test_the_settings_of_a_processor_are_part_of_the_revision(model, tmp_path):
+    file = shutil.copytree(model.path, tmp_path / "copy") / "processor_config.json"
+    stated = json.loads(file.read_text())
+
+    def revision(**changes):
+        file.write_text(json.dumps(stated | changes, indent=8))
+        return load(file.parent).output_revision
+
+    assert revision(transformers_version="9", image_seq_len=16.0) == model.output_revision
+    others = [revision(image_seq_len=4), revision(vision_feature_select_strategy="full")]
+    others += [model.as_run(64, {"size": {"longest_edge": 32}}).output_revision]
+    assert len({model.output_revision, *others}) == 4
+    assert model.as_run(64, {}).output_revision == model.output_revision
+
+    # Some models of text alone come with such a file.
+    config = json.loads((file.parent / "config.json").read_text())
+    (file.parent / "config.json").write_text(json.dumps(config["text_config"]))
+    with_file = revision()
+    file.unlink()
+    assert load(file.parent).as_run(64, {"size": 1}).output_revision == with_file

@@ -174,8 +174,8 @@ class WorkerService:
         if config.settings.standby_tokens and not engine.stats().kv_transport:
             raise SetupError("--standby-tokens needs an engine that moves its KV cache: see docs/caches.md")
         prompts.limit_context(engine.context_length)
-        prompts.limit_sight(getattr(engine, "image_options", None))
-        return replace(model, context_length=engine.context_length), prompts, engine
+        prompts.limit_sight(image_options := getattr(engine, "image_options", None))
+        return model.as_run(engine.context_length, image_options), prompts, engine
 
     def _signalled(self, loading: asyncio.Task[Worker]) -> None:
         if self._worker is None:

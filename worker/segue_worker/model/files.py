@@ -89,6 +89,14 @@ class Model:
     def task(self) -> str:
         return self.pooler.task if self.pooler else "generate"
 
+    def as_run(self, context_length: int, image_options: Mapping[str, Any] | None) -> "Model":
+        """The model as an engine with this limit, and these options for its processor, runs it."""
+        revised = partial(revisions.with_image_options, options=image_options if self.sight else None)
+        output, with_defaults = revised(self.output_revision), revised(self.revision_with_defaults)
+        return replace(
+            self, context_length=context_length, output_revision=output, revision_with_defaults=with_defaults
+        )
+
 
 def download(source: str, *, weights: bool, revision: str | None = None) -> Path:
     """The folder for a Hugging Face name or a path, fetched if need be."""
@@ -171,9 +179,10 @@ def load_model(source: str, *, weights: bool, options: ModelOptions = _DEFAULTS)
     vocabulary, templates = revisions.of_tokenizer(path), (template, model.tool_template, model.named_tokens)
     settings = vocabulary, templates, sorted(model.eos_token_ids), sorted(model.special_tokens)
     pooling = (pooler, length) if pooler else ()
+    vision = [processor] if (processor := revisions.of_processor(path, stated)) else []
     of_output = partial(revisions.of_output, path, stated, weights=weights)
-    essence = of_output((*settings, {}, *pooling))
-    with_defaults = of_output((*settings, defaults)) if defaults else ""
+    essence = of_output((*settings, {}, *pooling, *vision))
+    with_defaults = of_output((*settings, defaults, *vision)) if defaults else ""
     return replace(model, output_revision=essence, revision_with_defaults=with_defaults, tokenizer_revision=vocabulary)
 
 

@@ -16,6 +16,7 @@ from transformers.tokenization_utils_tokenizers import TokenizersBackend
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from segue_schemas.errors import SetupError
+from segue_worker.model.revision import PROCESSOR_FILES
 
 # Its warnings go through the process's own log format.
 transformers.logging.disable_default_handler()
@@ -62,7 +63,7 @@ def load_tokenizer(path: Path) -> Any:
 
 def load_processor(path: Path) -> Any:
     """That of a model which takes pictures, or None. It raises `SetupError` if there is one that cannot be loaded."""
-    has_files = any((path / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
+    has_files = any((path / name).is_file() for name in PROCESSOR_FILES)
     if not (has_files and "vision_config" in stated_config(path)):
         return None
     with _reading(path, "the processor's files"):

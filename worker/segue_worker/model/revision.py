@@ -5,6 +5,7 @@ They go by what the files say, with no defaults from a library, so that an upgra
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _IDENTITY_FILES = [
     "tokenizer_config.json",
     "chat_template.jinja",
 ]
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _WEIGHT_SAMPLES = 64
 _WEIGHT_SAMPLE_BYTES = 4096
 _MOST_TENSORS = 2048
@@ -61,13 +63,34 @@ def of_output(path: Path, config: dict[str, Any], settings: object, *, weights: 
     return _hash((_essence(config), settings, _sample_tensors(path) if weights else None))
 
 
-def _essence(config: dict[str, Any]) -> dict[str, Any]:
+def of_processor(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The settings by which a model expands a picture. Empty for one that has no vision."""
+    settings: dict[str, Any] = {}
+    for name in PROCESSOR_FILES if "vision_config" in config else ():
+        if (path / name).is_file():
+            data = (path / name).read_bytes()
+            try:
+                settings[name] = _essence(dict(json.loads(data)), labels=False)
+            except (ValueError, TypeError):  # The model still serves text.
+                settings[name] = data
+    return settings
+
+
+def with_image_options(revision: str, options: Mapping[str, Any] | None) -> str:
+    """An engine's options overrule the processor's files."""
+    return _hash((revision, _essence(options, labels=False))) if revision and options else revision
+
+
+def _essence(config: Mapping[str, Any], *, labels: bool = True) -> dict[str, Any]:
+    """With no `labels`, every text but a version is a setting."""
     kept = {}
     for name, value in config.items():
-        label = isinstance(value, str) and not any(word in name for word in _NAMES_CODE)
+        names_code = any(word in name for word in _NAMES_CODE) if labels else "version" not in name
+        label = isinstance(value, str) and not names_code
         if not (value is None or label or name.startswith("_") or name in _IDLE_SETTINGS or "dropout" in name):
             number = float(value) if type(value) is int else value
-            kept[name.replace("torch_dtype", "dtype")] = _essence(value) if isinstance(value, dict) else number
+            essence = _essence(value, labels=labels) if isinstance(value, dict) else number
+            kept[name.replace("torch_dtype", "dtype")] = essence
     return kept
 
 
