@@ -13,7 +13,7 @@ from segue_worker.model.files import Model
 from segue_worker.model.pooler import Pooler
 
 MAX_TOKENS = 1 << 22
-"""Of all the texts of one request, once they are truncated. Token ids are bounded by the request's size."""
+"""Of all the inputs of one request, once they are truncated."""
 _TEXTS_AT_ONCE = 32
 _CHARS_A_TOKEN = 16
 _UNSURE_TOKENS = 64
@@ -22,15 +22,17 @@ _UNSURE_TOKENS = 64
 
 class Passages:
     def __init__(self, model: Model, pooler: Pooler) -> None:
-        from segue_worker.model.pretrained import load_tokenizer
-
         self._pooler, self._vocab_size = pooler, model.vocab_size
-        self._tokenizer = load_tokenizer(model.path)
+        self._tokenizer = _tokenizer_of(model, pooler)
         self._lock = threading.Lock()
         """Each call sets the tokenizer's truncation."""
-        if pooler.lower_case:
-            backend = self._tokenizer.backend_tokenizer
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        self._counter = _tokenizer_of(model, pooler)
+        """It never truncates, and needs no lock, so no request waits while a long text is counted."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The ids of one input, before it is truncated. Blocks."""
+        texts = [self._pooler.default_prompt + text]
+        return list(self._counter(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"][0])
 
     def read(self, request: Request, context_length: int) -> Pooling:
         """Blocks."""
@@ -40,6 +42,7 @@ class Passages:
         if isinstance(inputs[0], list):
             if request.prompt_name is not None:
                 raise InvalidField("prompt_name", "needs texts, and not token ids")
+            _check_total(sum(min(len(ids), most) for ids in inputs))
             return Pooling([Passage(ids[:most]) for ids in inputs], request.dimensions)
         if most <= (special := self._tokenizer.num_special_tokens_to_add(pair=query is not None)):
             raise InvalidField("truncate_prompt_tokens", f"must be above {special}, which the model adds by itself")
@@ -51,8 +54,7 @@ class Passages:
             columns = [shared * len(texts) if shared else [self._clipped(prompt + each, most) for each in firsts]]
             columns += [] if query is None else [[self._clipped(each, most) for each in texts]]
             passages += (more := self._tokenize(columns, most))
-            if (tokens := tokens + sum(len(each.tokens) for each in more)) > MAX_TOKENS:
-                raise RequestError("too_large", f"the inputs have more than {MAX_TOKENS} tokens: send fewer at once")
+            _check_total(tokens := tokens + sum(len(each.tokens) for each in more))
         if not all(each.tokens for each in passages):
             raise InvalidField("input", "has a text that is empty once it is tokenized")
         return Pooling(passages, request.dimensions, prompt)
@@ -83,3 +85,18 @@ class Passages:
     def _call(self, *columns: list[str], **options: Any) -> Any:
         with self._lock:
             return self._tokenizer(*columns, return_attention_mask=False, **options)
+
+
+def _tokenizer_of(model: Model, pooler: Pooler) -> Any:
+    from segue_worker.model.pretrained import load_tokenizer
+
+    tokenizer = load_tokenizer(model.path)
+    if pooler.lower_case:
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    return tokenizer
+
+
+def _check_total(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise RequestError("too_large", f"the inputs have more than {MAX_TOKENS} tokens: send fewer at once")

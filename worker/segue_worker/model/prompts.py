@@ -186,6 +186,8 @@ class Prompts:
 
     def _encoding(self, request: Request, scope: str | None) -> Callable[[str], list[int]]:
         special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
+        if self._passages and request.messages is None:
+            return partial(self._passages.encode, add_special_tokens=special)
         if special or scope is None:
             return partial(self._encoder.encode, add_special_tokens=special)
         return partial(self._openings.encode, salt=salted(scope, request.cache_salt))
