@@ -13,7 +13,10 @@ from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from segue_schemas.errors import RequestError, SetupError
+from segue_schemas.request import Request
+from segue_worker.engines.pooling.sim import Simulated
 from segue_worker.model import ModelOptions, download, load_model
+from segue_worker.model.prompts import Prompts
 from tests.pooling.models import EMBEDDER, QUERY, RERANKER, TEXTS, assert_close, pooling
 
 SIZES = {"vocab_size": 260, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -81,7 +84,11 @@ async def test_prompts_case_length_and_later_modules_follow_the_files(tmp_path):
     later = modules.Pooling(16, ("mean", "max"), include_prompt=False), modules.Dense(32, 12)
     folder = with_modules(tiny(tmp_path, "BertModel"), *later, prompts=prompts, default_prompt_name="document")
     change(folder / "sentence_bert_config.json", max_seq_length=40, do_lower_case=True)
-    reference = SentenceTransformer(str(folder))
+    reference, reader = SentenceTransformer(str(folder)), Prompts(load_model(str(folder), weights=False))
+    read = (await reader.prepare(Request(input="A Cat"), 0)).prompt
+    assert reader.tokenize(Request(prompt="A Cat"), 0) == read
+    assert reader.tokenize(Request(prompt="A Cat", add_special_tokens=False), 0) == read[1:-1]
+    assert len(reader.tokenize(Request(prompt="A Cat" + "s" * 99), 0)) == len(read) + 99
     async with pooling(folder) as ask:
         documents, queries = await asyncio.gather(ask(input=TEXTS), ask(input=TEXTS, prompt_name="query"))
         assert_close(documents, reference.encode(TEXTS))
@@ -91,6 +98,25 @@ async def test_prompts_case_length_and_later_modules_follow_the_files(tmp_path):
             await ask(input="a", prompt_name="title")
         reference.max_seq_length = 20
         assert_close(await ask(input=TEXTS, truncate_prompt_tokens=20), reference.encode(TEXTS))
+
+
+async def test_token_ids_count_towards_the_limit_as_texts_do(tmp_path, monkeypatch):
+    monkeypatch.setattr("segue_worker.model.passages.MAX_TOKENS", 10)
+    async with pooling(tiny(tmp_path, "BertModel"), "sim", sim_step_ms=0) as ask:
+        for inputs in (["abcd"] * 2, [[5] * 6] * 2):
+            with pytest.raises(RequestError, match="more than 10 tokens"):
+                await ask(input=inputs)
+            assert len(await ask(input=inputs, truncate_prompt_tokens=5)) == 2
+
+
+async def test_an_input_that_fails_alone_ends_only_its_own_request(tmp_path, monkeypatch):
+    async def encode(self, rows):
+        return [RequestError("engine_error", "no") if 7 in row.passage.tokens else [1.0] for row in rows]
+
+    monkeypatch.setattr(Simulated, "encode", encode)
+    async with pooling(tiny(tmp_path, "BertModel"), "sim") as ask:
+        failed, other = await asyncio.gather(ask(input=[[5], [7], [5]]), ask(input=[[5]]), return_exceptions=True)
+        assert (failed.code, other.tolist()) == ("engine_error", [[1.0]])
 
 
 async def test_a_bare_encoder_is_pooled_by_its_mean(tmp_path):

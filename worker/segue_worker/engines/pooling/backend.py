@@ -30,7 +30,10 @@ class Backend:
     steps_at_once: int = 1
 
     async def encode(self, rows: Sequence[Row]) -> Any:
-        """A numpy array with each row's embedding, or its one score. All have one prompt. What it raises is fatal."""
+        """For each row, a numpy array with its embedding or its one score. All rows have one prompt.
+
+        A row that has failed alone gets a `RequestError` in place of its array. What it raises is fatal.
+        """
         raise NotImplementedError
 
     def metrics(self) -> Iterable[Metric]:

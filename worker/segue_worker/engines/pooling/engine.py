@@ -98,10 +98,9 @@ class PoolingEngine:
     async def _run_steps(self, report: Report) -> None:
         while True:
             if step := self._take():
-                matrix = numpy.asarray(await self._backend.encode([row for _, row in step]), "<f4")
+                results = await self._backend.encode([row for _, row in step])
                 self._stats.progress += 1
-                self._stats.dimensions = matrix[:, : self._pooler.dimensions].shape[1]
-                report([row.job for (at, row), vector in zip(step, matrix, strict=True) if self._keep(row, at, vector)])
+                report([row.job for (at, row), each in zip(step, results, strict=True) if self._keep(row, at, each)])
             else:
                 self._work.clear()
                 await self._work.wait()
@@ -121,12 +120,15 @@ class PoolingEngine:
                 progress.taken += 1
         return step
 
-    def _keep(self, row: Row, at: int, vector: Any) -> bool:
-        """Whether the job has ended with this vector."""
+    def _keep(self, row: Row, at: int, result: Any) -> bool:
+        """Whether the job has ended with this vector or error."""
         job, count = row.job, len(row.pooling.passages)
         if (progress := self._jobs.get(job)) is None:
             return False
-        if numpy.isfinite(vector).all():
+        if isinstance(result, RequestError):
+            job.error = result
+        elif numpy.isfinite(vector := numpy.asarray(result, "<f4")).all():
+            self._stats.dimensions = len(vector[: self._pooler.dimensions])
             progress.vectors[at] = self._shortened(vector, row.pooling.dimensions).tobytes()
             if len(progress.vectors) < count:
                 return False

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from prometheus_client.core import Metric
 
-from segue_schemas.errors import SetupError
+from segue_schemas.errors import RequestError, SetupError
 from segue_worker.engines import EngineOptions
 from segue_worker.engines.pooling.backend import Backend, Row, scores_of
 from segue_worker.engines.vllm.engine import vllm_metrics
@@ -46,9 +45,7 @@ class Vllm(Backend):
         super().__init__(self._library.context_length, self._library.max_jobs, tokens, _STEPS_AT_ONCE)
 
     async def encode(self, rows: Sequence[Row]) -> Any:
-        vectors = torch.stack(await asyncio.gather(*map(self._encode, rows))).float()
-        raw = self._pooler.task == "embed" or self._gives_logits
-        return (vectors if raw else scores_of(vectors, self._pooler)).numpy()
+        return await asyncio.gather(*map(self._encode, rows))
 
     def metrics(self) -> Iterable[Metric]:
         return vllm_metrics()
@@ -65,8 +62,12 @@ class Vllm(Backend):
         else:
             extra = {"compressed_token_type_ids": self._compress(types)} if types else None
             params = self._params(task="classify", use_activation=False, extra_kwargs=extra)
-        outputs = [each async for each in self._library.llm.encode(prompt, params, name)]
-        return outputs[-1].outputs.data
+        try:
+            vector = (await self._library.encode(name, prompt, params)).float()
+        except RequestError as error:
+            return error
+        raw = self._pooler.task == "embed" or self._gives_logits
+        return (vector if raw else scores_of(vector[None], self._pooler)[0]).numpy()
 
 
 def _check(pooler: Pooler) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 from vllm import AsyncEngineArgs, SamplingParams
-from vllm.exceptions import GenerationError, VLLMClientError
+from vllm.exceptions import EngineFaultedError, GenerationError, VLLMClientError, VLLMError
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -90,6 +90,21 @@ class Library:
             return Outputs(await self.llm.add_request(name, prompt, params, lora_request=lora, priority=-priority))
         except VLLMClientError as error:
             raise RequestError("invalid_request", str(error)) from error
+
+    async def encode(self, name: str, prompt: dict[str, Any], params: Any) -> Any:
+        """The tensor that one input is pooled to. Raises `RequestError` if vLLM refuses or fails this input alone."""
+        try:
+            output = [each async for each in self.llm.encode(prompt, params, name)][-1]
+        except VLLMClientError as error:
+            raise RequestError("invalid_request", str(error)) from error
+        except VLLMError as error:
+            # What ends the whole engine reaches each request under the same class as a fault of its own does.
+            if self.dead or isinstance(error, EngineFaultedError):
+                raise
+            raise RequestError("engine_error", f"vLLM failed: {error.__cause__ or error}") from error
+        if not output.outputs.data.numel():  # It reports some errors, and an abort, as an empty result.
+            raise RequestError("engine_error", f"vLLM failed: {output.error.message if output.error else 'no result'}")
+        return output.outputs.data
 
     async def abort(self, name: str) -> None:
         await self.llm.abort(name)
