@@ -53,9 +53,13 @@ class Budget:
         self._waiting: dict[str, list[_Waiter]] = {}
         """For each caller, the oldest lease first, so that work which is half done is not overtaken."""
         self._serial = itertools.count()
+        self.on_release: Callable[[], None] | None = None
 
     def lease(self, caller: str) -> "Lease":
         return Lease(self, caller, next(self._serial))
+
+    def keeps_waiting(self, caller: str) -> bool:
+        return caller in self._waiting
 
     def _add(self, lease: "Lease", amount: int) -> None:
         self.taken += amount
@@ -64,6 +68,8 @@ class Budget:
             self._held[lease.caller] = held
         if amount < 0 and self._waiting:
             self._grant()
+        if amount < 0 and self.on_release:
+            self.on_release()
 
     def _try(self, lease: "Lease", amount: int, part: int) -> bool:
         held = self._held.get(lease.caller, 0) + amount
@@ -153,6 +159,15 @@ class Lease:
         """For work that is under way. It gives whether there was room."""
         return self.closed or self._budget._try(self, amount, _UNDER_WAY)
 
+    def borrow(self, amount: int) -> bool:
+        """For work that gives way as a large call does, but does its own waiting. It gives whether there was room."""
+        return self._budget._try(self, amount, _LARGE)
+
+    def retain(self) -> Self:
+        """Keeps it open until one more `close`."""
+        self._users += 1
+        return self
+
     def shrink_to(self, size: int) -> None:
         if size < self.size:
             self._budget._add(self, size - self.size)
@@ -209,6 +224,6 @@ class LeasedThreads(ThreadPoolExecutor):
         work = super().submit(function, *arguments, **keywords)
         lease, loop = current_lease(), asyncio.get_running_loop()
         if not lease.closed:
-            lease._users += 1
+            lease.retain()
             work.add_done_callback(lambda _: loop.call_soon_threadsafe(lease.close))
         return work

@@ -214,6 +214,13 @@ async def test_a_batch_fetches_the_pictures_of_few_lines_at_a_time(sdk, site):
     assert batch.request_counts.completed == 24 and 1 <= site.most_at_once <= 8
 
 
+async def test_the_choices_of_a_batchs_line_share_one_fetch(sdk, site):
+    body = GREEDY | {"messages": [showing(f"{site.allowed}/picture")], "max_tokens": 1, "n": 3}
+    batch = await batches.submit(sdk, [{"custom_id": "a", "body": body}], "/v1/chat/completions")
+    output, _ = await batches.results(sdk, await batches.reach(sdk, batch))
+    assert (len(output["a"]["response"]["body"]["choices"]), site.hits.total()) == (3, 1)
+
+
 async def test_a_stored_response_keeps_the_picture_that_it_saw(sdk, site):
     async def second_turn(url):
         turn = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}

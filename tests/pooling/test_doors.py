@@ -198,6 +198,22 @@ async def test_a_batch(sdk):
     assert batch.usage.input_tokens == tokens_in(texts(50))
 
 
+async def test_a_batchs_lines_take_turns_with_the_routers_memory_and_only_one_that_can_never_fit_fails(sdk):
+    inputs = [[f"{at} {each}" for each in texts(500)] for at in range(4)]  # Each answer is more than a batch's share.
+    bodies = [{"model": "mini", "input": each} for each in inputs]
+    bodies[2]["user"] = "a" * 600_000  # It is read again from several chunks.
+    bodies.insert(3, {"model": "mini", "input": "a", "user": "a" * (9 << 20)})
+    lines = [batches.line(at, url="/v1/embeddings", body=body) for at, body in enumerate(bodies)]
+    batch = await batches.reach(sdk, await batches.submit(sdk, lines, "/v1/embeddings"))
+    output, errors = await batches.results(sdk, batch)
+    assert list(errors) == ["line 3"]
+    refusal = errors["line 3"]["response"]
+    assert refusal["status_code"] == 413 and "--max-memory-mib" in refusal["body"]["error"]["message"]
+    for name, asked in zip(sorted(output), inputs, strict=True):
+        data = output[name]["response"]["body"]["data"]
+        assert len(data) == 500 and embeds([each["embedding"] for each in data[::50]], asked[::50])
+
+
 async def test_all_parts_of_a_call_follow_a_route_to_one_pool(fleet):
     await fleet.worker("--model", folder(EMBEDDER), "--served-model-name", "narrow", "--max-model-len", 4)
     await command(fleet, "route", "either", "mini=50", "narrow=50")

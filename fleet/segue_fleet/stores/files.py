@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
+from itertools import islice
 
 from segue_fleet.broker import Broker
 from segue_fleet.stores.blobs import Blob, Blobs, Entry
@@ -60,10 +61,11 @@ class Files:
         await blob.write(chunks, len(data), spare)
         return Content((*runs[:-1], Run(key, first + len(starts))), content.size + len(data))
 
-    async def read(self, content: Content, at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
+    async def read(self, content: Content, at_once: int = CHUNKS_AT_ONCE, *, first: int = 0) -> AsyncIterator[bytes]:
+        """Its chunks, from the one with the number `first`."""
         keys = (f"data.{run.key}.{number}" for run in content.runs for number in range(run.chunks))
         try:
-            async for chunk in self.objects.read(keys, at_once):
+            async for chunk in self.objects.read(islice(keys, first, None), at_once):
                 yield chunk
         except KeyError:
             raise RequestError("not_found", "the file has expired or has been deleted") from None

@@ -9,6 +9,7 @@ from aiohttp import web
 from segue_fleet.broker import Broker
 from segue_fleet.budget import Budget
 from segue_fleet.collector import Collector
+from segue_fleet.loans import Lender
 from segue_fleet.operations import Operations
 from segue_fleet.stores.batches import Batches
 from segue_fleet.stores.blobs import Blobs
@@ -65,7 +66,8 @@ class Apis:
             "/v1/responses": responses.translate,
             **pooling.batch_endpoints,
         }
-        self._scheduler = Scheduler(broker, catalog, backlog, Doors(batches, relay, operations, tenancy, endpoints))
+        doors = Doors(batches, relay, operations, tenancy, endpoints, Lender(budget))
+        self._scheduler = Scheduler(broker, catalog, backlog, doors)
         messages = MessagesApi(server, admission, catalog, broker.claims)
         self._apis = chat, responses, messages, pooling, files, BatchesApi(server, batches, files)
 

@@ -27,9 +27,11 @@ class Pictures:
         self._whole: OrderedDict[tuple[str, str], None] = OrderedDict()
         """Agents send every screenshot again with each turn. Callers are kept apart, or the time would tell."""
 
-    async def attach(self, request: Request) -> tuple[Request, int]:
-        """The request with every picture checked and in it, and by how many bytes that has made it grow."""
-        fetched: dict[str, str] = {}
+    async def attach(self, request: Request, fetched: dict[str, str]) -> tuple[Request, int]:
+        """The request with every picture checked and in it, and by how many bytes that has made it grow.
+
+        `fetched` has the `data:` URL for each remote one that need not be fetched again, and gains the others.
+        """
         pixels = grown = size = 0
         deadline = asyncio.get_running_loop().time() + ALL_FETCHES_S
         for at, image in await asyncio.to_thread(counted_images, request.messages):

@@ -108,13 +108,15 @@ class Admission:
                 _check_fits(request, request.prompt, await self._catalog.resolve(model.name, or_removed=True))
         return replace(request, model=model.name, stream=None, reply_to=None, tenant=None)
 
-    async def with_pictures(self, request: Request, size: int) -> tuple[Request, int]:
+    async def with_pictures(
+        self, request: Request, size: int, fetched: dict[str, str] | None = None
+    ) -> tuple[Request, int]:
         """The request with its pictures checked and fetched, and its size then. A model that cannot see needs none."""
         if not await off_loop(size, has_images, request.messages):
             return request, size
         if not (await self._catalog.resolve(request.model, or_removed=True)).may_see:
             return request, size
-        request, grown = await self._pictures.attach(request)
+        request, grown = await self._pictures.attach(request, {} if fetched is None else fetched)
         return request, size + grown
 
     def most_parts(self, tenant: str) -> int:
@@ -128,13 +130,14 @@ class Admission:
         may_wait: bool = False,
         resumes: bool = False,
         stored: Body | None = None,
+        fetched: dict[str, str] | None = None,
         on_sending: Callable[[], None] = lambda: None,
     ) -> str:
         """Queues the requests of one call together, or joins each to the same one that came before. Gives their pool.
 
         `size` is roughly that of each request, or far more, and `stored` is where its sender has put its body.
         With `may_wait` they may be in the queue already, with no claim. A caller that `resumes` has some of the answer,
-        so its requests must not start afresh.
+        so its requests must not start afresh. Choices that come one by one share their pictures through `fetched`.
 
         A message is stored before any claim, so a claim always means that the request is in the queue.
         """
@@ -154,7 +157,7 @@ class Admission:
         hashes = [digest for _, digest in new]
         async with self._quota.take(tenant, pool, envelopes, size):
             # A request that came before has been joined by now, so its retry fetches nothing.
-            whole, whole_size = await self.with_pictures(envelopes[0].request, size)
+            whole, whole_size = await self.with_pictures(envelopes[0].request, size, fetched)
             if whole_size > size:
                 envelopes = [
                     replace(each, request=replace(each.request, messages=whole.messages)) for each in envelopes

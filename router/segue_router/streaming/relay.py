@@ -60,16 +60,24 @@ class Relay:
         new.envelope = envelope
         return self._add(new)
 
-    def watch(self, request_id: str, deliver: Callable[[Delta], None], kept: list[Delta] | None) -> Subscription:
+    def watch(
+        self, request_id: str, deliver: Callable[[Delta], None], kept: list[Delta] | None, *, stream: bool = True
+    ) -> Subscription:
         """For an answer from its start: the deltas that were `kept`, or else those of a request in the fleet."""
         attach = self._attach if kept is None else partial(_replay, kept)
-        new = self._add(Subscription(self.reattacher, request_id, 0, deliver, attach, stream=True))
+        new = self._add(Subscription(self.reattacher, request_id, 0, deliver, attach, stream=stream))
         new.admitted = True
         self.reattacher.reattach(new)
         return new
 
     async def submit(
-        self, subscriptions: Sequence[Subscription], size: int, *, may_wait: bool = False, resumes: bool = False
+        self,
+        subscriptions: Sequence[Subscription],
+        size: int,
+        *,
+        may_wait: bool = False,
+        resumes: bool = False,
+        fetched: dict[str, str] | None = None,
     ) -> str:
         """Queues the requests of one call together, and gives their pool. `Admission.admit` explains the arguments."""
 
@@ -84,7 +92,7 @@ class Relay:
         ]
         try:
             pool = await self._admission.admit(
-                envelopes, size, may_wait=may_wait, resumes=resumes, on_sending=on_sending
+                envelopes, size, may_wait=may_wait, resumes=resumes, fetched=fetched, on_sending=on_sending
             )
         except RequestError:
             subscriptions[0].sent &= len(subscriptions) > 1  # Of several, some may have been stored.

@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import astuple, replace
 
+from segue_fleet.budget import Lease
 from segue_fleet.stores.batches import Batches, Revised
 from segue_router.apis.batches.lines import unserved_line
 from segue_schemas.errors import Conflict, NoRoom, RequestError, Unavailable
 from segue_schemas.stored import BatchStatus, Content, LineFault, Tally
 
-_AFTER_FAILURE_S = 0.5
+AFTER_FAILURE_S = 0.5
 _UNSERVED_BYTES = 256
 """So much room is left for each line that has no result, to say that it was cancelled."""
 Stopped = Literal["cancelled", "expired"]
@@ -36,6 +37,7 @@ class Progress:
         self._batches = batches
         self._saving = asyncio.Lock()
         self._results: dict[int, Result] = {}
+        self._leases: dict[int, Lease] = {}
         self.batch, self.revision = batch, _ = stored
         self.blobs = {
             kind: batches.files.blobs.blob("files", batch.owner, batch.file_id(kind), content.size)
@@ -51,9 +53,14 @@ class Progress:
         done = self.batch.done
         return index >> 3 < len(done) and bool(done[index >> 3] >> (index & 7) & 1)
 
-    def add(self, index: int, result: Result) -> None:
-        self._results[index] = result
+    def add(self, index: int, result: Result, lease: Lease) -> None:
+        """The lease covers the result, and is closed once that is stored."""
+        self._results[index], self._leases[index] = result, lease
         self.unsaved_bytes += len(result.line)
+
+    def close(self) -> None:
+        while self._leases:
+            self._leases.popitem()[1].close()
 
     async def save(self, status: BatchStatus | None = None, **changes: Any) -> None:
         """Stores the results so far with the `changes`. It outwaits any outage, and raises `Displaced`."""
@@ -62,6 +69,8 @@ class Progress:
             size = sum(len(each.line) for each in results.values())
             if stored := await self._stored_if_possible(results):
                 changes |= stored
+                while results:
+                    self._leases.pop(results.popitem()[0]).close()
             else:
                 self._results |= results
             await patiently(lambda: self._write(status, {"faults": self._faults(), **changes}))
@@ -146,4 +155,4 @@ async def patiently(attempt: Callable[[], Awaitable[_T]], unless: type[Exception
                 raise
         except Unavailable:
             pass
-        await asyncio.sleep(_AFTER_FAILURE_S)
+        await asyncio.sleep(AFTER_FAILURE_S)

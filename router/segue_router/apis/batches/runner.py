@@ -1,14 +1,17 @@
 """Runs one batch: checks its file, feeds the queue a window at a time, and stores the results."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from segue_fleet.broker import Broker
+from segue_fleet.budget import reserve
+from segue_fleet.loans import Loan
 from segue_fleet.stores.batches import Revised
 from segue_fleet.tasks import wait_for_event
-from segue_router.apis.batches.lines import lines_of, validate
+from segue_router.apis.batches.lines import validate
 from segue_router.apis.batches.progress import Progress, patiently
+from segue_router.apis.batches.reading import Input, Place
 from segue_router.apis.batches.serving import Doors, LineServer
 from segue_router.queueing.catalog import Catalog
 from segue_schemas import pooling
@@ -21,6 +24,8 @@ _SAVES_A_PURGE = 20
 _LEAST_WINDOW = 32
 _MOST_WINDOW = 4096
 _WINDOW_BYTES = 16 << 20
+_HOLD_S = 1.0
+"""A batch that can start no line for so long gives back the memory with which it reads its file."""
 _UNSAVED_BYTES = 4 << 20
 
 
@@ -30,9 +35,11 @@ class Runner:
         self._catalog = catalog
         self._batches = doors.batches
         self._progress = Progress(doors.batches, stored)
-        self._server = LineServer(doors, stored.batch)
+        self._input = Input(doors.batches.files, stored.batch.input)
+        self._server = LineServer(doors, stored.batch, self._input)
+        self._loan = partial(Loan, doors.lender, stored.batch.caller)
         self._doubtful = stored.batch.reserved
-        self._next = self._bytes = 0
+        self._next = self._bytes = self._short = 0
         self._window = _LEAST_WINDOW
         self._flying: dict[int, int] = {}
         """For each line, the store's sequence when it began, which the note of its ending comes after."""
@@ -40,6 +47,10 @@ class Runner:
 
     async def run(self) -> None:
         """Raises `Displaced`, in a group."""
+        with closing(self._progress):
+            await self._run()
+
+    async def _run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._save_in_rounds(tasks))
             faults = await self._work()
@@ -51,11 +62,11 @@ class Runner:
         await self._finish("failed" if faults else self._server.stopped or "completed", faults)
 
     async def _work(self) -> tuple[LineFault, ...]:
-        progress, files = self._progress, self._batches.files
+        progress = self._progress
         try:
             if not progress.batch.total:
-                urls = set[str]()
-                total, faults = await validate(files.read(progress.batch.input), progress.batch.endpoint, urls)
+                urls, loan = set[str](), self._loan(self._input.weight)
+                total, faults = await loan.run(partial(validate, self._input, loan, progress.batch.endpoint, urls))
                 if faults:
                     return faults
                 version = progress.batch.v if urls.isdisjoint(pooling.ENDPOINTS) else progress.batch.version
@@ -69,28 +80,63 @@ class Runner:
         return faults
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
-        progress = self._progress
         await self._fit_window()
-        async for _, data in lines_of(self._batches.files.read(progress.batch.input, 2)):
+        place: Place | None = Place()
+        while place:
+            while self._is_full():
+                self._room.clear()
+                await self._room.wait()
+            place = await self._loan(self._input.weight).run(partial(self._feed_from, place, tasks))
+
+    async def _feed_from(self, first: Place, tasks: asyncio.TaskGroup) -> Place | None:
+        """Gives the place at which it had to stop, if any."""
+        progress = self._progress
+        await reserve(self._input.weight)
+        async for place in self._input.places(first):
             if not progress.is_done(index := self._next):
-                while self._is_full():
-                    self._room.clear()
-                    await self._room.wait()
+                if self._is_full() and not await self._has_room_soon():
+                    place.data = None
+                    return place
                 if index >= progress.batch.reserved and not self._server.stopped:
                     await progress.save(reserved=index + 4 * self._window)
-                self._flying[index] = 0 if index < self._doubtful else progress.revision
-                self._bytes += len(data)
-                tasks.create_task(self._serve(index, data))
+                self._start(index, place, tasks)
             self._next += 1
+        return None
+
+    async def _has_room_soon(self) -> bool:
+        """A line that waits for memory may need the very memory with which the file is read."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HOLD_S):
+                while self._is_full() and not self._short:
+                    self._room.clear()
+                    await self._room.wait()
+        return not self._is_full()
+
+    def _start(self, index: int, place: Place, tasks: asyncio.TaskGroup) -> None:
+        self._flying[index] = 0 if index < self._doubtful else self._progress.revision
+        self._bytes += place.size
+        loan = self._loan(self._server.weight_of(place))
+        if not (opened := loan.open_now()):
+            place.data = None
+            self._note_wait(True)
+        tasks.create_task(self._serve(index, place, loan, opened=opened)).add_done_callback(lambda _: loan.settle())
 
     def _is_full(self) -> bool:
         crowded = len(self._flying) >= self._window or self._bytes >= _WINDOW_BYTES
-        return crowded or self._progress.unsaved_bytes >= _UNSAVED_BYTES
+        return crowded or self._short > 0 or self._progress.unsaved_bytes >= _UNSAVED_BYTES
 
-    async def _serve(self, index: int, data: bytes) -> None:
-        self._progress.add(index, await self._server.serve(index, data, doubtful=index < self._doubtful))
+    def _note_wait(self, begins: bool) -> None:
+        """Counts the lines that wait for memory."""
+        self._short += 1 if begins else -1
+        self._room.set()
+
+    async def _serve(self, index: int, place: Place, loan: Loan, *, opened: bool) -> None:
+        if not opened:
+            self._note_wait(False)  # Its loan takes over the count.
+        attempt = self._server.attempt_for(index, place, loan, doubtful=index < self._doubtful)
+        self._progress.add(index, *await loan.run(attempt, self._note_wait))
         del self._flying[index]
-        self._bytes -= len(data)
+        self._bytes -= place.size
         self._room.set()
 
     async def _save_in_rounds(self, tasks: asyncio.TaskGroup) -> None:

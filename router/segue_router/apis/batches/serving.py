@@ -1,21 +1,28 @@
 """Takes a batch's lines through the path that calls take.
 
 A line's id follows from its place, so a later runner joins its request or finds its answer, and does not ask again.
+So does a later attempt of the same runner, which lets a line give up all its memory at any point and start again.
 """
 
 import asyncio
 import hashlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
+from segue_fleet.budget import Lease, current_lease, reserve, reserve_json
+from segue_fleet.loans import Lender, Loan
 from segue_fleet.operations import Operations
 from segue_fleet.stores.batches import Batches
 from segue_fleet.tasks import off_loop
+from segue_router.apis.batches.answers import Answers
 from segue_router.apis.batches.lines import Line, result_line
-from segue_router.apis.batches.progress import Result, Stopped, patiently, unserved
+from segue_router.apis.batches.progress import AFTER_FAILURE_S, Result, Stopped, patiently, unserved
+from segue_router.apis.batches.reading import Input, Place
 from segue_router.apis.openai.errors import error_body
 from segue_router.apis.replies import status_of
 from segue_router.http.callers import Caller
@@ -23,6 +30,7 @@ from segue_router.http.encoder import Call
 from segue_router.queueing.packing import wrap
 from segue_router.queueing.tenancy import Tenancy
 from segue_router.streaming.relay import Relay
+from segue_schemas.bodies import outline_of
 from segue_schemas.decoding import decode
 from segue_schemas.delta import Delta, ErrorInfo, size_of
 from segue_schemas.envelope import Envelope
@@ -37,6 +45,12 @@ _STARTS = 3
 _CANCELS_AT_ONCE = 32
 _PICTURED_AT_ONCE = 8
 """So many lines with pictures are on their way into the queue. The window counts a URL, and not its file."""
+_LINE_BYTES, _CHOICE_BYTES = 8 << 10, 4 << 10
+"""The tasks and subscriptions of a line that is queued."""
+_ID_WEIGHT = 16
+_RESULT_COPIES = 2
+"""A result is joined with others to be stored."""
+_LARGE_PAUSE_S = 5.0
 Translate = Callable[[bytes, Caller], Awaitable[Call]]
 
 
@@ -49,10 +63,27 @@ class Doors:
     operations: Operations
     tenancy: Tenancy
     endpoints: Mapping[str, Translate]
+    lender: Lender
+
+
+@dataclass(slots=True)
+class _Job:
+    """All that is left of a line between its attempts."""
+
+    token: str
+    place: Place
+    loan: Loan
+    doubtful: bool
+    """It may have been queued, by an earlier attempt or an earlier runner."""
+    answered: bool = False
+    pause_s: float = 0.0
+    restarts: Counter[int] = field(default_factory=Counter)
+    """By choice."""
 
 
 class LineServer:
-    def __init__(self, doors: Doors, batch: Batch) -> None:
+    def __init__(self, doors: Doors, batch: Batch, file: Input) -> None:
+        self._input = file
         self._doors = doors
         self._batch = batch
         self._queued: set[str] = set()
@@ -66,92 +97,158 @@ class LineServer:
         for start in range(0, len(queued), _CANCELS_AT_ONCE):
             await asyncio.gather(*map(self._cancel, queued[start : start + _CANCELS_AT_ONCE]))
 
-    async def serve(self, index: int, data: bytes, *, doubtful: bool) -> Result:
-        """A `doubtful` line may have been queued by an earlier runner."""
-        line = await off_loop(len(data), decode, data, Line)
+    def weight_of(self, place: Place) -> int:
+        """The memory that a line starts with."""
+        return _LINE_BYTES + self._input.weight_of(place)
+
+    def attempt_for(
+        self, index: int, place: Place, loan: Loan, *, doubtful: bool
+    ) -> Callable[[], Awaitable[tuple[Result, Lease]]]:
+        """For `loan` to run. It gives the result, and a lease that covers it and is yet to be closed."""
         token = hashlib.sha256(f"{self._batch.id}.{index}".encode()).hexdigest()[:32]
-        if self.stopped and not doubtful:
-            return unserved(token, line.custom_id, self.stopped)
-        translate = self._doors.endpoints[line.url or self._batch.endpoint]
+        return partial(self._attempt, _Job(token, place, loan, doubtful))
+
+    async def _attempt(self, job: _Job) -> tuple[Result, Lease]:
+        lease = current_lease()
+        while (result := await self._serve(job)) is None:
+            lease.shrink_to(0)
+            job.loan.settle()
+            await asyncio.sleep(job.pause_s)
+        lease.shrink_to(_RESULT_COPIES * len(result.line) + _CHOICE_BYTES)
+        return result, lease.retain()
+
+    async def _serve(self, job: _Job) -> Result | None:
+        """None if the line must start again."""
+        await reserve(reading := min(self.weight_of(job.place), job.loan.left))
+        line = await off_loop(job.place.size, decode, await patiently(partial(self._input.take, job.place)), Line)
+        if self.stopped and not job.doubtful:
+            return unserved(job.token, line.custom_id, self.stopped)
+        translate, custom_id = self._doors.endpoints[line.url or self._batch.endpoint], line.custom_id
+        body = bytes(line.body)
+        del line
         try:
-            call = await patiently(lambda: translate(bytes(line.body), Caller(self._batch.caller, token)))
+            await reserve_json(body, reserved=max(0, reading - _LINE_BYTES - _ID_WEIGHT * len(custom_id)))
+            call = await patiently(partial(translate, body, Caller(self._batch.caller, job.token)))
+            del body
+            self.models[call.requests[0].model or ""] = None
+            return await self._answer(job, call, custom_id)
         except RequestError as error:
-            return _failure(token, line, ErrorInfo.of(error))
-        self.models[call.requests[0].model or ""] = None
-        envelopes = wrap(call.requests, self._batch.owner, fresh=False)
-        answers = await asyncio.gather(*(self._answer(each, call.size, doubtful=doubtful) for each in envelopes))
-        endings = [replace(deltas[-1], id=each.id or "") for each, deltas in zip(call.requests, answers, strict=True)]
-        if failure := next((each.error for each in endings if each.error), None):
-            return _failure(token, line, failure)
-        if any(each.finish_reason == "cancelled" for each in endings):
-            if self.stopped:
-                return unserved(token, line.custom_id, self.stopped)
-            if call.requests[0].task != "generate":
-                return _failure(token, line, ErrorInfo.of(CANCELLED))
-        body = await off_loop(sum(map(size_of, answers)), call.encoder.whole, answers)
-        return Result(
-            result_line(token, line.custom_id, 200, call.id, body), _tally(call, endings), token, line.custom_id
-        )
+            return _failure(job.token, custom_id, ErrorInfo.of(error))
 
-    async def _answer(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
-        request = envelope.request
-        for start in range(_STARTS):
-            again = replace(request, id=f"{request.id}_{start}" if start else request.id, priority=-1, routing=None)
-            deltas = await self._follow(replace(envelope, request=again), size, doubtful=doubtful)
-            if not ((error := deltas[-1].error) and error.code == "not_resumable"):
-                break
-        return deltas
-
-    async def _follow(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
-        async def attempt() -> list[Delta]:
-            nonlocal doubtful
-            try:
-                return await self._try(envelope, size, doubtful=doubtful)
-            except RequestError as error:
-                if error.code not in ("overloaded", "unavailable"):
-                    return [Delta("", 0, 0, finish_reason="error", error=ErrorInfo.of(error))]
-                raise
-            except Unavailable:
-                doubtful = True
-                raise
-
-        return await patiently(attempt)
-
-    async def _try(self, envelope: Envelope, size: int, *, doubtful: bool) -> list[Delta]:
-        batches, relay, request_id = self._doors.batches, self._doors.relay, envelope.request.id or ""
-        deltas, ended = list[Delta](), asyncio.Event()
-
-        def deliver(delta: Delta) -> None:
-            deltas.append(delta)
-            if delta.finish_reason:
-                ended.set()
-
-        kept_at = Listener(batches.result_subject(self._batch.id, request_id))
-        envelope = replace(envelope, fresh=not doubtful, listeners=(kept_at,))
-        pictured = await off_loop(size, has_images, envelope.request.messages)
+    async def _answer(self, job: _Job, call: Call, custom_id: str) -> Result | None:
+        lease, loan, choices = current_lease(), job.loan, len(call.requests)
+        ids = [
+            f"{each.id}_{job.restarts[at]}" if job.restarts[at] else each.id or ""
+            for at, each in enumerate(call.requests)
+        ]
+        await lease.reserve(choices * _CHOICE_BYTES)
         with ExitStack() as following:
+            following.callback((answers := Answers()).lease.close)
+            if not await self._queue(job, call, ids, answers, following):
+                job.pause_s = _LARGE_PAUSE_S
+                return None
+            # It may wait for hours, and the queue has its prompts.
+            call.requests[:] = map(outline_of, call.requests)
+            lease.shrink_to(_LINE_BYTES + choices * _CHOICE_BYTES + _ID_WEIGHT * len(custom_id) + call.encoder.size)
+            if not job.answered:
+                loan.settle()
+            await answers.wait()
+            encoding = max(0, call.encoder.size - lease.size + _LINE_BYTES + choices * _CHOICE_BYTES)
+            while answers.dropped and not (answers.errors or (answers.cancelled and self.stopped)):
+                job.answered = True
+                if not loan.promise(answers.weight + encoding):
+                    raise lease.refusal(answers.weight + encoding)
+                following.callback((answers := Answers()).lease.close)
+                for each in ids:
+                    subscription = self._doors.relay.watch(each, answers.add_choice(), None, stream=False)
+                    following.callback(self._doors.relay.leave, subscription)
+                await answers.wait()
+            if self._starts_again(job, answers):
+                return None
+            if answers.errors:
+                return _failure(job.token, custom_id, answers.errors[min(answers.errors)])
+            if answers.cancelled and self.stopped:
+                return unserved(job.token, custom_id, self.stopped)
+            if answers.cancelled and call.requests[0].task != "generate":
+                return _failure(job.token, custom_id, ErrorInfo.of(CANCELLED))
+            job.answered = True
+            await lease.reserve(encoding)
+            deltas = answers.deltas
+            tally = _tally(
+                call, [replace(own[-1], id=each.id or "") for each, own in zip(call.requests, deltas, strict=True)]
+            )
+            body = await off_loop(sum(map(size_of, deltas)), call.encoder.whole, deltas)
+            loan.promise(0)  # The room of the deltas passes to the result.
+        deltas.clear()
+        await lease.reserve(loan.promised - loan.taken)
+        return Result(result_line(job.token, custom_id, 200, call.id, body), tally, job.token, custom_id)
+
+    def _starts_again(self, job: _Job, answers: Answers) -> bool:
+        broken = [at for at, each in answers.errors.items() if each.code == "not_resumable"]
+        again = [] if answers.lost else [at for at in broken if job.restarts[at] < _STARTS - 1]
+        job.restarts.update(again)
+        job.answered, job.pause_s = False, AFTER_FAILURE_S if answers.lost else 0.0
+        return answers.lost or bool(again)
+
+    async def _queue(self, job: _Job, call: Call, ids: list[str], answers: Answers, following: ExitStack) -> bool:
+        """Queues the choices one by one, as a tenant may have too few places for them all.
+
+        It gives False for a line that finds the queue full, and is too large to be held until there is room.
+        """
+        batches, relay, doubtful = self._doors.batches, self._doors.relay, job.doubtful
+        pictured = await off_loop(call.size, has_images, call.requests[0].messages)
+        fetched: dict[str, str] = {}
+
+        async def submit(envelope: Envelope, deliver: Callable[[Delta], None]) -> bool:
+            nonlocal doubtful
+            request_id = envelope.request.id or ""
             async with self._pictured if pictured else nullcontext():
                 if self.stopped:
                     if doubtful:
                         await self._cancel(request_id)
                     if not (doubtful and await batches.has_ended(self._batch.id, request_id)):
-                        return [Delta(request_id, 0, 0, finish_reason="cancelled")]
-                following.callback(relay.leave, subscription := relay.follow(envelope, 0, deliver, stream=False))
-                self._queued.add(request_id)
-                following.callback(self._queued.discard, request_id)
-                await relay.submit([subscription], size, may_wait=doubtful)
-            await ended.wait()
-        if (error := deltas[-1].error) and deltas[-1].usage is None and error.code in ("unavailable", "not_resumable"):
-            raise Unavailable(error.message)  # Not its ending: the router has only lost track of it.
-        return deltas
+                        deliver(Delta(request_id, 0, 0, finish_reason="cancelled"))
+                        return True
+                with ExitStack() as trying:
+                    subscription = relay.follow(replace(envelope, fresh=not doubtful), 0, deliver, stream=False)
+                    trying.callback(relay.leave, subscription)
+                    self._queued.add(request_id)
+                    trying.callback(self._queued.discard, request_id)
+                    try:
+                        await relay.submit([subscription], call.size, may_wait=doubtful, fetched=fetched)
+                    except (RequestError, Unavailable) as error:
+                        if isinstance(error, Unavailable):
+                            job.doubtful = doubtful = True
+                        elif error.code == "overloaded" and job.loan.is_large and request_id == ids[0]:
+                            return False
+                        if not (subscription.count or subscription.done):  # Its answer shows that it is queued.
+                            raise
+                        subscription.admitted, subscription.envelope = True, None
+                    job.doubtful = True
+                    following.push(trying.pop_all())
+                    return True
+
+        for envelope, request_id in zip(wrap(call.requests, self._batch.owner, fresh=False), ids, strict=True):
+            request = replace(envelope.request, id=request_id, priority=-1, routing=None)
+            kept_at = Listener(batches.result_subject(self._batch.id, request_id))
+            deliver = answers.add_choice()
+            try:
+                if not await patiently(
+                    partial(submit, replace(envelope, request=request, listeners=(kept_at,)), deliver)
+                ):
+                    return False
+            except RequestError as error:
+                deliver(Delta(request_id, 0, 0, finish_reason="error", error=ErrorInfo.of(error)))
+                break
+        return True
 
     async def _cancel(self, request_id: str) -> None:
         await patiently(lambda: self._doors.operations.cancel(request_id))
 
 
-def _failure(token: str, line: Line, error: ErrorInfo) -> Result:
-    data = result_line(token, line.custom_id, status_of(error), token, error_body(error))
-    return Result(data, Tally(failed=1), token, line.custom_id)
+def _failure(token: str, custom_id: str, error: ErrorInfo) -> Result:
+    data = result_line(token, custom_id, status_of(error), token, error_body(error))
+    return Result(data, Tally(failed=1), token, custom_id)
 
 
 def _tally(call: Call, endings: list[Delta]) -> Tally:
