@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from segue_schemas.errors import SetupError
 from segue_schemas.pooling import PART_MARK
+from segue_schemas.records import PoolInfo
 from segue_schemas.request import Request
 from segue_schemas.routes import Route, Routes
 from segue_schemas.subjects import subject_token
@@ -126,6 +127,18 @@ def check_name(table: Routes, name: str, pools: Collection[str], *, for_adapter:
     for other in (*pools, table.by_token.get(token, name)):
         if other != name and subject_token(other) == token:
             raise SetupError(f"the model names {name!r} and {other!r} would share one queue: rename one")
+
+
+def check_tasks(before: Routes, after: Routes, pools: Collection[PoolInfo]) -> None:
+    """For the routes that have changed. A pool's task is known once a worker has loaded its model."""
+    known = {each.name: each.task for each in pools if each.vocab_size}
+    for name, route in after.routes.items():
+        tasks = {pool: known[pool] for pool in route.fractions if pool in known}
+        if route.fractions != before.pools_of(name) and len(set(tasks.values())) > 1:
+            listed = ", ".join(f"{pool!r} has the task `{task}`" for pool, task in tasks.items())
+            raise SetupError(
+                f"the pools of {name!r} must have the same task, but {listed}: give each task its own name"
+            )
 
 
 def _noting_pools(table: Routes, name: str, pools: Collection[str]) -> Routes:

@@ -7,6 +7,7 @@ import signal
 import struct
 import zlib
 from collections import Counter
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -15,10 +16,15 @@ from PIL import Image
 from yarl import URL
 
 from segue import Client
+from segue_fleet import budget
 from segue_router.media import fetching
-from segue_router.media.fetching import Domains, fetch
+from segue_router.media.fetching import Domains, FetchTime, fetch
+from segue_router.streaming.relay import Relay
+from segue_schemas.chat import ImagePart, ImageUrl, Message
+from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError, SetupError
 from segue_schemas.images import MAX_IMAGE_BYTES
+from segue_schemas.request import Request
 from tests.forking import ForkingFleet
 from tests.harness import Publisher, metric, until_metric
 from tests.http import batches
@@ -293,7 +299,31 @@ async def test_a_model_that_cannot_see_is_told_of_a_picture_and_nothing_is_fetch
 async def test_a_server_that_stalls_is_given_up(site, monkeypatch):
     monkeypatch.setattr(fetching, "FETCH_S", 0.05)
     with pytest.raises(RequestError, match="not fetched within"):
-        await fetch(f"{site.allowed}/stalls", "here", Domains(["127.0.0.1"]))
+        await fetch(f"{site.allowed}/stalls", "here", Domains(["127.0.0.1"]), FetchTime())
+    with pytest.raises(RequestError, match="not all fetched within"):
+        await fetch(f"{site.allowed}/stalls", "here", Domains(["127.0.0.1"]), FetchTime(0.01))
+
+
+async def test_a_wait_for_memory_is_not_time_spent_fetching(site, monkeypatch):
+    monkeypatch.setattr(fetching, "FETCH_S", 0.5)
+    monkeypatch.setattr(budget, "WAIT_S", 0.6)
+    site.file, memory = LARGE, budget.Budget(48 << 20)
+    await memory.lease("a").reserve(32 << 20)
+    with memory.lease("a"), pytest.raises(RequestError, match="overloaded"):
+        await fetch(f"{site.allowed}/picture", "here", Domains(["127.0.0.1"]), FetchTime())
+
+
+async def test_a_retry_is_the_same_request_as_one_that_is_being_queued_with_its_picture_fetched():
+    def follow(*image):
+        request = Request(id="a", messages=[Message(role="user", content=[ImagePart(ImageUrl(*image))])])
+        relay.follow(Envelope(request), 0, Mock(), stream=False)
+
+    relay = Relay(Mock(), Mock(), Mock(), Mock())
+    await relay.reattacher.close()
+    follow("http://127.0.0.1/one", data_url(ONE))
+    follow("http://127.0.0.1/one")
+    with pytest.raises(RequestError, match="id_conflict"):
+        follow("http://127.0.0.1/other")
 
 
 @pytest.mark.parametrize(

@@ -214,6 +214,11 @@ async def test_a_batchs_lines_take_turns_with_the_routers_memory_and_only_one_th
         assert len(data) == 500 and embeds([each["embedding"] for each in data[::50]], asked[::50])
 
 
+async def test_a_route_cannot_mix_tasks(fleet):
+    refusal = await command(fleet, "route", "mixed", "mini=60", "smol=40", status=1)
+    assert "'mini' has the task `embed`, 'smol' has the task `generate`" in refusal
+
+
 async def test_all_parts_of_a_call_follow_a_route_to_one_pool(fleet):
     await fleet.worker("--model", folder(EMBEDDER), "--served-model-name", "narrow", "--max-model-len", 4)
     await command(fleet, "route", "either", "mini=50", "narrow=50")

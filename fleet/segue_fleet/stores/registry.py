@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from segue_fleet.nats.bus import Bus
 from segue_fleet.nats.jetstream import Stored, Stream
-from segue_fleet.routing import MAX_NAME_CHARS
+from segue_fleet.routing import MAX_NAME_CHARS, check_tasks
 from segue_fleet.tasks import persist
 from segue_schemas.errors import SetupError, UnknownFormat
 from segue_schemas.records import FORMAT, Keyring, PoolInfo, Record, Roster, WorkerInfo, pack, unpack
@@ -75,7 +75,9 @@ class Registry:
             stored = await self._stream.last(subject)
             if (table := self._open(stored, Routes) if stored else NO_ROUTES) is None:
                 raise SetupError("a later release has set the fleet's routes: use that release to change them")
-            if (changed := change(table, {each.name for each in await self.pools()})) != table:
+            pools = await self.pools()
+            if (changed := change(table, {each.name for each in pools})) != table:
+                check_tasks(table, changed, pools)
                 if len(data := pack(changed)) > self._bus.max_payload - _HEADER_BYTES:
                     raise SetupError("NATS's `max_payload` is too small for so many names: raise it")
                 await self._stream.append(subject, data, after=stored.seq if stored else 0)

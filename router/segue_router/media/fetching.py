@@ -1,7 +1,8 @@
 """Fetches a picture from a domain that the operator has allowed. Nothing else is ever connected to."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 
 import aiohttp
 from yarl import URL
@@ -12,6 +13,7 @@ from segue_schemas.errors import InvalidField, SetupError
 
 FETCH_S = 10.0
 """For one picture, with its redirects."""
+ALL_FETCHES_S = 30.0
 MAX_REDIRECTS = 5
 _MOST_URL_CHARS = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -19,6 +21,7 @@ _CHUNK_BYTES = 256 << 10
 _WEIGHT = 2 * TEXT_WEIGHT
 """A fetched byte is held as a file, and then grows by a third as the text of a request."""
 _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "Accept-Encoding": "identity"}
+_MakeRoom = Callable[[int], Awaitable[None]]
 
 
 class Domains:
@@ -35,19 +38,45 @@ class Domains:
         )
 
 
-async def fetch(address: str, at: str, domains: Domains) -> bytes:
+@dataclass
+class FetchTime:
+    """What is left for the pictures of one request. Waits for the router's memory are no fault of their servers."""
+
+    left_s: float = ALL_FETCHES_S
+
+
+async def fetch(address: str, at: str, domains: Domains, time: FetchTime) -> bytes:
     """Errors name the request's field `at`. They never quote a URL, whose query may hold a signature."""
+    now, limit_s = asyncio.get_running_loop().time, min(FETCH_S, time.left_s)
+    deadline = now() + limit_s
+
+    async def make_room(size: int) -> None:
+        nonlocal deadline
+        left_s = deadline - now()
+        timeout.reschedule(None)
+        await reserve(_WEIGHT * size)
+        timeout.reschedule(deadline := now() + left_s)
+
     try:
         # A session of its own shares no cookie and no connection between callers.
-        async with asyncio.timeout(FETCH_S), aiohttp.ClientSession(headers=_HEADERS) as session:
-            return await _follow(session, address, at, domains)
+        async with (
+            asyncio.timeout_at(deadline) as timeout,
+            aiohttp.ClientSession(headers=_HEADERS, timeout=aiohttp.ClientTimeout()) as session,
+        ):
+            data = await _follow(session, address, at, domains, make_room)
+        time.left_s -= limit_s - (deadline - now())
+        return data
     except TimeoutError:
+        if limit_s < FETCH_S:
+            raise InvalidField.because(at, f"the pictures were not all fetched within {ALL_FETCHES_S:g} s") from None
         raise InvalidField.because(at, f"the picture was not fetched within {FETCH_S:g} s") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise InvalidField.because(at, f"the picture could not be fetched: {type(error).__name__}") from None
 
 
-async def _follow(session: aiohttp.ClientSession, address: str, at: str, domains: Domains) -> bytes:
+async def _follow(
+    session: aiohttp.ClientSession, address: str, at: str, domains: Domains, make_room: _MakeRoom
+) -> bytes:
     url = URL()
     for redirects in range(MAX_REDIRECTS + 1):
         if len(address) > _MOST_URL_CHARS or not (redirects or address.lower().startswith(("http://", "https://"))):
@@ -61,19 +90,22 @@ async def _follow(session: aiohttp.ClientSession, address: str, at: str, domains
             raise InvalidField.because(at, f"{what} is not allowed: {advice}")
         async with session.get(url, allow_redirects=False) as response:
             if response.status not in _REDIRECTS:
-                return await _read(response, at)
+                return await _read(response, at, make_room)
             address = response.headers.get("Location", "")
     raise InvalidField.because(at, f"the picture's URL redirects more than {MAX_REDIRECTS} times")
 
 
-async def _read(response: aiohttp.ClientResponse, at: str) -> bytes:
+async def _read(response: aiohttp.ClientResponse, at: str, make_room: _MakeRoom) -> bytes:
     if response.status != 200:
         raise InvalidField.because(at, f"the picture's server answered with status {response.status}")
-    check_image_size(response.content_length or 0, at)
+    check_image_size(room := response.content_length or 0, at)
+    await make_room(room)
     chunks, size = [], 0
     async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
         check_image_size(size := size + len(chunk), at)
-        await reserve(_WEIGHT * len(chunk))
+        if size > room:
+            await make_room(size - room)
+            room = size
         chunks.append(chunk)
     return b"".join(chunks)
 

@@ -8,14 +8,13 @@ from msgspec.structs import replace
 
 from segue_fleet.budget import current_lease
 from segue_fleet.images import Picture, check_total_pixels, data_url, is_data_url, read_data_url, read_file
-from segue_router.media.fetching import Domains, fetch
+from segue_router.media.fetching import Domains, FetchTime, fetch
 from segue_schemas.bodies import MAX_REQUEST_BYTES
 from segue_schemas.chat import ImagePart, ImageUrl
 from segue_schemas.errors import InvalidField
 from segue_schemas.images import counted_images, replace_images
 from segue_schemas.request import Request
 
-ALL_FETCHES_S = 30.0
 _DECODING_AT_ONCE = 2
 _MOST_REMEMBERED = 8192
 
@@ -33,11 +32,11 @@ class Pictures:
         `fetched` has the `data:` URL for each remote one that need not be fetched again, and gains the others.
         """
         pixels = grown = size = 0
-        deadline = asyncio.get_running_loop().time() + ALL_FETCHES_S
+        time = FetchTime()
         for at, image in await asyncio.to_thread(counted_images, request.messages):
             remote = not is_data_url(image.source)
             if remote and image.url not in fetched:
-                data = await self._fetch(image.url, at, deadline)
+                data = await fetch(image.url, at, self._domains, time)
                 picture = await asyncio.to_thread(read_file, data, at)
                 fetched[image.url] = await asyncio.to_thread(data_url, picture)
             source = fetched[image.url] if remote else image.source
@@ -55,13 +54,6 @@ class Pictures:
 
         messages = await asyncio.to_thread(replace_images, request.messages or [], with_file)
         return replace(request, messages=messages), grown
-
-    async def _fetch(self, url: str, at: str, deadline: float) -> bytes:
-        try:
-            async with asyncio.timeout_at(deadline):
-                return await fetch(url, at, self._domains)
-        except TimeoutError:
-            raise InvalidField.because(at, f"the pictures were not all fetched within {ALL_FETCHES_S:g} s") from None
 
     async def _verify(self, picture: Picture) -> None:
         """Only decoding shows that a file is whole. A worker would find out too, but not before the request's turn."""

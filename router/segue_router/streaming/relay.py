@@ -26,8 +26,10 @@ from segue_schemas.delta import Delta, error_delta
 from segue_schemas.envelope import Envelope
 from segue_schemas.errors import RequestError
 from segue_schemas.frames import StepMessage, decode_frames, decode_step, is_step
+from segue_schemas.images import as_sent
 from segue_schemas.parts import parts_in
 from segue_schemas.records import Listener
+from segue_schemas.request import Request
 
 _CANCEL_S = 600.0
 _encode_text = msgspec.json.Encoder().encode
@@ -54,7 +56,10 @@ class Relay:
         """For a checked request, which `submit` then queues."""
         request, request_id = envelope.request, envelope.request.id or ""
         # Until the first has its claim, only a worker could tell, and its refusal would reach both calls.
-        if any(each.envelope and each.envelope.request != request for each in self._subscriptions.get(request_id, ())):
+        if any(
+            each.envelope and _differ(each.envelope.request, request)
+            for each in self._subscriptions.get(request_id, ())
+        ):
             raise RequestError("id_conflict", "this Idempotency-Key is in use for a different request")
         new = Subscription(self.reattacher, request_id, offset, deliver, self._attach, stream=stream, lasting=lasting)
         new.envelope = envelope
@@ -153,6 +158,15 @@ class Relay:
                 outcome = await self._operations.attach(subscription.id, Attach(self._listener(subscription)), 1.0)
             if outcome is not Outcome.KNOWN:
                 subscription.receive(error_delta(subscription.id, GONE if outcome is Outcome.GONE else _EXPIRED))
+
+
+def _differ(one: Request, other: Request) -> bool:
+    """A stored response has its pictures fetched by now, and its retry has not."""
+
+    def sent(request: Request) -> Request:
+        return replace(request, messages=request.messages and as_sent(request.messages))
+
+    return one != other and sent(one) != sent(other)
 
 
 async def _replay(kept: list[Delta], subscription: Subscription) -> None:
