@@ -73,4 +73,4 @@ async def test_a_loan_holds_nothing_while_it_waits_and_only_what_can_never_fit_i
     with pytest.raises(RequestError, match="too_large"):
         await Loan(lender, "c", MIB).run(lambda: attempt(491 * MIB))
     call.close()
-    await waiting
+    await asyncio.wait_for(waiting, 5)
