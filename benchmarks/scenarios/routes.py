@@ -19,6 +19,8 @@ _NAME, _CANARY = "chat", "canary"
 _ROUTERS = 3
 _CHANGES = 20
 _PATIENCE_S = 15.0
+_Door = Callable[[], Awaitable[str]]
+"""It asks for an answer, and gives the pool that made it."""
 
 
 async def routes(bench: Bench) -> Section:
@@ -40,14 +42,15 @@ async def routes(bench: Bench) -> Section:
         """Gives the time from the start of the command until the last door has had an answer from the pool."""
         started = time.perf_counter()
         async with asyncio.timeout(_PATIENCE_S):
-            *ends, _ = await asyncio.gather(*(_first_answer(door, pool) for door in doors), route_to(pool))
+            answers = asyncio.gather(*(_first_answer(door, pool) for door in doors))
+            ends, _ = await asyncio.gather(answers, route_to(pool))
         return 1000 * (max(ends) - started)
 
     async with bench.segue.deploy(Setup(32, workers=1)) as deployment:
         fleet = deployment.fleet
         await fleet.worker("--model", bench.segue.model, "--served-model-name", _CANARY, *bench.segue.engine_flags)
         routers = [deployment.router, *[await fleet.router() for _ in range(_ROUTERS - 1)]]
-        doors = [over_nats, *(partial(over_http, each.port) for each in routers)]
+        doors: list[_Door] = [over_nats, *(partial(over_http, each.port) for each in routers)]
         await route_to(MODEL_NAME)
         async with aiohttp.ClientSession() as http, Client(fleet.url) as client:
             times = [await change(pool) for _ in range(bench.scaled(_CHANGES // 2)) for pool in (_CANARY, MODEL_NAME)]
@@ -59,7 +62,7 @@ async def routes(bench: Bench) -> Section:
     return Section("Routes", method, [table], [Target.at_most("Routes: longest change, ms", max(times), 1000)])
 
 
-async def _first_answer(door: Callable[[], Awaitable[str]], pool: str) -> float:
+async def _first_answer(door: _Door, pool: str) -> float:
     while await door() != pool:  # noqa: ASYNC110
         await asyncio.sleep(0.02)
     return time.perf_counter()
