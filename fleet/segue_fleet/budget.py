@@ -95,6 +95,8 @@ class Budget:
                 waiter.granted.set_result(False)
                 waiting.remove(waiter)
                 self._grant()
+                if self.on_release:  # Loans may have given way to it.
+                    self.on_release()
         return waiter.granted.result()
 
     def _grant(self) -> None:

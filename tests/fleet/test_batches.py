@@ -128,3 +128,20 @@ async def test_the_command_goes_on_after_ctrl_c_and_names_a_bad_line(fleet, toke
     source.write_bytes(jsonl([line(0), line(0)]))
     said, _ = await (third := await start_command()).communicate()
     assert third.returncode == 1 and b"in.jsonl, line 2: `custom_id`" in said
+
+
+async def test_a_batch_can_be_cancelled_while_another_holds_all_the_memory_for_lines(fleet, callers):
+    router = await fleet.router("--declare-model", "smol", "--max-memory-mib", 256)
+    sdk, body = callers.sdk(router), {"model": "smol", "input": "a", "instructions": "a" * (5 << 20)}
+    # An answer repeats its instructions, so these lines keep them while they wait for a worker.
+    await submit(sdk, [{"custom_id": str(at), "body": body} for at in range(2)], "/v1/responses")
+    await until(lambda: metric(router, "segue_queued_requests"))
+    batch = await submit(sdk, [line(index) for index in range(50)])
+
+    async def is_checked():
+        return (await sdk.batches.retrieve(batch.id)).status == "in_progress"
+
+    await until(is_checked)
+    await sdk.batches.cancel(batch.id)
+    _, errors = await results(sdk, await reach(sdk, batch))
+    assert [each["error"]["code"] for each in errors.values()] == ["batch_cancelled"] * 50

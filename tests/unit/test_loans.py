@@ -74,3 +74,40 @@ async def test_a_loan_holds_nothing_while_it_waits_and_only_what_can_never_fit_i
         await Loan(lender, "c", MIB).run(lambda: attempt(491 * MIB))
     call.close()
     await asyncio.wait_for(waiting, 5)
+
+
+async def test_a_full_share_leaves_room_for_work_that_is_under_way():
+    lender, answered, attempts = Lender(Budget(800 * MIB)), asyncio.Event(), []
+
+    async def attempt():
+        attempts.append(None)
+        await answered.wait()
+        await reserve(15 * MIB)
+        await asyncio.sleep(0)
+
+    tasks = [asyncio.create_task(Loan(lender, "a", 10 * MIB).run(attempt)) for _ in range(30)]
+    await turns()
+    answered.set()
+    await asyncio.wait_for(asyncio.gather(*tasks), 5)
+    assert len(attempts) == 30
+
+
+async def test_a_loan_opens_when_the_call_that_it_gave_way_to_gives_up():
+    lender = Lender(budget := Budget(800 * MIB))
+    await budget.lease("b").reserve(500 * MIB)
+    call = asyncio.create_task(budget.lease("a").reserve(400 * MIB))
+    waiting = asyncio.create_task(Loan(lender, "a", MIB).run(lambda: reserve(MIB)))
+    await turns()
+    assert not waiting.done()
+    call.cancel()
+    await turns()
+    assert waiting.done()
+
+
+async def test_work_that_starts_afresh_is_not_refused_for_what_did_not_fit_before():
+    async def attempt():
+        assert not current_lease().grow(600 * MIB)
+        loan.settle()
+        await reserve(10 * MIB)
+
+    await (loan := Loan(Lender(Budget(800 * MIB)), "a", MIB)).run(attempt)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing, suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from segue_fleet.broker import Broker
 from segue_fleet.budget import reserve
@@ -10,7 +11,7 @@ from segue_fleet.loans import Loan
 from segue_fleet.stores.batches import Revised
 from segue_fleet.tasks import wait_for_event
 from segue_router.apis.batches.lines import validate
-from segue_router.apis.batches.progress import Progress, patiently
+from segue_router.apis.batches.progress import Progress, Stopped, patiently
 from segue_router.apis.batches.reading import Input, Place
 from segue_router.apis.batches.serving import Doors, LineServer
 from segue_router.queueing.catalog import Catalog
@@ -37,7 +38,9 @@ class Runner:
         self._progress = Progress(doors.batches, stored)
         self._input = Input(doors.batches.files, stored.batch.input)
         self._server = LineServer(doors, stored.batch, self._input)
-        self._loan = partial(Loan, doors.lender, stored.batch.caller)
+        self._lender = doors.lender
+        self._loans = WeakKeyDictionary[Loan, int]()
+        """Each with the memory that it began with."""
         self._doubtful = stored.batch.reserved
         self._next = self._bytes = self._short = 0
         self._window = _LEAST_WINDOW
@@ -65,7 +68,7 @@ class Runner:
         progress = self._progress
         try:
             if not progress.batch.total:
-                urls, loan = set[str](), self._loan(self._input.weight)
+                urls, loan = set[str](), self._loan(self._input.weight, "files")
                 total, faults = await loan.run(partial(validate, self._input, loan, progress.batch.endpoint, urls))
                 if faults:
                     return faults
@@ -86,7 +89,7 @@ class Runner:
             while self._is_full():
                 self._room.clear()
                 await self._room.wait()
-            place = await self._loan(self._input.weight).run(partial(self._feed_from, place, tasks))
+            place = await self._loan(self._input.weight, "files").run(partial(self._feed_from, place, tasks))
 
     async def _feed_from(self, first: Place, tasks: asyncio.TaskGroup) -> Place | None:
         """Gives the place at which it had to stop, if any."""
@@ -104,10 +107,10 @@ class Runner:
         return None
 
     async def _has_room_soon(self) -> bool:
-        """A line that waits for memory may need the very memory with which the file is read."""
+        """It does not wait for long, as a line may need the very memory with which the file is read."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_HOLD_S):
-                while self._is_full() and not self._short:
+                while self._is_full():
                     self._room.clear()
                     await self._room.wait()
         return not self._is_full()
@@ -115,11 +118,24 @@ class Runner:
     def _start(self, index: int, place: Place, tasks: asyncio.TaskGroup) -> None:
         self._flying[index] = 0 if index < self._doubtful else self._progress.revision
         self._bytes += place.size
-        loan = self._loan(self._server.weight_of(place))
+        loan = self._loan(self._server.weight_of(place), "lines")
         if not (opened := loan.open_now()):
             place.data = None
             self._note_wait(True)
         tasks.create_task(self._serve(index, place, loan, opened=opened)).add_done_callback(lambda _: loan.settle())
+
+    def _loan(self, needed: int, purpose: str) -> Loan:
+        loan = Loan(self._lender, self._progress.batch.caller, needed, purpose)
+        self._loans[loan] = needed
+        if self._server.stopped:
+            loan.hurry(needed)
+        return loan
+
+    async def _stop(self, why: Stopped) -> None:
+        """Its lines must not wait behind those of the caller's other batches, which may be queued for hours."""
+        for loan, needed in self._loans.items():
+            loan.hurry(needed)
+        await self._server.stop(why)
 
     def _is_full(self) -> bool:
         crowded = len(self._flying) >= self._window or self._bytes >= _WINDOW_BYTES
@@ -146,7 +162,7 @@ class Runner:
             cancelled = progress.batch.status == "cancelling"
             if not progress.stopped and (cancelled or self._broker.now() >= progress.batch.expires_at):
                 progress.stopped = "cancelled" if cancelled else "expired"
-                tasks.create_task(server.stop(progress.stopped))
+                tasks.create_task(self._stop(progress.stopped))
             if await wait_for_event(self._over, SAVE_EVERY_S):
                 return
             needed_from = min(self._flying.values(), default=progress.revision) if self._next >= self._doubtful else 0

@@ -142,6 +142,7 @@ class LineServer:
             for at, each in enumerate(call.requests)
         ]
         await lease.reserve(choices * _CHOICE_BYTES)
+        waiting = _LINE_BYTES + choices * _CHOICE_BYTES + call.encoder.size
         with ExitStack() as following:
             following.callback((answers := Answers()).lease.close)
             if not await self._queue(job, call, ids, answers, following):
@@ -149,28 +150,20 @@ class LineServer:
                 return None
             # It may wait for hours, and the queue has its prompts.
             call.requests[:] = map(outline_of, call.requests)
-            lease.shrink_to(_LINE_BYTES + choices * _CHOICE_BYTES + _ID_WEIGHT * len(custom_id) + call.encoder.size)
+            lease.shrink_to(waiting + _ID_WEIGHT * len(custom_id))
             if not job.answered:
                 loan.settle()
             await answers.wait()
-            encoding = max(0, call.encoder.size - lease.size + _LINE_BYTES + choices * _CHOICE_BYTES)
+            encoding = max(0, waiting - lease.size)
             while answers.dropped and not (answers.errors or (answers.cancelled and self.stopped)):
                 job.answered = True
                 if not loan.promise(answers.weight + encoding):
                     raise lease.refusal(answers.weight + encoding)
-                following.callback((answers := Answers()).lease.close)
-                for each in ids:
-                    subscription = self._doors.relay.watch(each, answers.add_choice(), None, stream=False)
-                    following.callback(self._doors.relay.leave, subscription)
-                await answers.wait()
+                answers = await self._gather_again(ids, following)
             if self._starts_again(job, answers):
                 return None
-            if answers.errors:
-                return _failure(job.token, custom_id, answers.errors[min(answers.errors)])
-            if answers.cancelled and self.stopped:
-                return unserved(job.token, custom_id, self.stopped)
-            if answers.cancelled and call.requests[0].task != "generate":
-                return _failure(job.token, custom_id, ErrorInfo.of(CANCELLED))
+            if failure := self._failure_in(answers, call, job.token, custom_id):
+                return failure
             job.answered = True
             await lease.reserve(encoding)
             deltas = answers.deltas
@@ -182,6 +175,24 @@ class LineServer:
         deltas.clear()
         await lease.reserve(loan.promised - loan.taken)
         return Result(result_line(job.token, custom_id, 200, call.id, body), tally, job.token, custom_id)
+
+    async def _gather_again(self, ids: list[str], following: ExitStack) -> Answers:
+        """For answers that found no room when they came."""
+        relay = self._doors.relay
+        following.callback((answers := Answers()).lease.close)
+        for each in ids:
+            following.callback(relay.leave, relay.watch(each, answers.add_choice(), None, stream=False))
+        await answers.wait()
+        return answers
+
+    def _failure_in(self, answers: Answers, call: Call, token: str, custom_id: str) -> Result | None:
+        if answers.errors:
+            return _failure(token, custom_id, answers.errors[min(answers.errors)])
+        if answers.cancelled and self.stopped:
+            return unserved(token, custom_id, self.stopped)
+        if answers.cancelled and call.requests[0].task != "generate":
+            return _failure(token, custom_id, ErrorInfo.of(CANCELLED))
+        return None
 
     def _starts_again(self, job: _Job, answers: Answers) -> bool:
         broken = [at for at, each in answers.errors.items() if each.code == "not_resumable"]
