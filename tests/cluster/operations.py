@@ -31,6 +31,7 @@ asyncio.run(upload())
 """
 _OVER_HTTP = ("stream", "whole", "keyed")
 _UNAVAILABLE = (*(f"Refused {kind}: 503" for kind in _OVER_HTTP), "Refused nats")
+_TRIES_FOR_A_MOVE = 4
 OPERATIONS = {}
 
 
@@ -74,25 +75,19 @@ def install(fleet):
 @operation
 def roll_workers(fleet):
     """Replace the workers one by one."""
-    with fleet.load() as report:
-        _roll(fleet, "deployment/segue-worker-sim")
-    _check(report["moves"], "no stream moved")
+    _until_a_stream_moves(fleet, lambda: _roll(fleet, "deployment/segue-worker-sim"))
 
 
 @operation
 def evict_workers(fleet):
     """Evict each worker, as a node's drain does."""
-    with fleet.load() as report:
-        _evict(fleet, fleet.pods("sim"))
-    _check(report["moves"], "no stream moved")
+    _until_a_stream_moves(fleet, lambda: _evict(fleet, fleet.pods("sim")))
 
 
 @operation
 def kill_workers(fleet):
     """Kill each worker."""
-    with fleet.load() as report:
-        _kill(fleet, "sim")
-    _check(report["moves"], "no stream moved")
+    _until_a_stream_moves(fleet, lambda: _kill(fleet, "sim"))
 
 
 @operation
@@ -224,10 +219,12 @@ def real_model(fleet):
     pool = {"servedModelName": "real", "replicas": 1, "image": fleet.worker_image.result()}
     fleet.change({"pools": {"real": pool}})
     fleet.settle()
-    with fleet.load(real=True) as report:
+
+    def disturb():
         _roll(fleet, "deployment/segue-worker-real")
         _kill(fleet, "real")
-    _check(report["moves"], "no stream moved")
+
+    _until_a_stream_moves(fleet, disturb, real=True)
 
 
 @operation
@@ -246,6 +243,16 @@ def uninstall(fleet):
 def _check(holds, complaint):
     if not holds:
         raise Failed(complaint)
+
+
+def _until_a_stream_moves(fleet, disturb, **load):
+    """Only the callers over NATS learn of a move, and by chance theirs may all be elsewhere. Every try is checked."""
+    for _ in range(_TRIES_FOR_A_MOVE):
+        with fleet.load(**load) as report:
+            disturb()
+        if report["moves"]:
+            return
+    raise Failed("no stream moved")
 
 
 def _logs(fleet, selector):
