@@ -10,6 +10,7 @@ from nats.js.errors import NotFoundError
 from segue import Client, RequestError
 from segue_fleet.nats import watchdog
 from segue_fleet.nats.bus import Bus, NatsOptions
+from segue_schemas.subjects import LANES
 from tests.fleet.load import Followed
 from tests.fleet.partition import Partitions
 from tests.fleet.proxy import Proxy
@@ -160,3 +161,21 @@ async def test_a_slow_link_is_not_taken_for_a_silent_one(fleet, publisher, monke
         await until(lambda: arrived or up.pending_msgs or bulk.reconnects)
         assert (bulk.connected, bulk.reconnects) == (True, 0)
         await bus.close()
+
+
+async def test_an_acknowledged_message_that_nats_has_kept_is_removed_once_its_request_has_ended(fleet, publisher):
+    """A kill of NATS leaves such a message only now and then. This queue is no work queue, so it keeps them all."""
+    jetstream = publisher.nc.jetstream()
+    await jetstream.add_stream(name="segue_queue", subjects=[f"segue.v1.queue.*.{lane}" for lane in LANES])
+    await fleet.router("--declare-model", "smol", "--retention", 4)
+    await publisher.enqueue(id="never-run", prompt=[300], max_tokens=1)
+    (message,) = await (await jetstream.pull_subscribe_bind("smol_normal", "segue_queue")).fetch(1, 30)
+    await message.ack_sync()
+    await fleet.worker()
+    await (await publisher.enqueue(prompt=[300], max_tokens=1)).end()
+
+    async def one_is_left():
+        return (await jetstream.stream_info("segue_queue")).state.messages == 1
+
+    await until(one_is_left)
+    assert b"never-run" in (await jetstream.get_msg("segue_queue", 1)).data

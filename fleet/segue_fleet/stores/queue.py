@@ -55,6 +55,7 @@ class _Position(Struct):
 class _ConsumerInfo(Reply):
     config: dict[str, Any] = msgspec.field(default_factory=dict)
     delivered: _Position = msgspec.field(default_factory=_Position)
+    ack_floor: _Position = msgspec.field(default_factory=_Position)
     num_pending: int = 0
     num_ack_pending: int = 0
 
@@ -234,6 +235,14 @@ class Queue:
         counts = await self.census(pool)
         lanes = [*(("", lane) for lane in LANES), *(each for each in counts if each[0])]
         return dict(zip(lanes, await asyncio.gather(*(depth(*each) for each in lanes)), strict=True))
+
+    async def visit_orphans(self, pool: str, visit: Callable[[Delivery], Awaitable[None]]) -> None:
+        """Visits the messages that NATS still stores although they are acknowledged, as after it has been killed."""
+        for tenant, lane in await self.census(pool):
+            with suppress(Missing):
+                acknowledged = range(1, (await self._consumer_info(pool, lane, tenant)).ack_floor.stream_seq + 1)
+                subject = self._subjects.queue(pool, lane, tenant)
+                await self._stream.scan(subject, acknowledged, 1, lambda each: visit(self._delivery(each)), BULK_BYTES)
 
     async def latest_taken(self, worker: WorkerInfo) -> list[Delivery]:
         """The newest messages of the worker's lanes that are delivered and not acknowledged, with ack subjects."""

@@ -3,23 +3,26 @@
 Once a backlog forms, it has each message read and indexed. A bad one gets its error, one with a deadline gets a timer,
 one that a cancel came ahead of is ended, and one in the wrong lane is moved. Every router does this, and doing it twice
 is harmless. It only saves time: a worker does the same when it takes the message.
+
+It also removes the orphans that a crash of NATS leaves in the queue, which no worker is ever delivered.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import islice
 
 from segue_fleet.broker import Broker
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.goals import Review
 from segue_fleet.stores.queue_index import MAX_IDS
-from segue_fleet.tasks import Tasks
-from segue_fleet.work import Work
+from segue_fleet.tasks import Tasks, off_loop
+from segue_fleet.work import Work, address_of
 from segue_router.queueing.backlog import Backlog
 from segue_router.queueing.catalog import Catalog
 from segue_schemas.envelope import Delivery
-from segue_schemas.errors import RequestError, Unavailable
+from segue_schemas.errors import RequestError, Unavailable, UnknownFormat
 from segue_schemas.subjects import Lane, subject_token
 
 log = logging.getLogger(__name__)
@@ -93,10 +96,20 @@ class Sweeper:
         while True:
             await asyncio.sleep(min(self._broker.claims.retention_s / 4, _LONGEST_ROUND_S))
             try:
+                for name in list(self._catalog.pools):
+                    await self._broker.queue.visit_orphans(subject_token(name), self._remove_orphan)
                 await self._index.catch_up()
             except Unavailable as error:
                 log.debug("could not read the queue: %s", error)
             self._routine.add_all(self._index.ids(), self._check_again)
+
+    async def _remove_orphan(self, delivery: Delivery) -> None:
+        """It would count as waiting for ever, and keep its claim from expiring. NATS's word alone is not enough."""
+        request_id = (await off_loop(len(delivery.data), address_of, delivery)).id or delivery.default_id
+        with suppress(UnknownFormat):
+            stored = await self._broker.claims.read(request_id)
+            if stored and (stored.claim.state == "finished" or stored.claim.message > delivery.sequence):
+                await self._broker.queue.remove(delivery.sequence, request_id)
 
     def _note(self, request_id: str, delivery: Delivery, work: Work | Exception) -> None:
         if isinstance(work, RequestError):
