@@ -13,7 +13,7 @@ import msgspec
 
 from segue import pooling
 from segue.pooling import Embeddings, PoolingOptions, Scores
-from segue_fleet.following import Follower, Reattacher
+from segue_fleet.following import TRIES_FOR_A_LOST_ID, Follower, Reattacher
 from segue_fleet.nats.bus import DEFAULT_URL, Bus, NatsOptions
 from segue_fleet.nats.connection import Denial, Message
 from segue_fleet.nats.watchdog import Probe
@@ -30,7 +30,6 @@ from segue_schemas.request import Attach, Cancel, Cancelled
 from segue_schemas.subjects import DEFAULT_NAMESPACE, Subjects
 
 _TRIES_FOR_A_ROUTER = 4
-_TRIES_FOR_A_LOST_ID = 3
 _CANCEL_S = 12.0
 
 
@@ -350,7 +349,7 @@ class _Call:
             return True
         self._misses += self._unanswered
         self._unanswered = False
-        return self._misses < _TRIES_FOR_A_LOST_ID
+        return self._misses < TRIES_FOR_A_LOST_ID
 
 
 def _raise_if(error: ErrorInfo | None) -> None:

@@ -11,6 +11,8 @@ from segue_schemas.errors import RequestError, Unavailable
 
 log = logging.getLogger(__name__)
 
+TRIES_FOR_A_LOST_ID = 3
+"""An accepted request that one attach does not find is asked for again, as a deposed leader may have answered."""
 _TICK_S = 0.5
 _FIRST_PATIENCE_TICKS = 6
 """Longer than the takeover from a hung worker, which an attach would only get in the way of."""

@@ -88,13 +88,13 @@ class Fleet:
             self.helm("uninstall", "segue", "--wait", "--cascade=foreground", "--timeout=6m")
         self.kubectl("delete", "pvc", "--selector=app.kubernetes.io/instance=segue")
 
-    def install(self, *, released=False):
-        """Installs or upgrades to this checkout, or the last release, with the test's values alone."""
+    def install(self, *, released=False, more=None):
+        """Installs or upgrades to this checkout, or the last release, with the test's values and any `more`."""
         image = self.cluster.offer(images.released_router() if released else images.router())
         values = {"router": {"image": image}, "worker": self._model(), "nats": {"builtin": {}}}
         if self.cluster.is_offline:
             values["nats"]["builtin"]["image"] = self.cluster.offer(images.nats())
-        values = overlay(overlay(yaml.safe_load(_VALUES.read_text()), values), self._own_values)
+        values = overlay(overlay(yaml.safe_load(_VALUES.read_text()), values), overlay(self._own_values, more or {}))
         chart = self.cluster.share(images.released_source() / "helm/segue") if released else self._chart
         self.helm("upgrade", "--install", "segue", chart, "--values=-", stdin=json.dumps(values))
 

@@ -44,6 +44,9 @@ def operation(function):
 def upgrade(fleet):
     """Upgrade from the last release, and roll back to it."""
     fleet.prepare()
+    # In a small store, that release's processes can stall each other if they all create the streams at once.
+    fleet.install(released=True, more={"router": {"replicas": 1}, "pools": {"sim": {"replicas": 0}}})
+    fleet.settle()
     fleet.install(released=True)
     fleet.settle()
     # That release's routers close connections that are about to be used, and refuse calls between two NATS servers.

@@ -105,6 +105,8 @@ class QueueIndex:
 
     async def _extend(self) -> None:
         info = await self._queue.info()
+        if not info.has_quorum:  # Any replica answers during an election, and it may lack the newest messages.
+            raise Unavailable("the queue has no leader just now")
         state = info.state
         async with self._turn:
             if len(self._sequences) > min(2 * state.messages + _SPARE_IDS, MAX_IDS - 1):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from segue_fleet.broker import Broker
-from segue_fleet.following import Reattacher
+from segue_fleet.following import TRIES_FOR_A_LOST_ID, Reattacher
 from segue_fleet.nats.connection import Message
 from segue_fleet.operations import Operations
 from segue_fleet.ownership.events import Outcome
@@ -24,7 +24,7 @@ from segue_router.streaming.heartbeats import HeartbeatTimers
 from segue_router.streaming.subscription import Subscription
 from segue_schemas.delta import Delta, error_delta
 from segue_schemas.envelope import Envelope
-from segue_schemas.errors import RequestError
+from segue_schemas.errors import RequestError, Unavailable
 from segue_schemas.frames import StepMessage, decode_frames, decode_step, is_step
 from segue_schemas.images import as_sent
 from segue_schemas.parts import parts_in
@@ -156,6 +156,9 @@ class Relay:
         if subscription.admitted:
             with subscription.lease.another():  # It reads all of the output so far.
                 outcome = await self._operations.attach(subscription.id, Attach(self._listener(subscription)), 1.0)
+            subscription.misses = subscription.misses + 1 if outcome is Outcome.UNKNOWN else 0
+            if 0 < subscription.misses < TRIES_FOR_A_LOST_ID:
+                raise Unavailable("the request was not found")
             if outcome is not Outcome.KNOWN:
                 subscription.receive(error_delta(subscription.id, GONE if outcome is Outcome.GONE else _EXPIRED))
 

@@ -13,7 +13,7 @@ Template = tuple[bytes, ...]
 
 
 class Subscription(Follower):
-    __slots__ = ("admitted", "envelope", "lasting", "lease", "meaning", "sent", "stream", "template", "write")
+    __slots__ = ("admitted", "envelope", "lasting", "lease", "meaning", "misses", "sent", "stream", "template", "write")
 
     def __init__(
         self,
@@ -38,5 +38,7 @@ class Subscription(Follower):
         self.meaning: int | None = None
         """A delta that is only text with this meaning goes into the template and to `write`, past `deliver`."""
         self.admitted = False
+        self.misses = 0
+        """How many attaches in a row have not found it."""
         self.sent = False
         """The broker may have it, even if the router never heard back."""
