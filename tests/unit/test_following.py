@@ -1,12 +1,21 @@
 """A reader sees each token once, whatever arrives."""
 
+from contextlib import suppress
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
+import msgspec
+import pytest
 
 from segue_fleet.following import Follower, Reattacher
 from segue_fleet.nats.connection import Message
+from segue_fleet.nats.jetstream import StreamInfo
+from segue_fleet.ownership.events import Outcome
+from segue_fleet.stores.queue_index import QueueIndex
 from segue_router.streaming.relay import Relay
 from segue_schemas.delta import Delta, ErrorInfo, Part
 from segue_schemas.envelope import Envelope
+from segue_schemas.errors import Unavailable
 from segue_schemas.frames import StepMessage, encode_step
 from segue_schemas.parts import REASONING
 from segue_schemas.request import Request
@@ -98,3 +107,26 @@ async def test_a_larger_backlog_is_asked_after_no_more_often_but_at_once_after_a
         return steady
 
     assert await attaches(5000) == await attaches(1000) > 0
+
+
+async def test_a_router_gives_a_request_up_only_after_three_misses_in_a_row():
+    outcomes, delivered = [Outcome.UNKNOWN] * 2 + [Outcome.KNOWN] + [Outcome.UNKNOWN] * 3, []
+    operations = SimpleNamespace(attach=AsyncMock(side_effect=outcomes))
+    relay = Relay(SimpleNamespace(subjects=Subjects(), bus=SimpleNamespace(on_reconnect=[])), operations, None, None)
+    await relay.reattacher.close()
+    follower = relay.follow(Envelope(Request(id="r")), 0, delivered.append, stream=True)
+    follower.admitted = True
+    for _ in outcomes:
+        assert not delivered
+        with suppress(Unavailable):
+            await follower.attach(follower)
+    assert delivered[0].error.code == "not_resumable"
+
+
+async def test_a_queue_with_no_leader_cannot_show_that_a_request_is_missing():
+    info = msgspec.convert({"cluster": {"leader": "", "replicas": [{"current": True}] * 2}}, StreamInfo)
+    index = QueueIndex(SimpleNamespace(info=AsyncMock(return_value=info)), None, None, {}, None)
+    with pytest.raises(Unavailable):
+        await index.find("r")
+    info.cluster.leader = "nats-1"
+    assert await index.find("r") is None
