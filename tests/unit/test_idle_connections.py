@@ -2,11 +2,14 @@
 
 from unittest.mock import Mock
 
+import pytest
+
 from segue_fleet.budget import Budget
 from segue_router.http.connections import Connection, Connections
 
 
-def test_a_flood_that_connects_first_and_then_sends_closes_no_silent_connection(monkeypatch):
+@pytest.mark.parametrize("caller", ["", "one whose calls were refused"])
+def test_a_flood_that_connects_first_and_then_sends_closes_no_silent_connection(monkeypatch, caller):
     monkeypatch.setattr("resource.getrlimit", lambda _: (100_000, 100_000))
     connections = Connections(Budget(16 << 20))
 
@@ -19,6 +22,7 @@ def test_a_flood_that_connects_first_and_then_sends_closes_no_silent_connection(
     neighbour, *flood = [connect() for _ in range(320)]
     for connection in flood:
         if not connection.transport.is_closing():
+            connection.caller = caller
             connection.buffer_updated(8000)
     assert any(each.transport.is_closing() for each in flood)
     assert not neighbour.transport.is_closing()

@@ -2,14 +2,15 @@
 
 Anyone can open a connection, and aiohttp buffers its headers, the start of its body and pipelined requests before any
 route sees them. While a connection has a call, that memory is the call's. All other connections share one part of the
-budget, and when that is full, the caller that has the most of it loses its oldest connection. Those that have not
-shown a key count as two callers, the light and the heavy, so that a flood of long heads closes no new connection.
+budget, and when that is full, the group that has the most of it loses its oldest connection. Each caller has two
+groups, the light and the heavy, as have all who have not shown a key. So a flood of long heads, or of refused calls
+whose bodies are unread, closes no new connection.
 """
 
 import asyncio
 import resource
 from collections import Counter, defaultdict
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from aiohttp import StreamReader, web
 from aiohttp.streams import EMPTY_PAYLOAD
@@ -27,11 +28,15 @@ _UNREAD_BODY_BYTES = 3 * _READ_BYTES
 _INFLATING_BYTES = 160 << 10
 _LARGEST_REQUEST_BYTES = 128 * 8192 * _HEAD_WEIGHT
 _IDLE_PART = 4
-_LIGHT, _HEAVY = " light", " heavy"
 _LIGHT_BYTES, _HEAVY_WEIGHT = 32 << 10, 8
 _SPARE_DESCRIPTORS = 128
 _MOST_PIPELINED = 30
 """At 32 aiohttp stops reading. It would not see the client leave, and the call would keep its caller's room."""
+
+
+class _Group(NamedTuple):
+    caller: str = ""
+    heavy: bool = False
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -44,7 +49,7 @@ class Connection(asyncio.BufferedProtocol):
         self._body: StreamReader = EMPTY_PAYLOAD
         self._ahead = self._heads = self._body_bytes = 0
         """The bytes of a head that is still coming, and the memory of whole heads and of a body that is not read."""
-        self.caller = self.group = ""
+        self.caller, self.group = "", _Group()
         """The caller of its last call, and where it is counted while it has no call."""
         self.lease: Lease | None = None
         """That of its call."""
@@ -114,9 +119,9 @@ class Connections:
         self._lease = budget.lease("idle connections")
         self._most_bytes = budget.limit // _IDLE_PART
         self._all: dict[web.RequestHandler, Connection] = {}
-        self._idle = defaultdict[str, dict[Connection, None]](dict)
-        """By caller, the oldest first."""
-        self._idle_bytes = Counter[str]()
+        self._idle = defaultdict[_Group, dict[Connection, None]](dict)
+        """The oldest first."""
+        self._idle_bytes = Counter[_Group]()
 
     def add(self, handler: web.RequestHandler, connection: Connection) -> None:
         self._all[handler] = connection
@@ -163,19 +168,19 @@ class Connections:
         self._leave_idle(connection)
         size = connection.size + 2 * connection.transport.get_write_buffer_size()
         while not (self._has_room_for(size) and self._lease.grow(size)):
-            group = max(self._idle_bytes, key=self._weight_of, default="")
+            group = max(self._idle_bytes, key=self._weight_of, default=_Group())
             oldest = next(iter(self._idle[group])) if self._idle_bytes[group] > size else connection
             oldest.drop()
             if oldest is connection:
                 return
         connection.counted = size
-        connection.group = connection.caller or (_LIGHT if size <= _LIGHT_BYTES else _HEAVY)
+        connection.group = _Group(connection.caller, size > _LIGHT_BYTES)
         self._idle[connection.group][connection] = None
         self._idle_bytes[connection.group] += size
 
-    def _weight_of(self, group: str) -> int:
+    def _weight_of(self, group: _Group) -> int:
         """A flood may open all its connections before it sends, and is then mostly light while it turns heavy."""
-        return self._idle_bytes[group] * (_HEAVY_WEIGHT if group == _HEAVY else 1)
+        return self._idle_bytes[group] * (_HEAVY_WEIGHT if group.heavy else 1)
 
     def _has_room_for(self, size: int) -> bool:
         return self._lease.size + size <= self._most_bytes and len(self._all) <= self._descriptors
