@@ -1,5 +1,6 @@
 """A real nats-server for each test, and real processes on the sim engine unless a test says otherwise."""
 
+import gc
 import os
 import warnings
 from contextlib import AsyncExitStack
@@ -10,8 +11,10 @@ from tokenizers import Tokenizer
 from benchmarks.model import MODEL
 from segue import Client
 from segue.local import process
+from segue_fleet.process.garbage import collect_rarely
 from segue_worker.model import download
 
+collect_rarely()
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests share the cores, and idle threads of torch spin.
 pytest.register_assert_rewrite("tests.harness", "tests.http.batches", "tests.fleet.load", "tests.http.callers")
 
@@ -23,6 +26,10 @@ from tests.http.callers import Callers  # noqa: E402
 def pytest_collection_modifyitems(items):
     """The longest go first, or the other processes would end up waiting for them."""
     items.sort(key=lambda item: "test_real_model.py" not in item.nodeid and "drill" not in item.name)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would go through torch, transformers and the SDKs.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from segue_fleet.broker import Broker
-from segue_fleet.process.garbage import collect_garbage, limit_heaps
+from segue_fleet.process.garbage import collect_garbage, collect_rarely, limit_heaps
 from segue_fleet.process.health import add_probes, listen, report_obstacles
 from segue_fleet.usage import Usage
 from segue_schemas.errors import SetupError
@@ -74,6 +74,7 @@ class WorkerService:
     async def run(self) -> int:
         """Gives the exit status. The caller should exit at once: an engine may have left threads behind."""
         limit_heaps(_HEAP_BLOCK_BYTES)
+        collect_rarely()
         app = web.Application()
         add_probes(app, self._metrics, self._obstacle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)

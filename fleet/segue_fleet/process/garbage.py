@@ -31,10 +31,15 @@ def limit_heaps(block_bytes: int, *, heaps: int = 0) -> None:
             _GLIBC.mallopt(_M_ARENA_MAX, heaps)
 
 
+def collect_rarely() -> None:
+    """With Python's own threshold, a fifth of the time that torch and an engine take to import goes on collections."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
 async def collect_garbage() -> None:
     """Start it once the process has loaded, as what exists by then is taken to live for ever."""
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_rarely()
     process = psutil.Process()
     level, again_s, due_at = process.memory_info().rss, math.inf, math.inf
     while True:
