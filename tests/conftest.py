@@ -32,6 +32,10 @@ def pytest_collection_finish():
     gc.freeze()  # Every full collection would go through torch, transformers and the SDKs.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report what is left at exit as a leak.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_ports():
     """A port looks free until its server has started, so no two test processes may choose from the same."""

@@ -38,7 +38,9 @@ async def test_cancel_while_prefilling_frees_the_slot(fleet, publisher):
 @pytest.mark.parametrize("door", ["generate", "enqueue"])
 async def test_cancel_while_queued_needs_no_worker(fleet, publisher, door):
     await fleet.router("--declare-model", "smol")
-    await cancelled(publisher, await getattr(publisher, door)(id="r", **ENDLESS))
+    heard = await getattr(publisher, door)(id="r", **ENDLESS)
+    await until(lambda: publisher.stored("queue"))  # A router's write takes a moment, and a cancel may come first.
+    await cancelled(publisher, heard)
     await publisher.queue_empties()
 
 
