@@ -208,3 +208,18 @@ async def test_a_message_in_a_dead_workers_hands_holds_up_no_other_lane_on_a_slo
         link.latency_s = 0.03
         await fleet.worker("--nats", link.url)
         assert [(await each.end()).error for each in others] == [None, None]
+
+
+async def test_tenants_with_backlogs_fill_free_slots_many_at_a_time(fleet, router, publisher):
+    """At one request for each round trip, slots would stay empty behind a slow NATS."""
+    await router()
+    subjects = ["segue.v1.queue.smol.normal.big", "segue.v1.queue.smol.normal.small"]
+    async with Proxy(fleet.url) as link:
+        await fleet.worker("--nats", link.url, "--max-concurrency", 80)
+        for subject in subjects:  # A worker opens one tenant's lanes after another's.
+            await (await publisher.enqueue(subject, **greedy(1))).end()
+        pulls = await publisher.nc.subscribe("$JS.API.CONSUMER.MSG.NEXT.segue_queue.smol_normal@big")
+        link.latency_s = 0.03
+        heard = [await publisher.enqueue(subject, **greedy(1)) for subject in subjects * 300]
+        assert {(await each.end()).error for each in heard} == {None}
+        assert 0 < pulls.pending_msgs < 100

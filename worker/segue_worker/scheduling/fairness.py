@@ -48,6 +48,13 @@ class Fairness:
         running, tenants = self._running(), self._broker.tenants.items()
         return {name: (each.rank(running[name] + 1), self._served.get(name, 0.0)) for name, each in tenants}
 
+    def batch_for(self, tenant: str, contenders: set[str]) -> int:
+        """How many free slots it may fill in one turn. Among others, that is half of its share of them."""
+        if len(contenders) == 1:
+            return self._slots.free
+        weights = {name: self._broker.tenants.get(name, DEFAULT_TENANT).weight for name in contenders}
+        return max(1, int(self._slots.free * weights[tenant] / sum(weights.values()) / 2))
+
     def served(self, tenant: str) -> None:
         self._reports.soon()
         self._clock = max(self._clock, self._served.get(tenant, 0.0))

@@ -133,7 +133,7 @@ class Intake:
         lanes, turns = backed_up if self._broker.tenants else closed, self._fairness.turns()
         first = min(lanes, key=lambda lane: (lane.name != "resume", turns.get(lane.tenant, (0.0, 0.0))))
         own = [lane for lane in lanes if lane.tenant == first.tenant]
-        await self._fill(own, _MAX_BATCH if len(own) == len(lanes) else 1)
+        await self._fill(own, self._fairness.batch_for(first.tenant, {lane.tenant for lane in lanes}))
         return True
 
     async def _survey(self) -> bool:
@@ -161,7 +161,7 @@ class Intake:
             self._wait_on(lane)
             return
         lane.out_of_turn = lane is not closed[0]
-        taken = await self._fetch(lane, 1 if lane.out_of_turn else min(self._slots.free, most))
+        taken = await self._fetch(lane, 1 if lane.out_of_turn else min(most, _MAX_BATCH))
         lane.out_of_turn = False
         if not taken:  # A count includes what is on its way to others. On a slow link, each would send it here again.
             self._counted_at = self._broker.clock()
