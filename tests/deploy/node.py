@@ -53,7 +53,7 @@ def search_path():
 class Node:
     def __init__(self, fleet, model_folder):
         self._fleet = fleet
-        self._claims = {"model": model_folder}
+        self.claims = {"model": model_folder}
         self._ports = defaultdict(free_port)
         self.manifests = Manifests()
         self.secrets = {}
@@ -90,7 +90,7 @@ class Node:
         return self._ports[pod_name, int(number)]
 
     def claim(self, name, default):
-        return self._claims.get(name, default)
+        return self.claims.get(name, default)
 
     def resolve(self, text):
         """Replaces the DNS names of Services. Pods' own names do not resolve, as if a cache had missed them."""

@@ -105,7 +105,11 @@ async def test_a_server_with_new_passwords_joins_the_old_ones_and_takes_both_log
 
 async def test_helm_test_asks_each_kind_of_model_for_what_it_can_do_with_a_tenants_key(node):
     node.secrets["teams"] = {"tenants.yaml": "tenants: [{name: a}, {name: b, api_keys: [{name: first, key: sesame}]}]"}
-    pools = {name: {"model": str(folder(model)), "servedModelName": name} for name, model in POOLING.items()}
+    node.claims |= {name: folder(model) for name, model in POOLING.items()}
+    pools = {
+        name: {"servedModelName": name, "volumes": [{"name": "model", "persistentVolumeClaim": {"claimName": name}}]}
+        for name in POOLING
+    }
     await node.install(ONE_EACH, {"pools": pools, "router": {"tenants": {"existingSecret": "teams"}}})
     status, output = await helm_test(node)
     assert status == 0, output
