@@ -3,15 +3,22 @@
 import asyncio
 import json
 import signal
+from functools import partial
+from unittest.mock import AsyncMock
 
 import openai
 import pytest
 from msgspec.structs import replace
 
+from segue_fleet.stores.blobs import Blobs, Entry
+from segue_fleet.stores.files import Files
+from segue_fleet.stores.responses import Responses
+from segue_fleet.tasks import persist
+from segue_schemas.callers import Owner
 from segue_schemas.records import pack, unpack
-from segue_schemas.stored import Piece, ResponseInput
+from segue_schemas.stored import Content, Piece, ResponseInput
 from tests.fleet.expiry import outlast_retention, subjects
-from tests.harness import command, metric, until, until_metric
+from tests.harness import broker_for, command, metric, until, until_metric
 from tests.http.batches import line, reach, results, submit
 from tests.http.callers import ENDLESS, greedy
 
@@ -248,3 +255,50 @@ async def test_a_stored_response_keeps_its_output_when_its_call_breaks_off(fleet
     found = await callers.sdk(await fleet.router()).responses.retrieve(response_id)
     assert found.status == ("incomplete" if keyed else "cancelled")
     assert found.usage.output_tokens == await metric(worker, "segue_generation_tokens_total")
+
+
+@pytest.mark.parametrize("store", ["files", "responses", "bodies"])
+async def test_room_that_was_freed_stays_free_when_nats_is_killed(bare_fleet, store):
+    await bare_fleet.start_nats()
+    await bare_fleet.worker()  # It makes the queue. A router would sweep.
+    await (broker := broker_for(bare_fleet)).bus.connect(patient=False)
+    await broker.ensure_bodies()
+    blobs, owner, size = Blobs(broker), Owner("a"), 30 << 20
+    files, responses = Files(broker, blobs), Responses(blobs)
+
+    async def a_file():
+        await files.append(blob := files.new_blob(owner), Content(), 0, bytes(size))
+        await files.remove("a", blob.key)
+
+    async def a_response():
+        await responses._put(owner, "resp_1", "input", bytes(size))
+        await responses.remove("a.resp_1")
+
+    async def a_body():
+        await broker.bodies.remove((await broker.bodies.put(bytes(size), partial(blobs.write_body, owner))).key)
+
+    await blobs.record(store, Entry(owner, "older", 0))  # NATS keeps nothing before a stream's first message.
+    for _ in range(3):
+        await {"files": a_file, "responses": a_response, "bodies": a_body}[store]()
+    (server,) = bare_fleet.servers
+    server.signal(signal.SIGKILL)
+    await server.exited()
+    server.start()
+    await server.ready("/healthz")
+
+    state = (await persist(blobs.chunks[store].info, within_s=30)).state
+    await broker.bus.close()
+    assert state.bytes < 3 * size / 16
+
+
+async def test_the_sweep_ends_the_removal_of_a_file_that_was_cut_short(fleet, publisher, callers, monkeypatch):
+    file = await upload(callers.sdk(await fleet.router(*KEYS), api_key="b"), 1_000_000)
+    await (broker := broker_for(fleet)).bus.connect(patient=False)
+    files = Files(broker, Blobs(broker))
+    (entry,) = [each async for each in files.blobs.entries("files")]
+    monkeypatch.setattr(Blobs, "lease_s", 0)
+    monkeypatch.setattr(files.objects, "remove_chunks", AsyncMock(side_effect=asyncio.CancelledError))
+    with pytest.raises(asyncio.CancelledError):
+        await files.remove(entry.owner.caller, file.id)
+    await broker.bus.close()
+    await until_empty(publisher, "files")

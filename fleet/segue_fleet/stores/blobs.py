@@ -10,7 +10,7 @@ Nothing is evicted. A write that the quota does not allow is refused to its call
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -111,6 +111,12 @@ class Blobs:
         sequence = await self._entries[store].put(entry.name, b"")
         if replacing:
             await self._entries[store].remove(f"*.*.*.{entry.key}.>", sequence)
+
+    async def doom(self, store: Store, key: str) -> None:
+        """Call it before a blob's chunks are removed. If this process dies meanwhile, the sweep removes the rest."""
+        async for entry in self.entries(store, f"*.*.kept.{key}.>"):
+            with suppress(NoRoom):  # A stream that is full takes no entry, and must be freed all the same.
+                await self.record(store, entry._replace(due_at=int(self._broker.now() + self.lease_s)))
 
     async def forget(self, store: Store, key: str) -> None:
         """For a blob whose chunks have been removed."""

@@ -67,7 +67,7 @@ class Bodies:
         return Counter(key.partition(".")[0] for key in await self.objects.keys("*.*"))
 
     async def remove(self, key: str) -> None:
-        await self.objects.remove(f"{key}.*")
+        await self.objects.remove_chunks(f"{key}.*")
         await self.objects.under(self._entries).remove(f"*.*.*.{key}.>")
 
     async def discard(self, key: str) -> None:

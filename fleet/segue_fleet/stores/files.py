@@ -94,7 +94,8 @@ class Files:
         for pattern in (f"open.{file_id}.>", f"open.*.*.{batch_id}", f"file.*.{file_id}"):
             if await self.objects.keys(pattern):
                 return
-        await self.objects.remove(f"data.{file_id}.>")
+        await self.blobs.doom("files", file_id)
+        await self.objects.remove_chunks(f"data.{file_id}.>")
         await self.blobs.forget("files", file_id)
 
     async def review(self, entry: Entry) -> None:

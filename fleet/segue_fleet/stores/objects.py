@@ -1,7 +1,7 @@
 """A stream that keeps one message for each key, and values of any size as chunks under several keys."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -73,10 +73,7 @@ class Objects:
 
     async def write(self, chunks: Chunks) -> None:
         for group in in_groups(chunks):
-            # All have ended before a failure is raised, so that none arrives after its value has been removed.
-            for result in await asyncio.gather(*(self.put(*each) for each in group), return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
+            await _finish_all(self.put(*each) for each in group)
 
     async def read(self, keys: Iterable[str], at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
         """Raises `KeyError` at a chunk that is gone."""
@@ -113,6 +110,16 @@ class Objects:
 
         await persist(attempt, within_s=_PATIENCE_S)
 
+    async def remove_chunks(self, pattern: str) -> None:
+        """For values of any size. Chunks with the number 0 go last, and together.
+
+        When a purge empties one of its files, NATS may keep that file and note nothing. If it is killed soon after, all
+        that the purge took from that file is back. With a purge for each chunk, that is one chunk of 32.
+        """
+        for group in in_groups(key for key in await self.keys(pattern) if not key.endswith(".0")):
+            await _finish_all(map(self.remove, group))
+        await self.remove(pattern)
+
     async def info(self) -> StreamInfo:
         """One attempt."""
         try:
@@ -146,6 +153,13 @@ async def ensure_stream(stream: Stream, layout: Layout) -> None:
     if info.config["discard"] == "old" and 0 < info.config["max_bytes"] < 2 * info.state.bytes:
         with suppress(StoreFull):  # It could always be written to, and would now begin nearly full.
             await stream.api(f"STREAM.UPDATE.{stream.name}", wanted | {"max_bytes": 2 * info.state.bytes}, Reply)
+
+
+async def _finish_all(calls: Iterable[Awaitable[object]]) -> None:
+    """All have ended before a failure is raised, so that no chunk arrives after its value has been removed."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
 
 
 def in_groups(items: Iterable[_T], size: int = CHUNKS_AT_ONCE) -> Iterator[list[_T]]:

@@ -61,7 +61,7 @@ class Responses:
         return [key.split(".")[1] for key in await self._objects.keys(f"{caller}.*.input.0")]
 
     async def remove(self, key: str) -> None:
-        await self._objects.remove(f"{key}.>")
+        await self._objects.remove_chunks(f"{key}.>")
         for half in ("input", "output"):
             await self._blobs.forget("responses", f"{key.partition('.')[2]}-{half}")
         await self.close(key)
@@ -72,7 +72,7 @@ class Responses:
         if await self._objects.get(f"{(key := f'{entry.owner.caller}.{response_id}.{half}')}.0"):
             await self._blobs.record("responses", entry._replace(due_at=0))
         else:
-            await self._objects.remove(f"{key}.>")
+            await self._objects.remove_chunks(f"{key}.>")
             await self._blobs.forget("responses", entry.key)
 
     async def _put(self, owner: Owner, response_id: str, half: _Half, data: bytes) -> None:
