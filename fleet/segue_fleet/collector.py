@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 _ROUND_S = 5.0
 _REST = 20
-"""A round is followed by so many times its own length, so that a large backlog costs little."""
+"""A round is followed by so many times its length, so that a large backlog costs little.
+
+Of two successive rounds the shorter counts. One that has waited for NATS would otherwise leave room taken for minutes.
+"""
 
 
 class Collector:
@@ -56,13 +59,15 @@ class Collector:
                 tasks.create_task(self._in_rounds(chore))
 
     async def _in_rounds(self, chore: Callable[[], Awaitable[None]]) -> None:
+        took = 0.0
         while True:
             began = self._broker.clock()
             try:
                 await chore()
             except (Unavailable, RequestError) as error:
                 log.debug("could not sweep the blob store: %s", error)
-            await asyncio.sleep(max(_ROUND_S, _REST * min(self._broker.clock() - began, 5)))
+            before, took = took, self._broker.clock() - began
+            await asyncio.sleep(max(_ROUND_S, _REST * min(before, took, 5)))
 
     async def _collect_all(self, blobs: Blobs) -> None:
         began, sizes = self._broker.clock(), await self._broker.bodies.sizes()
