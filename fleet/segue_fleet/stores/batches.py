@@ -80,7 +80,7 @@ class Batches:
         return batch
 
     async def read(self, caller: str, batch_id: str) -> Revised | None:
-        stored = await self._objects.get(f"batch.{caller}.{batch_id}")
+        stored = await self._objects.find(f"batch.{caller}.{batch_id}")
         return Revised(unpack(stored.data, Batch), stored.seq) if stored else None
 
     async def write(self, batch: Batch, revision: int) -> Revised:

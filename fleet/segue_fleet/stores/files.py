@@ -74,7 +74,7 @@ class Files:
         await self.objects.put(f"file.{caller}.{file.id}", pack(file))
 
     async def get(self, caller: str, file_id: str) -> File | None:
-        stored = await self.objects.get(f"file.{caller}.{file_id}")
+        stored = await self.objects.find(f"file.{caller}.{file_id}")
         file = unpack(stored.data, File) if stored else None
         if file and file.expires_at is not None and file.expires_at <= self.now():
             await self.remove(caller, file_id)

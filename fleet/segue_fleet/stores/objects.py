@@ -71,6 +71,17 @@ class Objects:
     async def get(self, key: str, size: int = BULK_BYTES) -> Stored | None:
         return await persist(lambda: self.stream.last(self._prefix + key, size), within_s=_PATIENCE_S)
 
+    async def find(self, key: str) -> Stored | None:
+        """Like `get`, for when None tells a caller that there is no such thing, or leads to a removal.
+
+        A leader that is cut off goes on answering reads, and lacks what its successor has stored. It cannot complete a
+        purge, not even one of nothing.
+        """
+        if (stored := await self.get(key)) or not self._bus.clustered:
+            return stored
+        await self.remove("nothing")
+        return await self.get(key)
+
     async def write(self, chunks: Chunks) -> None:
         for group in in_groups(chunks):
             await _finish_all(self.put(*each) for each in group)

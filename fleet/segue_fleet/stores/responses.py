@@ -54,7 +54,7 @@ class Responses:
         return bool(await self._objects.get(f"{key}.{half}.0"))
 
     async def stored_at(self, key: str) -> int | None:
-        stored = await self._objects.get(f"{key}.input.0")
+        stored = await self._objects.find(f"{key}.input.0")
         return stored.stored_ns // NS if stored else None
 
     async def ids(self, caller: str) -> list[str]:
@@ -69,7 +69,7 @@ class Responses:
     async def review(self, entry: Entry) -> None:
         """For a blob whose writer has not been heard of."""
         response_id, _, half = entry.key.partition("-")
-        if await self._objects.get(f"{(key := f'{entry.owner.caller}.{response_id}.{half}')}.0"):
+        if await self._objects.find(f"{(key := f'{entry.owner.caller}.{response_id}.{half}')}.0"):
             await self._blobs.record("responses", entry._replace(due_at=0))
         else:
             await self._objects.remove_chunks(f"{key}.>")
@@ -95,7 +95,8 @@ class Responses:
         """Only the first piece tells how large the whole is."""
         with current_lease().another() as lease:
             await lease.reserve(self._objects.chunk_bytes)
-            if (stored := await self._objects.get(f"{key}.0")) is None:
+            read = self._objects.get if kind is ResponseOutput else self._objects.find  # An output may be yet to come.
+            if (stored := await read(f"{key}.0")) is None:
                 return None
         first = unpack(stored.data, Piece)
         await current_lease().reserve(weight * first.count * len(first.data))
