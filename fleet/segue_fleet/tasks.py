@@ -136,6 +136,18 @@ async def persist(
         del last  # Its traceback has this frame, so the two would keep each other and the attempt's data.
 
 
+async def finish_all(calls: Iterable[Awaitable[_T]]) -> list[_T]:
+    """Side by side. It raises the first failure only when all have ended."""
+    if len(calls := list(calls)) == 1:
+        return [await calls[0]]
+    results = []
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
 async def in_turns(items: Iterable[_T], a_turn: int) -> AsyncIterator[_T]:
     """Lets the event loop run after every so many items."""
     for count, item in enumerate(items, 1):

@@ -1,14 +1,14 @@
 """A stream that keeps one message for each key, and values of any size as chunks under several keys."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from segue_fleet.nats.bus import BULK_BYTES, Bus
 from segue_fleet.nats.jetstream import NS, Missing, Reply, Stored, Stream, StreamInfo
-from segue_fleet.tasks import persist
+from segue_fleet.tasks import finish_all, persist
 from segue_schemas.errors import NoRoom, OverLimit, RequestError, StoreFull, Unavailable
 
 CHUNKS_AT_ONCE = 8
@@ -84,7 +84,8 @@ class Objects:
 
     async def write(self, chunks: Chunks) -> None:
         for group in in_groups(chunks):
-            await _finish_all(self.put(*each) for each in group)
+            # All have ended before a failure is raised, so that none arrives after its value has been removed.
+            await finish_all(self.put(*each) for each in group)
 
     async def read(self, keys: Iterable[str], at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
         """Raises `KeyError` at a chunk that is gone."""
@@ -128,7 +129,7 @@ class Objects:
         that the purge took from that file is back. With a purge for each chunk, that is one chunk of 32.
         """
         for group in in_groups(key for key in await self.keys(pattern) if not key.endswith(".0")):
-            await _finish_all(map(self.remove, group))
+            await finish_all(map(self.remove, group))
         await self.remove(pattern)
 
     async def info(self) -> StreamInfo:
@@ -164,13 +165,6 @@ async def ensure_stream(stream: Stream, layout: Layout) -> None:
     if info.config["discard"] == "old" and 0 < info.config["max_bytes"] < 2 * info.state.bytes:
         with suppress(StoreFull):  # It could always be written to, and would now begin nearly full.
             await stream.api(f"STREAM.UPDATE.{stream.name}", wanted | {"max_bytes": 2 * info.state.bytes}, Reply)
-
-
-async def _finish_all(calls: Iterable[Awaitable[object]]) -> None:
-    """All have ended before a failure is raised, so that no chunk arrives after its value has been removed."""
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
 
 
 def in_groups(items: Iterable[_T], size: int = CHUNKS_AT_ONCE) -> Iterator[list[_T]]:

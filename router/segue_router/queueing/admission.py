@@ -1,11 +1,9 @@
 """The one way into the queue for both front doors."""
 
-import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,7 +14,7 @@ from segue_fleet.operations import PATIENCE_S, Operations
 from segue_fleet.ownership.events import Outcome
 from segue_fleet.ownership.goals import Attach, Review
 from segue_fleet.process.health import ProcessMetrics
-from segue_fleet.tasks import off_loop, persist
+from segue_fleet.tasks import finish_all, off_loop, persist
 from segue_fleet.traces import trace_in
 from segue_fleet.work import Work
 from segue_router.media.pictures import Pictures
@@ -39,7 +37,6 @@ from segue_schemas.request import Request
 from segue_schemas.subjects import lane_for, subject_token
 from segue_schemas.tenants import Tenant
 
-_T = TypeVar("_T")
 _NEEDS = {
     "generate": "`prompt` or `messages`, and no `input`, `query` or `documents`",
     "embed": "`input`",
@@ -146,7 +143,7 @@ class Admission:
         hashes = [""] * len(envelopes) if first.fresh else await digests([each.request for each in envelopes], size)
         new = list(zip(envelopes, hashes, strict=True))
         if not first.fresh:
-            joined = await _all(self._join(*each, may_wait=may_wait, resumes=resumes) for each in new)
+            joined = await finish_all(self._join(*each, may_wait=may_wait, resumes=resumes) for each in new)
             if any(joined):
                 pool = await self._pool_of(envelopes[joined.index(True)].request) or pool
             if not (new := [each for each, known in zip(new, joined, strict=True) if not known]):
@@ -164,7 +161,7 @@ class Admission:
                 ]
             packed = await self._packer.pack(pool, envelopes, whole_size, stored if whole_size == size else None)
             on_sending()
-            await _all(self._queue(pool, tenant, *each) for each in zip(packed, hashes, strict=True))
+            await finish_all(self._queue(pool, tenant, *each) for each in zip(packed, hashes, strict=True))
         return pool
 
     async def _pool_of(self, request: Request) -> str | None:
@@ -213,15 +210,3 @@ class Admission:
 
 def _check_fits(request: Request, prompt: list[int], model: PoolInfo) -> None:
     check_fits(request, prompt, vocab_size=model.vocab_size, context_length=model.context_length)
-
-
-async def _all(calls: Iterable[Awaitable[_T]]) -> list[_T]:
-    """Side by side. It raises the first failure only when all have ended."""
-    if len(calls := list(calls)) == 1:
-        return [await calls[0]]
-    results = []
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
