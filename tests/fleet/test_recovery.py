@@ -45,7 +45,8 @@ async def until_lanes(jetstream, expected):
 
 
 async def connections(server):
-    return [each["name"] for each in json.loads((await server.get("/connz"))[1])["connections"]]
+    """How many clients the server has, including those that have yet to say who they are."""
+    return json.loads((await server.get("/connz"))[1])["num_connections"]
 
 
 async def queue_leader(fleet):
@@ -101,7 +102,7 @@ async def test_processes_leave_a_server_that_is_cut_off_from_its_peers(bare_flee
         bystander = await fleet.router("--nats", fleet.urls[cut - 1])
         async with Client(url) as client:
             streams = await Followed(client, 4, 100).flow()
-            assert len(await connections(server)) >= 4
+            assert await connections(server) >= 4
 
             await partitions.isolate(cut, silently=silently)
 
