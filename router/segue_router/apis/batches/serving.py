@@ -128,7 +128,7 @@ class LineServer:
         del line
         try:
             await reserve_json(body, reserved=max(0, reading - _LINE_BYTES - _ID_WEIGHT * len(custom_id)))
-            call = await patiently(partial(translate, body, Caller(self._batch.caller, job.token)))
+            call = await _translated(translate, body, Caller(self._batch.caller, job.token))
             del body
             self.models[call.requests[0].model or ""] = None
             return await self._answer(job, call, custom_id)
@@ -255,6 +255,18 @@ class LineServer:
 
     async def _cancel(self, request_id: str) -> None:
         await patiently(lambda: self._doors.operations.cancel(request_id))
+
+
+async def _translated(translate: Translate, body: bytes, caller: Caller) -> Call:
+    """Each try counts what the body refers to in the store. Were those added up, an outage would make it too large."""
+    lease = current_lease()
+    before = lease.size
+
+    async def attempt() -> Call:
+        lease.shrink_to(before)
+        return await translate(body, caller)
+
+    return await patiently(attempt)
 
 
 def _failure(token: str, custom_id: str, error: ErrorInfo) -> Result:
