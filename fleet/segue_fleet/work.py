@@ -116,11 +116,11 @@ class Work(Struct, frozen=True):
         return self.traced(claim, self.envelope.trace)
 
     def traced(self, claim: Claim, trace: str) -> Claim:
-        rest = self.envelope.rest
+        request, rest = self.request, self.envelope.rest
         if claim.trace or not trace:
             return claim
-        chat = rest.chat if rest else bool(self.request.messages)
-        return replace(claim, trace=trace, model=self.request.model or self.delivery.pool, chat=chat)
+        chat, pooling = (rest.chat, rest.pooling) if rest else (bool(request.messages), request.task != "generate")
+        return replace(claim, trace=trace, model=request.model or self.delivery.pool, chat=chat, pooling=pooling)
 
     def handed_off(self, epoch: int, prefix: list[int], listeners: tuple[Listener, ...]) -> Envelope:
         """The listeners go along so that they can be told if the claim expires."""

@@ -32,13 +32,14 @@ class HandOff(Struct, frozen=True, omit_defaults=True):
     """Output so far. It only warms the successor's cache, and is left out if it does not fit."""
 
 
-class Reference(Struct, frozen=True):
+class Reference(Struct, frozen=True, omit_defaults=True):
     """Where the rest of a request is, and what can only be told from all of it."""
 
     body: Body
     digest: Annotated[str, Meta(min_length=1, max_length=64)]
     format: Annotated[int, Meta(ge=FIRST_FORMAT, le=LATEST_FORMAT)]
     chat: bool = False
+    pooling: bool = False
 
 
 class Envelope(Struct, frozen=True, omit_defaults=True):

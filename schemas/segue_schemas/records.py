@@ -138,7 +138,8 @@ class Claim(Rewritable, frozen=True, kw_only=True):
     trace: str = ""
     model: str = ""
     chat: bool = False
-    """These three are for its attempts' spans, and are kept only if it is traced."""
+    pooling: bool = False
+    """These four are for its attempts' spans, and are kept only if it is traced."""
 
     # Its owner, or its last one
     pool: str = ""

@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from segue.local.process import free_port
 from tests.harness import QUEUE, command, until, until_metric
 from tests.http.callers import ENDLESS, greedy
+from tests.pooling.fleets import STUCK, embedder
 
 SECRET = " pineapple"
 PARENT = "00f067aa0ba902b7"
@@ -120,6 +121,26 @@ async def test_one_trace_has_a_span_for_each_attempt_through_every_door_and_a_cr
         assert sum(attribute(span, "gen_ai.usage.output_tokens") for span in ran) == 1000
     assert traces[1][0].parent_span_id.hex() == PARENT
     assert SECRET.strip().encode() not in b"".join(received)
+
+
+async def test_an_attempt_at_embeddings_is_named_so_even_if_it_gives_none(fleet, received, callers):
+    del fleet.env["SEGUE_SERVED_MODEL_NAME"]
+    router, first = await asyncio.gather(fleet.router(), embedder(fleet, *STUCK))
+    line = "POST /v1/embeddings HTTP/1.1"
+    # The second is too large for a queue message.
+    calls = [await callers.post(router, {"input": SECRET * n}, traceparent(n), line=line) for n in (1000, 10_000)]
+    await until_metric(first, "segue_num_requests_running", 2)
+    second = await embedder(fleet)
+
+    first.kill()
+
+    assert [await call.head() for call in calls] == [200, 200]
+    second.signal(signal.SIGTERM)
+    await second.exited()
+    for trace in (1000, 10_000):
+        ran = [span for span in traces_in(received)[trace] if span.name.endswith(" mini")]
+        assert [span.name for span in ran] == ["embeddings mini"] * 2
+        assert attribute(ran[0], "segue.attempt.end") == "crash"
 
 
 async def test_the_access_log_has_one_line_for_each_request_and_no_prompt(fleet, callers):

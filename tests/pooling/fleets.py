@@ -10,6 +10,8 @@ from segue_worker.model import download
 from tests.pooling.models import EMBEDDER, RERANKER
 
 DIMENSIONS = 384
+STUCK = ("--sim-step-ms", 0, "--sim-prefill-ms-per-1k", 60_000)
+"""A worker passes its short canary, and then takes ten seconds for each part."""
 
 
 @cache

@@ -10,12 +10,10 @@ import pytest
 
 from segue_schemas.callers import secret_digest
 from tests.harness import metric, until
-from tests.pooling.fleets import embedder, embeds, folder, texts, tokens_in
+from tests.pooling.fleets import STUCK, embedder, embeds, folder, texts, tokens_in
 from tests.pooling.models import EMBEDDER
 
 INPUTS = texts(512)
-STUCK = ("--sim-step-ms", 0, "--sim-prefill-ms-per-1k", 60_000)
-"""A worker passes its short canary, and then takes ten seconds for each part."""
 
 
 @pytest.fixture(autouse=True)

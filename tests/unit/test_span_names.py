@@ -5,13 +5,12 @@ from unittest.mock import Mock
 import pytest
 
 from segue_fleet.process.tracing import Tracer
-from segue_schemas.output import Output
 from segue_schemas.records import Claim, Ending
 
 
 @pytest.mark.parametrize(
     ("fields", "operation"),
-    [({}, "text_completion"), ({"chat": True}, "chat"), ({"output": Output(vectors=[bytes(4)])}, "embeddings")],
+    [({}, "text_completion"), ({"chat": True}, "chat"), ({"pooling": True}, "embeddings")],
 )
 def test_a_span_is_named_after_what_was_asked(fields, operation):
     tracer = Mock()

@@ -70,8 +70,7 @@ class Tracer:
         self.end(wait, request | lane, None if attempt else error, until)
         if attempt is None:
             return
-        # Nothing but its vectors tells the claim of a request for embeddings or scores from that of a completion.
-        operation = "embeddings" if claim.output.vectors else "chat" if claim.chat else "text_completion"
+        operation = "embeddings" if claim.pooling else "chat" if claim.chat else "text_completion"
         attributes: Attributes = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "segue",

@@ -55,9 +55,12 @@ class Packer:
             await self._blobs.write_body(owner, stored.key, (), stored.size)
         body = stored or await bodies.put(data, partial(self._blobs.write_body, owner))
         await bodies.keep_for(body, [request.id or "" for request in requests])
-        version, chat = await off_loop(size, format_of, first), bool(first.messages)
+        version = await off_loop(size, format_of, first)
+        reference = partial(
+            Reference, body, format=version, chat=bool(first.messages), pooling=first.task != "generate"
+        )
         return [
-            replace(each, request=outline_of(each.request), rest=Reference(body, its_digest, version, chat))
+            replace(each, request=outline_of(each.request), rest=reference(its_digest))
             for each, its_digest in zip(choices, await digests(requests, size), strict=True)
         ]
 
