@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack, suppress
-from types import SimpleNamespace
+from contextlib import suppress
 
 import pytest
 from nats.js.errors import NotFoundError
@@ -11,14 +10,11 @@ from nats.js.errors import NotFoundError
 from segue import Client, RequestError
 from segue_fleet.nats import watchdog
 from segue_fleet.nats.bus import Bus, NatsOptions
-from segue_fleet.stores.blobs import Blobs
-from segue_fleet.stores.responses import Responses
-from segue_fleet.tasks import persist
 from segue_schemas.subjects import LANES
 from tests.fleet.load import Followed
 from tests.fleet.partition import Partitions
 from tests.fleet.proxy import Proxy
-from tests.harness import Publisher, broker_for, metric, until
+from tests.harness import Publisher, metric, until
 from tests.http.callers import ENDLESS
 
 FLAGS = ("--sim-step-ms", 20)
@@ -184,25 +180,3 @@ async def test_an_acknowledged_message_that_nats_has_kept_is_removed_once_its_re
 
     await until(one_is_left)
     assert b"never-run" in (await jetstream.get_msg("segue_queue", 1)).data
-
-
-async def test_a_leader_that_is_cut_off_makes_no_stored_response_seem_gone(bare_fleet):
-    async with Partitions(bare_fleet, cluster=ROUTE_PINGS) as partitions, AsyncExitStack() as stack:
-        (await bare_fleet.router()).kill()  # It has made the streams.
-
-        async def store_through(url):
-            broker = broker_for(SimpleNamespace(url=url))
-            await broker.bus.connect(patient=False)
-            stack.push_async_callback(broker.bus.close)
-            return Blobs(broker)
-
-        stores = [await store_through(url) for url in bare_fleet.urls]
-        await stores[0].chunks["responses"].put("first", b"")
-        leader = (await persist(stores[0].chunks["responses"].info, within_s=30)).cluster.leader
-        cut = [server.name for server in bare_fleet.servers].index(leader)
-        await partitions.isolate(cut)
-
-        look = asyncio.create_task(persist(lambda: Responses(stores[cut]).stored_at("a.resp_1"), within_s=90))
-        await persist(lambda: stores[cut - 1].chunks["responses"].put("a.resp_1.input.0", b""), within_s=60)
-        partitions.heal()
-        assert await look

@@ -234,6 +234,29 @@ class Stream:
     async def last(self, subject: str, size: int = 0) -> Stored | None:
         return await self._get({"last_by_subj": subject}, size)
 
+    async def find(self, subject: str, size: int = 0) -> Stored | None:
+        """Like `last`, for when None ends a request, says that there is no such thing, or leads to a removal."""
+        stored = await self.last(subject, size)
+        if stored is None and self._bus.clustered and await self.subjects(subject):
+            raise Unavailable(f"JetStream ({self.name}): the server that answered is behind")
+        return stored
+
+    async def subjects(self, pattern: str, offset: int = 0) -> list[str]:
+        """A page of those that match and have a message, in order.
+
+        A leader that is cut off lacks what its successor has stored, and both answer for a moment once it is back. So
+        the list counts only if the same answer shows a quorum.
+        """
+        try:
+            info = await self.api(
+                f"STREAM.INFO.{self.name}", {"subjects_filter": pattern, "offset": offset}, StreamInfo
+            )
+        except Missing:
+            return []
+        if not info.has_quorum:
+            raise Unavailable(f"JetStream ({self.name}): the server that answered has no quorum")
+        return sorted(info.state.subjects)
+
     async def next(self, subject: str, sequence: int, size: int = 0) -> Stored | None:
         """The subject's first message at or after `sequence`."""
         return await self._get({"seq": max(sequence, 1), "next_by_subj": subject}, size)

@@ -59,7 +59,7 @@ class Bodies:
         raise RequestError("not_resumable", "the request's stored body is gone, or has been changed")
 
     async def readers(self, key: str) -> tuple[str, ...]:
-        stored = await self.objects.get(f"{key}.{_READERS}", 0)
+        stored = await self.objects.find(f"{key}.{_READERS}", 0)
         return unpack(stored.data, Readers).ids if stored else ()
 
     async def sizes(self) -> Counter[str]:

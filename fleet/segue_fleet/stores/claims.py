@@ -206,7 +206,7 @@ class Claims:
         for index in range(shared, len(claim.pages), _PAGES_AT_ONCE):
             subjects = map(self._subjects.claim, claim.pages[index : index + _PAGES_AT_ONCE])
             size = _PAGE_BYTES if claim.page_ends else BULK_BYTES
-            for stored in await asyncio.gather(*(self._stream.last(subject, size) for subject in subjects)):
+            for stored in await asyncio.gather(*(self._stream.find(subject, size) for subject in subjects)):
                 if stored is None:
                     ending = Ending.of(RequestError("not_resumable", "the stored output has expired"))
                     gone = replace(claim, output=Output(), pages=(), page_ends=(), sent=0)

@@ -1,8 +1,9 @@
 """A stream that keeps one message for each key, and values of any size as chunks under several keys."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -71,16 +72,9 @@ class Objects:
     async def get(self, key: str, size: int = BULK_BYTES) -> Stored | None:
         return await persist(lambda: self.stream.last(self._prefix + key, size), within_s=_PATIENCE_S)
 
-    async def find(self, key: str) -> Stored | None:
-        """Like `get`, for when None tells a caller that there is no such thing, or leads to a removal.
-
-        A leader that is cut off goes on answering reads, and lacks what its successor has stored. It cannot complete a
-        purge, not even one of nothing.
-        """
-        if (stored := await self.get(key)) or not self._bus.clustered:
-            return stored
-        await self.remove("nothing")
-        return await self.get(key)
+    async def find(self, key: str, size: int = BULK_BYTES) -> Stored | None:
+        """Like `get`, and sure of a None: see `Stream.find`."""
+        return await persist(lambda: self.stream.find(self._prefix + key, size), within_s=_PATIENCE_S)
 
     async def write(self, chunks: Chunks) -> None:
         for group in in_groups(chunks):
@@ -90,7 +84,7 @@ class Objects:
     async def read(self, keys: Iterable[str], at_once: int = CHUNKS_AT_ONCE) -> AsyncIterator[bytes]:
         """Raises `KeyError` at a chunk that is gone."""
         for group in in_groups(keys, at_once):
-            found = await asyncio.gather(*(self.get(key, self.chunk_bytes) for key in group))
+            found = await asyncio.gather(*(self.find(key, self.chunk_bytes) for key in group))
             for key, stored in zip(group, found, strict=True):
                 if stored is None:
                     raise KeyError(key)
@@ -98,15 +92,8 @@ class Objects:
 
     async def pages(self, pattern: str) -> AsyncIterator[list[str]]:
         """The keys that match, in order."""
-        query = {"subjects_filter": self._prefix + pattern, "offset": (offset := 0)}
-
-        async def page() -> Sequence[str]:
-            with suppress(Missing):
-                endpoint = f"STREAM.INFO.{self.stream.name}"
-                return sorted((await self.stream.api(endpoint, query | {"offset": offset}, StreamInfo)).state.subjects)
-            return ()
-
-        while subjects := await persist(page, within_s=_PATIENCE_S):
+        page, offset = partial(self.stream.subjects, self._prefix + pattern), 0
+        while subjects := await persist(partial(page, offset), within_s=_PATIENCE_S):
             yield [subject.removeprefix(self._prefix) for subject in subjects]
             if len(subjects) < _SUBJECTS_A_PAGE:
                 return
