@@ -298,19 +298,26 @@ def _evict(fleet, pods):
 
 def _kill(fleet, selector):
     """Kills the pods' processes one at a time, and waits until the kubelet has started each again."""
+    # NATS's image has no Python. Its server crashes on this signal, with no orderly shutdown.
+    command, status = (("sh", "-c", "kill -ABRT 1"), 2) if selector == "nats" else (("python", "-c", _KILL), 137)
     for pod in fleet.pods(selector):
-        before = _container(fleet, pod)["restartCount"]
-        # NATS's image has no Python. Its server crashes on this signal, with no orderly shutdown.
-        command, status = (("sh", "-c", "kill -ABRT 1"), 2) if selector == "nats" else (("python", "-c", _KILL), 137)
-        try:
-            fleet.kubectl("exec", pod, "--", *command)
-        except Failed as error:  # The command may die with the container.
-            if "exit code 137" not in str(error):
-                raise
-        until(lambda pod=pod, before=before: _container(fleet, pod)["restartCount"] > before, f"{pod} to restart")
-        ended = _container(fleet, pod)["lastState"]["terminated"]["exitCode"]
-        _check(ended == status, f"{pod} exited with {ended}")
-        fleet.settle()
+        # Now and then the kubelet has no record of the dead container, so only a second kill can show the status.
+        ended = _crash(fleet, pod, command) or _crash(fleet, pod, command)
+        _check(ended.get("exitCode") == status, f"{pod} exited with {ended}")
+
+
+def _crash(fleet, pod, command):
+    """Gives the kubelet's record of how the container ended."""
+    before = _container(fleet, pod)["restartCount"]
+    try:
+        fleet.kubectl("exec", pod, "--", *command)
+    except Failed as error:  # The command may die with the container.
+        if "exit code 137" not in str(error):
+            raise
+    until(lambda: _container(fleet, pod)["restartCount"] > before, f"{pod} to restart")
+    ended = _container(fleet, pod)["lastState"].get("terminated", {})
+    fleet.settle()
+    return ended
 
 
 def _container(fleet, pod):
