@@ -10,8 +10,10 @@ from segue.local.nats_cluster import streams_on
 _FLAT_MEMORY, _FLAT_STORE = 1.1, 1.5
 _BLOCK_MB = 8.4
 """NATS fills a file of this size before it frees any of it, so growth below that says nothing."""
-_STORES = ("journal", "claims", "queue", "bodies")
-"""Files and batches are kept for days."""
+_BODY_MB = 33.6
+"""The largest request. What a killed router leaves of one stays until the sweep, and so do the files that hold it."""
+_STORES = {"journal": _BLOCK_MB, "claims": _BLOCK_MB, "queue": _BLOCK_MB, "bodies": _BODY_MB}
+"""With the steps in which each grows. Files and batches are kept for days."""
 
 
 class Gauges:
@@ -38,14 +40,14 @@ class Gauges:
         A level is the lower quartile. A leak raises that, while the greedy tenant's bursts come and go above it.
         """
         flat = True
-        for gauges, limit, floor in ((self._memory, _FLAT_MEMORY, 0), (self._stores, _FLAT_STORE, 2 * _BLOCK_MB)):
+        for gauges, limit in ((self._memory, _FLAT_MEMORY), (self._stores, _FLAT_STORE)):
             for name, samples in gauges.items():
                 quarter = max(1, len(samples) // 4)
                 quarters = [samples[at * quarter : (at + 1) * quarter] or samples for at in range(4)]
                 levels = [sorted(each)[len(each) // 4] for each in quarters]
                 peaks = [max(each) for each in quarters]
                 print(f"{name}, in MB by quarter: level {_listed(levels)}; peak {_listed(peaks)}")
-                flat &= levels[3] <= max(levels[1] * limit, floor)
+                flat &= levels[3] <= max(levels[1] * limit, 2 * _STORES.get(name, 0))
         return flat
 
 
