@@ -216,8 +216,8 @@ class Stream:
         account = await self.account()
         return account.tiers[f"R{replicas}"].limits if f"R{replicas}" in account.tiers else account.limits
 
-    async def info(self, subjects: str = "") -> StreamInfo:
-        return await self.api(f"STREAM.INFO.{self.name}", {"subjects_filter": subjects}, StreamInfo)
+    async def info(self, subjects: str = "", offset: int = 0) -> StreamInfo:
+        return await self.api(f"STREAM.INFO.{self.name}", {"subjects_filter": subjects, "offset": offset}, StreamInfo)
 
     async def append(
         self, subject: str, data: bytes, *, after: int | None = None, headers: dict[str, str] | None = None
@@ -248,9 +248,7 @@ class Stream:
         the list counts only if the same answer shows a quorum.
         """
         try:
-            info = await self.api(
-                f"STREAM.INFO.{self.name}", {"subjects_filter": pattern, "offset": offset}, StreamInfo
-            )
+            info = await self.info(pattern, offset)
         except Missing:
             return []
         if not info.has_quorum:

@@ -92,8 +92,8 @@ class Objects:
 
     async def pages(self, pattern: str) -> AsyncIterator[list[str]]:
         """The keys that match, in order."""
-        page, offset = partial(self.stream.subjects, self._prefix + pattern), 0
-        while subjects := await persist(partial(page, offset), within_s=_PATIENCE_S):
+        wanted, offset = self._prefix + pattern, 0
+        while subjects := await persist(partial(self.stream.subjects, wanted, offset), within_s=_PATIENCE_S):
             yield [subject.removeprefix(self._prefix) for subject in subjects]
             if len(subjects) < _SUBJECTS_A_PAGE:
                 return
