@@ -145,7 +145,7 @@ async def test_sighup_reads_the_file_and_neither_a_mistake_nor_an_empty_one_lets
     await until_status(callers, router, "key", 200)
     file.write({"name": "t"})
     await until_status(callers, router, "key", 401)
-    assert await metric(router, "segue_tenants_file_valid") == 1
+    await until_metric(router, "segue_tenants_file_valid", 1)  # Keys change before the reload has ended.
     assert [len(await each.events(100)) for each in streams] == [100, 100]
 
 
