@@ -11,7 +11,7 @@ from segue_fleet.replay import last_delta, next_deltas
 from segue_schemas.parts import calls_in, joined, spelt_out, text_in
 from segue_schemas.records import Claim, pack, unpack
 from segue_schemas.request import Request
-from segue_worker.engines.base import Inputs, Job, Sampling
+from segue_worker.engines.base import Inputs, Job, Sampling, Scores
 from segue_worker.model.vocabulary import Vocabulary
 from segue_worker.tokens.detailed import stream_for
 from tests.model.folders import HI, byte_level
@@ -70,15 +70,20 @@ class Result:
 
 
 def run(layout, tokens, kind="added", *, steps=(), moves=(), **fields):
-    """The engine makes `steps` tokens at a time, then one. After each number of tokens in `moves`, the answer moves."""
+    """The engine makes `steps` tokens at a time, then one. After each number of tokens in `moves`, the answer moves.
+
+    A token's logprob is minus its position.
+    """
     request, steps = Request(messages=HI, **fields), iter(steps)
-    sampling = Sampling(request.max_tokens or 1 << 20, stop_token_ids=frozenset({END}))
+    sampling = Sampling(request.max_tokens or 1 << 20, stop_token_ids=frozenset({END}), logprobs=request.logprobs)
     claim, deltas, stream = Claim(v=2, id="r", state="running"), [], None
     while not (stream and stream.ending):
         if stream is None or stream.made in moves:
             claim = unpack(pack(replace(claim, output=stream.output)), Claim) if stream else claim
             stream = stream_for(claim, Job(Inputs([1]), sampling), request, layout, words_of(layout, kind)[1])
-        stream.job.tokens += tokens[stream.made : stream.made + next(steps, 1)]
+        stream.job.tokens += (step := tokens[stream.made : stream.made + next(steps, 1)])
+        if request.logprobs is not None:
+            stream.job.scores += [Scores(-float(stream.made + number), []) for number in range(len(step))]
         while stream.job.tokens and not stream.ending:
             deltas += map(stream.delta, filter(None, [stream.cut()]))
     claim = unpack(pack(replace(claim, output=stream.output, ending=stream.ending)), Claim)

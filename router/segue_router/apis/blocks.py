@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec import Raw
 
 from segue_router.apis.replies import Json, encode
-from segue_schemas.delta import Delta, Logprob, Part
+from segue_schemas.delta import Delta, Part
 from segue_schemas.errors import InvalidField
 from segue_schemas.parts import spelt_out
 
@@ -55,7 +55,7 @@ class BlockEncoder(ABC):
         if not self._running:
             self._running = True
             self._begin()
-        logprobs, blocks = delta.logprobs or [], self._blocks
+        blocks = self._blocks
         for part in spelt_out(delta.text, delta.parts):
             if not (part.text or part.id):
                 continue
@@ -66,8 +66,7 @@ class BlockEncoder(ABC):
                 self._open(blocks[-1])
             blocks[-1].data += (data := part.text.encode())
             self.size += REPEATS * len(data)
-            self._grow(blocks[-1], part.text, logprobs)
-            logprobs = []
+            self._grow(blocks[-1], part.text)
         if delta.finish_reason:
             self._ending = delta
             self._close_last(cut_short=delta.finish_reason not in ("stop", "tool_calls"))
@@ -100,7 +99,7 @@ class BlockEncoder(ABC):
     def _open(self, block: Block) -> None: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None: ...
+    def _grow(self, block: Block, text: str) -> None: ...
 
     @abstractmethod
     def _close(self, block: Block) -> None: ...

@@ -7,7 +7,7 @@ from aiohttp import web
 from segue_router.apis.blocks import Block, BlockEncoder
 from segue_router.apis.replies import Json, encode, refusal, revision_fields, status_of
 from segue_router.apis.tools import as_object
-from segue_schemas.delta import Delta, ErrorInfo, Logprob, Usage
+from segue_schemas.delta import Delta, ErrorInfo, Usage
 from segue_schemas.errors import ContextOverflow
 from segue_schemas.request import Request
 
@@ -76,7 +76,7 @@ class MessageEncoder(BlockEncoder):
     def _open(self, block: Block) -> None:
         self._emit("content_block_start", {"index": block.index, "content_block": self._content(block, "")})
 
-    def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None:
+    def _grow(self, block: Block, text: str) -> None:
         kind, field = _DELTAS[block.first.type]
         self._emit("content_block_delta", {"index": block.index, "delta": {"type": kind, field: text}})
 

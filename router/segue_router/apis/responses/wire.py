@@ -13,10 +13,10 @@ from segue_fleet.budget import current_lease
 from segue_fleet.tasks import off_loop
 from segue_router.apis.blocks import REPEATS, Block, BlockEncoder
 from segue_router.apis.openai.errors import error_fields, error_response
-from segue_router.apis.openai.wire import chat_logprob
 from segue_router.apis.replies import Json, encode, revision_fields
 from segue_router.apis.responses.items import call_item, item_id, thought_item
-from segue_schemas.delta import Delta, ErrorInfo, Logprob
+from segue_router.apis.responses.scores import ContentScores
+from segue_schemas.delta import Delta, ErrorInfo
 from segue_schemas.errors import RequestError
 from segue_schemas.stored import ResponseHead
 
@@ -41,6 +41,9 @@ class ResponseEncoder(BlockEncoder):
         """The type of the item that is open."""
         self._kept = bytearray()
         """The deltas as lines of JSON, which take a fifth of the memory."""
+        self._content_scores = ContentScores()
+        self._coming: list[list[Raw]] = []
+        """The logprobs for the parts with content that the present delta has left."""
         self.status: Unfinished = "queued" if given.background else "in_progress"
         self.keep: Callable[[list[Delta]], Awaitable[None]] | None = None
 
@@ -59,6 +62,9 @@ class ResponseEncoder(BlockEncoder):
         if self.keep:
             self._kept += (line := encode(replace(delta, id="", tokens=None)) + b"\n")
             self.size += len(line)
+        if (before := self._content_scores.size) or delta.logprobs:
+            self._coming = self._content_scores.split(delta)
+            self.size += REPEATS * (self._content_scores.size - before)
         return super().event(index, delta)
 
     async def settle(self) -> None:
@@ -117,10 +123,8 @@ class ResponseEncoder(BlockEncoder):
         if part:
             self._emit("response.content_part.added", self._place(block) | {"part": part})
 
-    def _grow(self, block: Block, text: str, logprobs: list[Logprob]) -> None:
-        block.logprobs += (scores := [Raw(encode(chat_logprob(each))) for each in logprobs])
-        if scores:
-            self.size += REPEATS * sum(map(len, scores))
+    def _grow(self, block: Block, text: str) -> None:
+        block.logprobs += (scores := self._coming.pop(0) if self._coming and block.first.type == "content" else [])
         if event := _EVENTS.get(self._kind):
             self._emit(f"response.{event}.delta", self._place(block) | {"delta": text} | _scores(block, scores))
 
