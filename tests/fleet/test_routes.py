@@ -10,6 +10,7 @@ import pytest
 
 from segue import Client
 from tests.fleet.load import MOVES, Streams
+from tests.fleet.proxy import Proxy
 from tests.harness import command, greedy_tokens, metric, until, until_metric
 from tests.http import batches
 from tests.http.callers import greedy, texts
@@ -171,3 +172,13 @@ async def test_an_answer_that_the_other_pool_cannot_continue_waits_for_its_own(
     await fleet.worker(*flags, "--sim-step-ms", 0)
     await begun.end_whole(tokenizer)
     assert begun.heard[0].last["pool"] == "v2"
+
+
+async def test_a_router_shows_a_share_only_once_it_routes_by_it(fleet, callers):
+    await asyncio.gather(fleet.worker(), fleet.worker(*names("v2")))
+    async with Proxy(fleet.url) as link:
+        router = await fleet.router("--nats", link.url, "--routes", json.dumps({"chat": {"smol": 1}}))
+        link.latency_s = 0.05
+        await command(fleet, "route", "chat", "v2")
+        await until_metric(router, "segue_route_share", 1, route="chat", model="v2")
+        assert (await (await callers.post(router, greedy(1, model="chat"))).json())["pool"] == "v2"

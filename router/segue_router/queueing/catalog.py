@@ -123,7 +123,7 @@ class Catalog:
         shares = GaugeMetricFamily(
             "segue_route_share", "The part of a name that a pool gets.", labels=["route", "model"]
         )
-        for name, route in self._broker.routes.by_name.items():
+        for name, route in self.routes.by_name.items():
             for pool, fraction in route.fractions.items():
                 shares.add_metric([name, pool], fraction)
         yield shares
