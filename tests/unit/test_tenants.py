@@ -1,6 +1,7 @@
 """The tenants' file, and the sharing of slots."""
 
 import codecs
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,10 +9,12 @@ from hypothesis import strategies as st
 
 from segue_fleet.shares import shares
 from segue_router.queueing.tenants_file import read_tenants
+from segue_router.queueing.token_rates import TokenRates
 from segue_schemas.callers import Owner
 from segue_schemas.callers import secret_digest as digest_of
 from segue_schemas.errors import SetupError
 from segue_schemas.tenants import Tenant, cache_scope, salted
+from tests.harness import broker_for
 
 CLEAN = "tenants:\n  - name: a\n    api_keys: [s3cret]\n    weight: 3\n    max_requests: 8\n  - name: b\n"
 
@@ -100,3 +103,11 @@ def test_nobody_can_choose_another_callers_salt():
     salts = [salted(scope, salt) for scope in scopes for salt in dict.fromkeys(chosen)]
     assert len(set(salts)) == len(salts)
     assert salted(cache_scope({}, Owner("anyone")), None) is None
+
+
+def test_a_call_that_could_not_be_queued_costs_no_tokens_while_nats_is_away():
+    rates, tenant = TokenRates(broker_for(SimpleNamespace(url="nats://127.0.0.1"))), Tenant("a", tokens_per_minute=10)
+    rates.estimate(tenant, ["r"], 1000)
+    assert rates.wait_s(tenant, 1) > 0
+    rates.withdraw(tenant, ["r"])
+    assert rates.wait_s(tenant, 1) < 0

@@ -39,13 +39,16 @@ class TokenRates:
         return (self._bucket(tenant).spent - share * limit) * 60 / limit if limit else -1.0
 
     def estimate(self, tenant: Tenant, request_ids: list[str], tokens: int) -> None:
-        charge = Charge(tenant.name, request_ids, tokens, estimate=True)
-        self._apply(tenant, charge)
-        self._broker.bus.publish(self._broker.subjects.charges, pack(charge))
+        self._announce(tenant, Charge(tenant.name, request_ids, tokens, estimate=True))
 
     def withdraw(self, tenant: Tenant, request_ids: list[str]) -> None:
         """For requests that were not queued after all."""
-        self._broker.bus.publish(self._broker.subjects.charges, pack(Charge(tenant.name, request_ids, 0)))
+        self._announce(tenant, Charge(tenant.name, request_ids, 0))
+
+    def _announce(self, tenant: Tenant, charge: Charge) -> None:
+        """It holds here at once, even while NATS is away."""
+        self._apply(tenant, charge)
+        self._broker.bus.publish(self._broker.subjects.charges, pack(charge))
 
     def _hear(self, message: Message) -> None:
         charge = msgspec.msgpack.decode(message.data, type=Charge)
