@@ -97,7 +97,8 @@ async def running(worker, count):
 
 async def test_adapters_share_no_cache_and_take_turns_within_the_bound(fleet, adapter, client):
     modules = [f"--lora-modules={name}={adapter(name, seed)}" for seed, name in enumerate("abc", 1)]
-    _, worker = await asyncio.gather(fleet.router(), fleet.worker(*modules, "--max-loras=2", "--sim-cache-tokens=9999"))
+    flags = (*modules, "--max-loras=2", "--sim-cache-tokens=9999")
+    router, worker = await asyncio.gather(fleet.router(), fleet.worker(*flags))
     prompt = list(range(300, 364))
 
     async def hits(name):
@@ -107,6 +108,7 @@ async def test_adapters_share_no_cache_and_take_turns_within_the_bound(fleet, ad
 
     assert [await hits(name) for name in ("smol", "a", "b", "a")] == [0, 0, 0, 64]
     await command(fleet, "adapter", "add", "a", adapter("a", 4), "--model=smol")
+    await router.get("/v1/models")  # The router reads the change for this, if word of it is still on its way.
     assert await hits("a") == 0
     seeds = {"smol": 0, "a": 4, "b": 2, "c": 3}
     answers = await asyncio.gather(*(client.generate(**greedy(40, model=name)) for name in [*seeds] * 2))

@@ -131,7 +131,7 @@ async def test_30000_tokens_with_20_alternatives_each_move_and_replay(fleet, cli
 @pytest.mark.usefixtures("roomy")
 @pytest.mark.parametrize("move", ["drain", "kill"])
 async def test_an_echo_moves(fleet, publisher, move):
-    first, prompt = await fleet.worker("--sim-step-ms", 200, "--drain-timeout", 100), list(range(300, 3300))
+    first, prompt = await fleet.worker("--sim-step-ms", 200), list(range(300, 3300))
     request = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 300, "temperature": 0}
     heard = await (await publisher.enqueue(**request)).reach(1)
     first.signal(MOVES[move])

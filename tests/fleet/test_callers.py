@@ -180,6 +180,7 @@ async def test_tokens_per_minute_holds_across_routers_and_only_for_its_tenant(fl
     assert await (await callers.post(first, greedy(3600), bearer("key"))).head() == 200
 
     for router in (first, second):
+        await until_status(callers, router, "key", 200)  # It asks NATS, whose answer comes after the worker's charge.
         refused = await callers.post(router, greedy(1), bearer("key"))
         assert await refused.error() == (429, "overloaded")
         assert 60 < int(refused.headers["retry-after"]) <= 123

@@ -173,7 +173,7 @@ async def test_a_very_long_prefill_causes_no_takeover_and_no_stall(fleet, publis
 
 @one_server
 async def test_crashed_work_that_finds_no_room_goes_ahead_of_new_work(fleet, publisher):
-    await fleet.worker("--max-concurrency", 1)
+    worker = await fleet.worker("--max-concurrency", 1)
     await (await publisher.enqueue("segue.v1.queue.smol.high", id="blocker", prompt=[301], max_tokens=8000)).reach(1)
     first = await fleet.worker("--max-concurrency", 1)
     moved = await (await publisher.enqueue(prompt=[300], max_tokens=8000)).reach(1)
@@ -184,6 +184,8 @@ async def test_crashed_work_that_finds_no_room_goes_ahead_of_new_work(fleet, pub
         return (await publisher.nc.jetstream().consumer_info("segue_queue", "smol_resume")).num_pending
 
     await until(promoted)
+    before = len(moved.tokens)
     await publisher.cancel("blocker")
-    await moved.reach(len(moved.tokens) + 5)
-    assert not urgent.frames
+    await moved.reach(before + 5)
+    await urgent.end()
+    assert await metric(worker, "segue_num_preemptions_total") == 1, "the urgent one found the slot taken"

@@ -97,6 +97,11 @@ async def test_priority_survives_a_hand_off(fleet, publisher):
 
 async def test_a_burst_spreads_over_idle_workers(fleet, publisher):
     workers = [await fleet.worker("--max-concurrency", 64, "--sim-step-ms", 100) for _ in range(3)]
+
+    async def all_wait():
+        return (await publisher.nc.jetstream().consumer_info("segue_queue", "smol_normal")).num_waiting == 3
+
+    await until(all_wait)
     await Streams(60, 8000).start(publisher.enqueue, 1)
     assert min([await metric(worker, "segue_num_requests_running") for worker in workers]) >= 12
 

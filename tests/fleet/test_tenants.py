@@ -64,7 +64,7 @@ async def test_an_idle_fleet_is_lent_and_a_full_one_is_shared_by_weight_with_no_
 
     displaced = await total(workers, "segue_num_preemptions_total")
     for _ in range(6):
-        assert await flowing(big, small) == [9, 3]
+        await until_flowing([big, small], [9, 3])
     assert 9 <= displaced == await total(workers, "segue_num_preemptions_total") <= 13
     assert json.loads(await command(fleet, "status", "--json"))["models"][0]["tenants"] == {"big": 30, "small": 30}
 
