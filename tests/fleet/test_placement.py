@@ -152,14 +152,15 @@ async def test_a_prefill_pool_finds_its_caches_and_a_salt_keeps_them_apart(fleet
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 async def test_moved_requests_go_to_the_worker_with_their_prompts(fleet, publisher, how):
-    prompts = [random_prompt(2000) for _ in range(2)]
-    warm = await fleet.worker(*CACHING, "--max-concurrency", 4)
+    """A worker waits for the answer to a pass for as long as the prefill would take, so that is made long."""
+    prompts, dear = [random_prompt(2000) for _ in range(2)], ("--sim-prefill-ms-per-1k", 200)
+    warm = await fleet.worker(*CACHING, *dear, "--max-concurrency", 4)
     for prompt in prompts:
         await ask(publisher, prompt)
     fillers = [await (await publisher.enqueue(id=f"f{n}", prompt=[300], max_tokens=8000)).reach(1) for n in range(4)]
     leaving = await fleet.worker(*CACHING, "--placement", "any")
     heard = [await (await publisher.enqueue(prompt=prompt, max_tokens=4000)).reach(1) for prompt in prompts]
-    cold = await start(fleet, 2)
+    cold = await start(fleet, 2, *dear)
     for number in range(len(fillers)):
         await publisher.cancel(f"f{number}")
     await until_metric(warm, "segue_num_requests_running", 0)
