@@ -79,7 +79,7 @@ async def test_nothing_piles_up_in_the_router_after_cancels(shared, callers):
 async def test_a_client_that_stops_reading_costs_little_and_misses_nothing(shared, sdk, callers, tokenizer):
     finished = await metric(shared.worker, FINISHED, reason="length")
     slow = await callers.connect(shared.router, narrow=True)
-    slow.send(greedy(600, n=16, stream=True))
+    slow.send(greedy(1500, n=16, stream=True))
 
     async def paused():
         return (await look_inside(shared.router))["paused"]
@@ -88,7 +88,7 @@ async def test_a_client_that_stops_reading_costs_little_and_misses_nothing(share
     assert (await sdk.completions.create(**greedy(20))).choices[0].text == greedy_text(tokenizer, 20)
     await until_metric(shared.worker, FINISHED, finished + 17, reason="length")
     assert (await look_inside(shared.router))["unsent_bytes"] < 150_000
-    assert texts(await slow.events()) == [greedy_text(tokenizer, 600)] * 16
+    assert texts(await slow.events()) == [greedy_text(tokenizer, 1500)] * 16
 
 
 async def test_a_client_that_never_reads_on_is_dropped_and_cancelled(shared, callers):

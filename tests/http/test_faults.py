@@ -31,10 +31,9 @@ async def test_a_worker_that_goes_does_not_show_in_a_call(fleet, callers, tokeni
 
 async def test_a_router_raises_an_alert_when_a_step_does_not_come(fleet, callers, publisher):
     router, worker = await start(fleet)
-    await callers.post(router, greedy(ENDLESS, stream=True))
-    await until_metric(worker, RUNNING, 1)
     alerts = await publisher.nc.subscribe("segue.internal.worker.*.late")
     await publisher.nc.flush()
+    await (await callers.post(router, greedy(ENDLESS, stream=True))).events(20)  # Some have brought a heartbeat.
     worker.signal(signal.SIGSTOP)
     alert = await alerts.next_msg(PATIENCE_S)
     assert alert.subject == f"segue.internal.worker.{alert.data.decode()}.late"
