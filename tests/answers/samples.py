@@ -178,3 +178,7 @@ SAYING = ("--reasoning-parser", "qwen3", "--sim-say", SCRIPT)
 def layout_of(key, **fields):
     thoughts, calls = with_key(THOUGHTS, SAMPLES[key].thoughts), with_key(CALLS, key)
     return Layout(**{"thoughts": thoughts, "calls": calls, "functions": FUNCTIONS} | fields)
+
+
+HERMES = layout_of("hermes")
+NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'

@@ -9,10 +9,7 @@ from segue_router.apis.responses.wire import ResponseEncoder
 from segue_schemas.stored import ResponseHead
 from segue_worker.answers.layout import Layout
 from tests.answers.rig import KINDS, run, tokens_of
-from tests.answers.samples import SAMPLES, layout_of
-
-HERMES = layout_of("hermes")
-NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+from tests.answers.samples import HERMES, NOW, SAMPLES, layout_of
 
 
 def assert_scored(layout, kind, before, content, after, **fields):

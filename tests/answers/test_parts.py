@@ -16,11 +16,9 @@ from segue_worker.answers.place import first_place
 from segue_worker.answers.reader import Reader
 from segue_worker.answers.syntax import Notation
 from tests.answers.rig import KINDS, Result, run, tokens_of
-from tests.answers.samples import BOTH, SAMPLES, THOUGHT, layout_of
+from tests.answers.samples import BOTH, HERMES, NOW, SAMPLES, THOUGHT, layout_of
 
 EACH_FORMAT = pytest.mark.parametrize("key", SAMPLES)
-HERMES = layout_of("hermes")
-NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 
 
 def answer(text, layout=HERMES, kind="added", **options):

@@ -12,7 +12,6 @@ from msgspec import Raw
 from segue_router.apis.openai.wire import chat_logprob
 from segue_router.apis.replies import encode
 from segue_schemas.delta import Delta
-from segue_schemas.parts import spelt_out
 
 
 class _Token(NamedTuple):
@@ -29,34 +28,35 @@ class ContentScores:
         """These two are what no part has accounted for yet."""
         self._at = 0
         """Where that text begins in the answer."""
-        self._in_content = False
+        self._last_kind = ""
         self.size = 0
         """The bytes of all the logprobs so far."""
 
-    def split(self, delta: Delta) -> list[list[Raw]]:
-        """The encoded logprobs for each of the delta's parts that has content. It must get every delta, in order."""
+    def add(self, delta: Delta) -> None:
+        """It must get every delta, in order, and `take` must then get each of that delta's parts."""
+        if self._last_kind == "tool_call":  # A call's arguments need not be as the model wrote them.
+            self._take(len(self._text))
+            self._last_kind = ""
         for each in delta.logprobs or ():
             self.size += len(data := encode(chat_logprob(each)))
             self._tokens.append(_Token(each.text_offset or 0, "" if each.bytes else each.token.strip(), Raw(data)))
         self._text += delta.text
-        parts, scores = [part for part in spelt_out(delta.text, delta.parts) if part.text or part.id], []
-        for part in parts:
-            if part.type == "content":
-                scores.append(self._take_content(part.text))
-            elif part.type == "reasoning":
-                self._take_through(self._text.find(part.text), part.text)
-            elif part is parts[-1]:  # A call's arguments need not be as the model wrote them.
-                self._take(len(self._text))
-            self._in_content = part.type == "content"
-        return scores
 
-    def _take_content(self, text: str) -> list[Raw]:
+    def take(self, kind: str, text: str) -> list[Raw]:
+        """The encoded logprobs of a part, if it is content."""
+        is_new, self._last_kind = kind != self._last_kind, kind
+        if kind == "content":
+            return self._take_through(self._find_new(text) if is_new else self._text.find(text), text)
+        if kind == "reasoning":
+            self._take_through(self._text.find(text), text)
+        return []
+
+    def _find_new(self, text: str) -> int:
         """The markers before new content may hold the same text, as may a call after it."""
-        is_latest = not self._in_content and self._text.rstrip().endswith(text.rstrip())
-        start = self._text.rfind(text) if is_latest else self._text.find(text)
-        if start >= 0 and not self._in_content:
+        start = self._text.rfind(text) if self._text.rstrip().endswith(text.rstrip()) else self._text.find(text)
+        if start >= 0:
             self._skip_to(start)
-        return self._take_through(start, text)
+        return start
 
     def _skip_to(self, start: int) -> None:
         """Drops the tokens before the text that begins here. A marker that decodes to nothing shares its place."""

@@ -42,8 +42,6 @@ class ResponseEncoder(BlockEncoder):
         self._kept = bytearray()
         """The deltas as lines of JSON, which take a fifth of the memory."""
         self._content_scores = ContentScores()
-        self._coming: list[list[Raw]] = []
-        """The logprobs for the parts with content that the present delta has left."""
         self.status: Unfinished = "queued" if given.background else "in_progress"
         self.keep: Callable[[list[Delta]], Awaitable[None]] | None = None
 
@@ -63,7 +61,7 @@ class ResponseEncoder(BlockEncoder):
             self._kept += (line := encode(replace(delta, id="", tokens=None)) + b"\n")
             self.size += len(line)
         if (before := self._content_scores.size) or delta.logprobs:
-            self._coming = self._content_scores.split(delta)
+            self._content_scores.add(delta)
             self.size += REPEATS * (self._content_scores.size - before)
         return super().event(index, delta)
 
@@ -124,7 +122,8 @@ class ResponseEncoder(BlockEncoder):
             self._emit("response.content_part.added", self._place(block) | {"part": part})
 
     def _grow(self, block: Block, text: str) -> None:
-        block.logprobs += (scores := self._coming.pop(0) if self._coming and block.first.type == "content" else [])
+        scores = self._content_scores.take(block.first.type, text) if self._content_scores.size else []
+        block.logprobs += scores
         if event := _EVENTS.get(self._kind):
             self._emit(f"response.{event}.delta", self._place(block) | {"delta": text} | _scores(block, scores))
 
